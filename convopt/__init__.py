@@ -1,0 +1,50 @@
+"""convopt: a compiler for convolutional networks. ONNX in; explained decisions and fast code out."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from convopt.errors import ConvoptError
+
+if TYPE_CHECKING:
+    from convopt.api import InferenceSession, compile, load
+    from convopt.compiled import CompiledModel
+    from convopt.compiler.records import Candidate, Estimate, Layer
+    from convopt.targets import Target
+    from convopt.verification.verify import verify
+
+__version__ = "0.1.0"
+__all__ = [
+    "Candidate",
+    "CompiledModel",
+    "ConvoptError",
+    "Estimate",
+    "InferenceSession",
+    "Layer",
+    "Target",
+    "compile",
+    "load",
+    "verify",
+]
+
+# onnx alone takes most of a second to import, so each name is imported when it is first used.
+_HOMES = {
+    "Candidate": "compiler.records",
+    "CompiledModel": "compiled",
+    "Estimate": "compiler.records",
+    "InferenceSession": "api",
+    "Layer": "compiler.records",
+    "Target": "targets",
+    "compile": "api",
+    "load": "api",
+    "verify": "verification.verify",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'convopt' has no attribute {name!r}")
+    return getattr(import_module(f"convopt.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,19 @@
+"""The ways to compute a convolution. Listing one here enrols it in selection and in the tests."""
+
+from convopt.algorithms.algorithm import Algorithm, Convolution
+from convopt.algorithms.depthwise import Depthwise
+from convopt.algorithms.direct import Direct, Gemm
+from convopt.algorithms.im2col import Im2col
+from convopt.algorithms.winograd import WinogradF2, WinogradF4
+
+# Of two that cost the same, the earlier is chosen.
+_LISTED: tuple[type[Algorithm], ...] = (Gemm, Depthwise, Direct, Im2col, WinogradF2, WinogradF4)
+ALGORITHMS = {algorithm.name: algorithm for algorithm in _LISTED}
+
+
+def plainest(convolution: Convolution) -> Algorithm:
+    """An algorithm that sums each window as it stands, and so is never in doubt."""
+    return next(kind(convolution) for kind in _LISTED if not kind.refusal(convolution))
+
+
+__all__ = ["ALGORITHMS", "Algorithm", "Convolution", "plainest"]

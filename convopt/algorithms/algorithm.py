@@ -1,0 +1,66 @@
+"""A convolution, and what every algorithm for one provides."""
+
+from dataclasses import dataclass
+
+from convopt.arithmetic.primitives import Array
+from convopt.kernels.kernel import Kernel
+from convopt.kernels.window import Window
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """A Conv, or a Gemm seen as a 1x1 convolution whose pixels are the matrix's rows."""
+
+    in_channels: int
+    out_channels: int
+    groups: int = 1
+    window: Window = Window()
+
+    @property
+    def group_inputs(self) -> int:
+        return self.in_channels // self.groups
+
+    @property
+    def group_outputs(self) -> int:
+        return self.out_channels // self.groups
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.in_channels == self.out_channels == self.groups
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.window.taps == 1 and not self.window.is_padded
+
+    @property
+    def macs_per_pixel(self) -> int:
+        return self.window.taps * self.group_inputs * self.out_channels
+
+    def matrices(self, weights: Array) -> Array:
+        """[out channels, in channels, ...] as [groups, (..., in channel), out channel]."""
+        grouped = weights.reshape(self.groups, self.group_outputs, self.group_inputs, -1)
+        return grouped.transpose(0, 3, 2, 1).reshape(self.groups, -1, self.group_outputs)
+
+
+@dataclass(frozen=True)
+class Algorithm(Kernel):
+    """When it applies, its weight transform, its work counts and its two forms, in one place."""
+
+    convolution: Convolution
+
+    @classmethod
+    def refusal(cls, convolution: Convolution) -> str | None:
+        """Why it cannot compute `convolution`, if it cannot."""
+        return None
+
+    @property
+    def in_channels(self) -> int:
+        return self.convolution.in_channels
+
+    @property
+    def out_channels(self) -> int:
+        return self.convolution.out_channels
+
+    @property
+    def window(self) -> Window:
+        return self.convolution.window

@@ -1,0 +1,113 @@
+"""Direct convolution: the micro-kernel reads each tap's pixels where they lie, with no scratch."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from convopt.algorithms.algorithm import Convolution
+from convopt.algorithms.product import Product
+from convopt.arithmetic.primitives import Array, ArrayMath
+from convopt.codegen.values import Index, Pointer, least
+from convopt.kernels.kernel import FLOAT_BYTES, Parameters
+from convopt.kernels.slab import Slab
+from convopt.kernels.task import Task
+from convopt.kernels.window import Frame, Span
+from convopt.kernels.work import Work
+from convopt.targets import Target
+
+# For a tap, the address of what each row of a tile reads.
+Locator = Callable[[Index], list[Pointer]]
+# Finding one pixel of one tap takes about as long as this many vector operations.
+_LOCATING_COST = 3
+_TILE_MULTIPLE = 120  # every height of a full register tile divides it
+
+
+@dataclass(frozen=True)
+class Direct(Product):
+    name = "direct"
+
+    def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
+        pixels = rows * frame.out_columns
+        lookups = pixels * self.window.taps * self.channel_units(target) * (not self._is_flat)
+        return self.product_work(pixels, target) + Work(
+            idle_multiplies=lookups * _LOCATING_COST * target.lanes
+        )
+
+    def compute(self, math: ArrayMath, slab: Slab, prepared: Parameters) -> Array:
+        groups, inputs = self.convolution.groups, self.convolution.group_inputs
+        sums = prepared.bias[None]
+        for tap, pixels in enumerate(slab.taps(self.window)):
+            weights = prepared.weights[:, tap * inputs : (tap + 1) * inputs]
+            sums = self.multiply(math, pixels.reshape(-1, groups, inputs), weights, sums)
+        return sums.reshape(slab.rows.size, slab.frame.out_columns, -1)
+
+    def emit(self, task: Task) -> None:
+        code, inputs = task.code, self.convolution.group_inputs
+        bias, weights = self.unpack(task)
+        zeros = code.table(np.zeros(inputs * self.window.is_padded, np.float32))
+        for block in self._blocks(task):
+            for panel in self.panels(code.target).each(code, weights, task.share):
+                for first, height, multiply in panel.tiles(block):
+                    locate = self._locator(task, first, height, panel.group * inputs, zeros)
+                    sums = panel.load(bias + panel.channel) * height
+                    for tap in code.range(0, self.window.taps, carry=sums):
+                        multiply(sums, locate(tap), tap * inputs, inputs)
+                    task.sink.at(first, panel.channel).put_tile(sums, height, panel.mask)
+
+    @property
+    def _is_flat(self) -> bool:
+        """Output pixel n reads input pixel n, and nothing else."""
+        return self.convolution.is_pointwise and not self.window.is_strided
+
+    def _blocks(self, task: Task) -> Iterator[Span]:
+        """Runs of pixels whose input stays in cache while every panel passes over it."""
+        target, pixels = task.code.target, task.pixels
+        weights_stay = self.packed_bytes(target) <= target.l2_bytes // 4
+        room = target.l1_bytes // 2 if weights_stay else target.l2_bytes // 2
+        size = max(1, room // (self.in_channels * FLOAT_BYTES * _TILE_MULTIPLE)) * _TILE_MULTIPLE
+        for first in task.code.range(*pixels, size):
+            yield Span(first, least(first + size, pixels.end))
+
+    def _locator(
+        self, task: Task, first: Index, height: int, channel: Index, zeros: Pointer
+    ) -> Locator:
+        frame, source, (down, across) = task.frame, task.source, self.window.axes
+        if self._is_flat:
+            origin = source.at(first, channel)
+            return lambda tap: [origin + row * source.pitch for row in range(height)]
+
+        corners = []
+        row, column = first // frame.out_columns, first % frame.out_columns
+        for _ in range(height):
+            top, left = row * down.stride - frame.pad_top, column * across.stride - frame.pad_left
+            corners.append((top, left, source.at(top * frame.in_columns + left, channel)))
+            wraps = column + 1 >= frame.out_columns
+            row, column = wraps.select(row + 1, row), wraps.select(0, column + 1)
+
+        def locate(tap: Index) -> list[Pointer]:
+            y, x = tap // across.taps * down.dilation, tap % across.taps * across.dilation
+            offset = (y * frame.in_columns + x) * source.pitch
+            if not self.window.is_padded:
+                return [corner + offset for _, _, corner in corners]
+            return [
+                ((top + y).within(frame.in_rows) & (left + x).within(frame.in_columns)).select(
+                    corner + offset, zeros
+                )
+                for top, left, corner in corners
+            ]
+
+        return locate
+
+
+@dataclass(frozen=True)
+class Gemm(Direct):
+    """With one tap and no padding, direct convolution is a plain matrix product."""
+
+    name = "gemm"
+
+    @classmethod
+    def refusal(cls, convolution: Convolution) -> str | None:
+        if convolution.is_depthwise and convolution.groups > 1:
+            return "a depthwise layer has no matrix to multiply by"
+        return None if convolution.is_pointwise else "needs a 1x1 window without padding"

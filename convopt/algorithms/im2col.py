@@ -1,0 +1,128 @@
+"""im2col: copy the windows of a block of pixels into rows, and multiply them as one matrix.
+
+It pays when there are few input channels, so that direct convolution would spend its time finding
+taps. It sums in the same order as direct convolution.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from convopt.algorithms.product import Product
+from convopt.arithmetic.primitives import Array, ArrayMath
+from convopt.codegen.values import F32, Index, Pointer, ceil_div, least
+from convopt.kernels.kernel import FLOAT_BYTES, Parameters
+from convopt.kernels.slab import Slab
+from convopt.kernels.task import Task
+from convopt.kernels.window import Frame, Span
+from convopt.kernels.work import Work
+from convopt.targets import Target
+
+_TILE_MULTIPLE = 24  # the usual heights of a register tile divide it
+
+
+@dataclass(frozen=True)
+class Im2col(Product):
+    name = "im2col"
+
+    def scratch_bytes(self, target: Target) -> int:
+        return (self._block(target) * self._patch + target.lanes) * FLOAT_BYTES
+
+    def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
+        pixels = rows * frame.out_columns
+        runs = self._patch // self._run
+        copied = pixels * parts * runs * (target.padded(self._run) + 2 * target.lanes)
+        return self.product_work(pixels, target) + Work(cache_bytes=copied * FLOAT_BYTES)
+
+    def compute(self, math: ArrayMath, slab: Slab, prepared: Parameters) -> Array:
+        rows, columns, groups = slab.rows.size, slab.frame.out_columns, self.convolution.groups
+        taps = [tap.reshape(rows, columns, groups, -1) for tap in slab.taps(self.window)]
+        patches = np.stack(taps, axis=3).reshape(rows * columns, groups, self.depth)
+        sums = self.multiply(math, patches, prepared.weights, prepared.bias[None])
+        return sums.reshape(rows, columns, -1)
+
+    def emit(self, task: Task) -> None:
+        code, pixels, patches = task.code, task.pixels, task.scratch.to(F32)
+        bias, weights = self.unpack(task)
+        size = self._block(code.target)
+        for start in code.range(*pixels, size):
+            block = Span(start, least(start + size, pixels.end))
+            self._gather(task, block, patches)
+            for panel in self.panels(code.target).each(code, weights, task.share):
+                for first, height, multiply in panel.tiles(block):
+                    origin = patches + (first - start) * self._patch + panel.group * self.depth
+                    sums = panel.load(bias + panel.channel) * height
+                    multiply(
+                        sums, [origin + row * self._patch for row in range(height)], 0, self.depth
+                    )
+                    task.sink.at(first, panel.channel).put_tile(sums, height, panel.mask)
+
+    @property
+    def _patch(self) -> int:
+        """Values in one pixel's windows, group after group."""
+        return self.depth * self.convolution.groups
+
+    @property
+    def _run(self) -> int:
+        """Values of a window that lie side by side in a map with no gaps between pixels."""
+        across = self.window.columns
+        joined = self.convolution.groups == 1 and across.dilation == 1
+        return self.convolution.group_inputs * (across.taps if joined else 1)
+
+    def _block(self, target: Target) -> int:
+        weights_stay = self.packed_bytes(target) <= target.l2_bytes // 4
+        room = target.l1_bytes // 2 if weights_stay else target.l2_bytes // 2
+        return max(1, room // (self._patch * FLOAT_BYTES * _TILE_MULTIPLE)) * _TILE_MULTIPLE
+
+    def _gather(self, task: Task, block: Span, patches: Pointer) -> None:
+        code, frame, (down, across) = task.code, task.frame, self.window.axes
+        zeros = code.table(np.zeros(self.convolution.group_inputs, np.float32))
+        # Away from the border, a window's rows can be copied whole.
+        by_rows = self._run == across.taps * task.source.pitch and down.taps <= 16
+        for row in code.range(
+            block.begin // frame.out_columns, ceil_div(block.end, frame.out_columns)
+        ):
+            first = row * frame.out_columns
+            columns = Span(
+                block.begin - least(block.begin, first), least(block.end - first, frame.out_columns)
+            )
+            top = row * down.stride - frame.pad_top
+            rows_inside = (top >= 0) & (top + down.reach <= frame.in_rows)
+            for column in code.range(*columns):
+                left = column * across.stride - frame.pad_left
+                patch = patches + (first + column - block.begin) * self._patch
+                inside = rows_inside & (left >= 0) & (left + across.reach <= frame.in_columns)
+                if by_rows:
+                    with code.when(inside):
+                        for y in range(down.taps):
+                            start = task.source.at(
+                                (top + y * down.dilation) * frame.in_columns + left
+                            )
+                            _copy(task, start, patch + y * self._run, self._run)
+                with code.when(~inside if by_rows else True):
+                    self._gather_taps(task, top, left, patch, zeros)
+
+    def _gather_taps(
+        self, task: Task, top: Index, left: Index, patch: Pointer, zeros: Pointer
+    ) -> None:
+        code, frame, (down, across) = task.code, task.frame, self.window.axes
+        inputs = self.convolution.group_inputs
+        for group in code.range(0, self.convolution.groups):
+            for tap_row in code.range(0, down.taps):
+                for tap_column in code.range(0, across.taps):
+                    y, x = top + tap_row * down.dilation, left + tap_column * across.dilation
+                    inside = y.within(frame.in_rows) & x.within(frame.in_columns)
+                    pixel = task.source.at(y * frame.in_columns + x, group * inputs)
+                    offset = group * self.depth + (tap_row * across.taps + tap_column) * inputs
+                    _copy(task, inside.select(pixel, zeros), patch + offset, inputs)
+
+
+def _copy(task: Task, source: Pointer, destination: Pointer, count: int) -> None:
+    """The last store is a whole vector: what it overwrites is filled next, or is spare."""
+    code = task.code
+    whole = count - count % code.lanes
+    code.copy(source, destination, whole, whole=True)
+    if count > whole:
+        (destination + whole).store(
+            (source + whole).load(code.lanes, code.first_lanes(count - whole))
+        )

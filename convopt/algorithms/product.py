@@ -1,0 +1,65 @@
+"""What the algorithms that multiply by panels of weights have in common."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from convopt.algorithms.algorithm import Algorithm
+from convopt.arithmetic.primitives import Array, ArrayMath
+from convopt.codegen.values import Pointer
+from convopt.kernels.kernel import FLOAT_BYTES, Parameters
+from convopt.kernels.micro_kernel import Panels
+from convopt.kernels.task import Task
+from convopt.kernels.window import Frame
+from convopt.kernels.work import Work
+from convopt.targets import Target
+
+
+@dataclass(frozen=True)
+class Product(Algorithm):
+    """Packed, its parameters are the bias and then the panels."""
+
+    @property
+    def depth(self) -> int:
+        """Rows of one group's weight matrix."""
+        return self.window.taps * self.convolution.group_inputs
+
+    def panels(self, target: Target) -> Panels:
+        return Panels(self.convolution.groups, self.convolution.group_outputs, self.depth, target)
+
+    def channel_units(self, target: Target) -> int:
+        return self.convolution.groups * self.panels(target).count
+
+    def packed_bytes(self, target: Target) -> int:
+        return (self._bias_size(target) + self.panels(target).size) * FLOAT_BYTES
+
+    def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
+        return self.product_work(rows * frame.out_columns, target)
+
+    def product_work(self, rows: int, target: Target) -> Work:
+        multiplies = rows * self.depth * self.out_channels
+        return Work(multiplies, idle_multiplies=self.panels(target).slots(rows) - multiplies)
+
+    def prepare(self, parameters: Parameters) -> Parameters:
+        return Parameters(self.convolution.matrices(parameters.weights), parameters.bias)
+
+    def multiply(self, math: ArrayMath, rows: Array, matrices: Array, start: Array) -> Array:
+        """start + [rows, groups, k] @ [groups, k, channels], as [rows, out channels]."""
+        groups = self.convolution.groups
+        start = start.reshape(len(start), groups, -1).swapaxes(0, 1)
+        return (
+            math.matmul(rows.swapaxes(0, 1), matrices, start).swapaxes(0, 1).reshape(len(rows), -1)
+        )
+
+    def pack(self, parameters: Parameters, target: Target) -> list[Array]:
+        prepared = self.prepare(parameters)
+        bias = np.pad(prepared.bias, (0, self._bias_size(target) - self.out_channels))
+        return [bias, *self.panels(target).pack(prepared.weights)]
+
+    def unpack(self, task: Task) -> tuple[Pointer, Pointer]:
+        """The addresses of the bias and of the panels."""
+        return task.weights, task.weights + self._bias_size(task.code.target)
+
+    def _bias_size(self, target: Target) -> int:
+        # A group's last vector may start anywhere, and is loaded whole.
+        return target.padded(self.out_channels) + target.lanes

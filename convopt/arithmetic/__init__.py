@@ -1,0 +1,1 @@
+"""Arithmetic written once, to run on NumPy arrays or on the code generator's vectors."""

@@ -1,0 +1,61 @@
+"""An epilogue: the element-wise work done on a layer's values before they are stored.
+
+It is a short program, not a list of known patterns, so an activation that an exporter wrote out
+as several nodes fuses like any other.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from convopt.arithmetic.elementwise import FORMULAS
+from convopt.arithmetic.primitives import Lanes, Math
+
+
+@dataclass(frozen=True)
+class Result:
+    """The layer's own value (0), or what the n-th instruction gave."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Operand:
+    """Another tensor, such as a residual, and the axes along which it varies."""
+
+    index: int
+    per_pixel: bool
+    per_channel: bool
+
+
+Argument = Result | Operand | float | None
+
+
+@dataclass(frozen=True)
+class Instruction:
+    op_type: str
+    arguments: tuple[Argument, ...]
+    attributes: tuple[tuple[str, float], ...] = ()
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    instructions: tuple[Instruction, ...] = ()
+    operands: tuple[Operand, ...] = ()
+
+    @property
+    def cost(self) -> int:
+        return sum(FORMULAS[instruction.op_type].cost for instruction in self.instructions)
+
+    def apply(self, math: Math, value: Lanes, operands: Sequence[Lanes]) -> Lanes:
+        results = [value]
+
+        def read(argument: Argument) -> Lanes:
+            if isinstance(argument, Result):
+                return results[argument.index]
+            return operands[argument.index] if isinstance(argument, Operand) else argument
+
+        for instruction in self.instructions:
+            function = FORMULAS[instruction.op_type].function
+            arguments = map(read, instruction.arguments)
+            results.append(function(math, *arguments, **dict(instruction.attributes)))
+        return results[-1]

@@ -1,0 +1,185 @@
+"""One generated function: its loops, branches and local memory, and arithmetic on its vectors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, Literal
+
+import numpy as np
+from llvmlite import ir
+
+from convopt.arithmetic.primitives import Array, Lanes, Math
+from convopt.codegen.values import (
+    ADDRESS,
+    F32,
+    I8,
+    I32,
+    I64,
+    VOID,
+    Flag,
+    Index,
+    Int,
+    Pointer,
+    Value,
+    Vector,
+    constant,
+    intrinsic,
+    least,
+    mangled,
+    splat,
+)
+from convopt.targets import Target
+
+
+class Code(Math):
+    """A Python loop over `range`, `tiles` or `vectors` runs once, and emits the loop."""
+
+    def __init__(self, module: ir.Module, name: str, parameters: list[ir.Type], target: Target):
+        self.target = target
+        self.lanes = target.lanes
+        self.function = ir.Function(module, ir.FunctionType(VOID, parameters), name)
+        self.function.attributes.add("nounwind")
+        self.builder = ir.IRBuilder(self.function.append_basic_block())
+        self.parameters: list[Any] = [
+            (Pointer if argument.type is ADDRESS else Int)(self.builder, argument)
+            for argument in self.function.args
+        ]
+
+    def finish(self) -> None:
+        self.builder.ret_void()
+
+    # Control flow
+
+    def range(
+        self, start: Index, stop: Index, step: Index = 1, carry: list[Any] | None = None
+    ) -> Iterator[Index]:
+        """A counted loop. What the body leaves in `carry` reaches the next turn, and the end."""
+        if all(isinstance(bound, int) for bound in (start, stop, step)) and start + step >= stop:
+            yield from range(start, stop, step)
+            return
+        carry = [] if carry is None else carry
+        state = [self.integer(start), *carry]
+        for _ in self.repeat(state, lambda: state[0] < stop):
+            carry[:] = state[1:]
+            yield state[0]
+            state[:] = [state[0] + step, *carry]
+        carry[:] = state[1:]
+
+    def repeat(self, carry: list[Any], condition: Any) -> Iterator[None]:
+        """A while loop. `condition()` is emitted before the first turn and after each."""
+        builder = self.builder
+        carry[:] = initial = [self.integer(value) for value in carry]
+        enter = condition()
+        before = builder.block
+        body, after = self.function.append_basic_block(), self.function.append_basic_block()
+        builder.cbranch(enter.llvm, body, after)
+        builder.position_at_end(body)
+        carry[:] = entering = [self._phi(value, before) for value in initial]
+        yield
+        carry[:] = final = [self.integer(value) for value in carry]
+        builder.cbranch(condition().llvm, body, after)
+        last = builder.block
+        builder.position_at_end(after)
+        carry[:] = leaving = [self._phi(value, before) for value in initial]
+        for phi, value in zip(entering + leaving, final * 2, strict=True):
+            phi.llvm.add_incoming(value.llvm, last)
+
+    def tiles(self, start: Index, stop: Index, largest: int) -> Iterator[tuple[Index, int]]:
+        """Cover a range exactly with (first, size) tiles: one loop for each of `tile_sizes`."""
+        for size in tile_sizes(largest):
+            end = start + (stop - start) // size * size
+            for first in self.range(start, end, size):
+                yield first, size
+            start = end
+
+    def vectors(
+        self, start: Index, stop: Index, carry: list[Any] | None = None, *, whole: bool = False
+    ) -> Iterator[tuple[Index, Flag | None]]:
+        """Loop over elements a vector at a time. `whole` promises that no vector is partial."""
+        whole = whole or (isinstance(stop - start, int) and (stop - start) % self.lanes == 0)
+        for first in self.range(start, stop, self.lanes, carry):
+            yield first, None if whole else self.first_lanes(stop - first)
+
+    @contextmanager
+    def when(self, condition: Flag | Literal[True]) -> Iterator[None]:
+        with nullcontext() if condition is True else self.builder.if_then(condition.llvm):
+            yield
+
+    def _phi(self, value: Value, source: ir.Block) -> Value:
+        phi = self.builder.phi(value.llvm.type)
+        phi.add_incoming(value.llvm, source)
+        return value.like(phi)
+
+    # Values and memory
+
+    def integer(self, value: Any) -> Any:
+        return Int(self.builder, I64(value)) if isinstance(value, int) else value
+
+    def vector(self, value: Lanes, element: ir.Type = F32) -> Vector:
+        """A number, or an `Int`, in every lane."""
+        if isinstance(value, Vector):
+            return value
+        if isinstance(value, Int):
+            convert = self.builder.sitofp if element is F32 else self.builder.trunc
+            return splat(self.builder, convert(value.llvm, element), self.lanes)
+        return Vector(self.builder, constant(ir.VectorType(element, self.lanes), value))
+
+    def first_lanes(self, count: Index) -> Flag | None:
+        """A mask of the first `count` lanes, or None when that is known to be all."""
+        if isinstance(count, int) and count >= self.lanes:
+            return None
+        numbers = ir.VectorType(I32, self.lanes)(list(range(self.lanes)))
+        return Vector(self.builder, numbers) < self.vector(least(count, self.lanes), I32)
+
+    def stack(self, count: int, element: ir.Type = F32) -> Pointer:
+        with self.builder.goto_block(self.function.entry_basic_block):
+            slot = self.builder.alloca(element, count)
+        slot.align, slot.type = 64, ADDRESS
+        return Pointer(self.builder, slot, element)
+
+    def table(self, values: Array, element: ir.Type = F32) -> Pointer:
+        """Read-only data that is stored with the code."""
+        data = bytearray(np.ascontiguousarray(values).tobytes())
+        kind, module = ir.ArrayType(I8, len(data)), self.builder.module
+        variable = ir.GlobalVariable(module, kind, module.get_unique_name("table"))
+        variable.initializer, variable.global_constant = kind(data), True
+        variable.linkage, variable.align, variable.type = "private", 64, ADDRESS
+        return Pointer(self.builder, variable, element)
+
+    def copy(self, source: Pointer, destination: Pointer, count: Index, *, whole: bool) -> None:
+        """Copy elements in rising order, so `destination` may overlap from below."""
+        for first, mask in self.vectors(0, count, whole=whole):
+            (destination + first).store((source + first).load(self.lanes, mask), mask)
+
+    # Math
+
+    def fma(self, a: Lanes, b: Lanes, c: Lanes) -> Lanes:
+        if not self.target.has_fma:
+            return self.vector(a) * b + c
+        return self._lanewise("fma", a, b, c)
+
+    def where(self, condition: Lanes, chosen: Lanes, otherwise: Lanes) -> Lanes:
+        return condition.select(self.vector(chosen), otherwise)
+
+    def sqrt(self, x: Lanes) -> Lanes:
+        return self._lanewise("sqrt", x)
+
+    def absolute(self, x: Lanes) -> Lanes:
+        return self._lanewise("fabs", x)
+
+    def as_exponent(self, x: Lanes) -> Lanes:
+        bits = self.builder.bitcast(x.llvm, ir.VectorType(I32, self.lanes))
+        return x.like(
+            self.builder.bitcast(self.builder.shl(bits, constant(bits.type, 23)), x.llvm.type)
+        )
+
+    def _lanewise(self, name: str, *arguments: Lanes) -> Vector:
+        vectors = [self.vector(argument).llvm for argument in arguments]
+        kind = vectors[0].type
+        return Vector(
+            self.builder, intrinsic(self.builder, f"{name}.{mangled(kind)}", kind, *vectors)
+        )
+
+
+def tile_sizes(largest: int) -> list[int]:
+    """`largest`, then the powers of two below it: few forms, yet no wasted work at the end."""
+    return [largest, *(2**power for power in reversed(range((largest - 1).bit_length())))]

@@ -1,0 +1,88 @@
+"""Object code kept on disk, so that a kernel is generated once on a machine."""
+
+import hashlib
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import llvmlite
+from llvmlite import binding as llvm
+from llvmlite import ir
+from platformdirs import user_cache_path
+
+from convopt.codegen.machine_code import compile_module
+from convopt.errors import ConvoptError
+from convopt.files import replacing
+from convopt.progress import track
+from convopt.targets import Target
+
+Generator = Callable[[ir.Module], None]
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("CONVOPT_CACHE_DIR") or user_cache_path("convopt"))
+
+
+def symbol_for(description: object, target: Target) -> str:
+    """A name that changes with anything that could change the code."""
+    machine = target.features, target.lanes, target.registers, target.l1_bytes, target.l2_bytes
+    key = repr((description, machine, _generator_version()))
+    return "convopt_" + hashlib.sha256(key.encode()).hexdigest()[:32]
+
+
+def object_code(generators: Mapping[str, Generator], target: Target) -> dict[str, bytes]:
+    """The code of each symbol: from the cache where that is sound, else generated and kept."""
+    objects = {symbol: _read(symbol) for symbol in generators}
+    for symbol in track([name for name, image in objects.items() if not image], "Generating code"):
+        module = ir.Module()
+        generators[symbol](module)
+        objects[symbol] = compile_module(module, target)
+        _write(symbol, objects[symbol])
+    return objects
+
+
+def _read(symbol: str) -> bytes:
+    # LLVM loads most damaged objects without complaint, hence the checksum.
+    with suppress(OSError):
+        stored = _path(symbol).read_bytes()
+        checksum, image = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+        if checksum == _checksum(symbol, image):
+            return image
+    return b""
+
+
+def _write(symbol: str, image: bytes) -> None:
+    with suppress(OSError, ConvoptError):
+        _path(symbol).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with replacing(_path(symbol)) as file:
+            file.write(_checksum(symbol, image) + image)
+
+
+def _path(symbol: str) -> Path:
+    return cache_folder() / "objects" / symbol
+
+
+def _checksum(symbol: str, image: bytes) -> bytes:
+    return hashlib.sha256(symbol.encode() + image).digest()
+
+
+@cache
+def _generator_version() -> str:
+    """A digest of the source itself, since a version number is easily left unchanged."""
+    digest = hashlib.sha256(f"{llvmlite.__version__} {llvm.get_process_triple()}".encode())
+    package = Path(__file__).parents[1]
+    for folder in (
+        "algorithms",
+        "arithmetic",
+        "codegen",
+        "executors",
+        "kernels",
+        "schedule",
+        "targets",
+    ):
+        for path in sorted((package / folder).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,57 @@
+"""Checking decisions that were read from a file, before they steer generated code."""
+
+from itertools import pairwise
+
+import onnx_ir as ir
+
+from convopt.algorithms import ALGORITHMS
+from convopt.graph.decisions import CONVOPT, ONNXRUNTIME, damaged
+from convopt.graph.groups import Group, groups_of, steps_of
+from convopt.graph.shapes import Evaluation
+from convopt.schedule.stages import algorithm_refusal, link_refusal, stage_for
+from convopt.schedule.steps import Stage
+
+
+def audit(graph: ir.Graph, evaluation: Evaluation) -> None:
+    steps = steps_of(groups_of(graph))
+    in_order = (node for step in steps for group in step for node in group.nodes)
+    for expected, node in zip(in_order, graph, strict=True):
+        if node is not expected:
+            raise damaged(f"node {node.name!r}", "the nodes of its step are not together")
+    for step in steps:
+        members = [(group, _audited_stage(group, evaluation)) for group in step]
+        for (writer, first), (reader, second) in pairwise(members):
+            problem = (
+                link_refusal(writer, first, reader, second)
+                if first and second
+                else "one has no kernel"
+            )
+            if problem:
+                raise damaged(
+                    f"node {writer.name!r}",
+                    f"it cannot share a step with {reader.name!r}: {problem}",
+                )
+
+
+def _audited_stage(group: Group, evaluation: Evaluation) -> Stage | None:
+    decision, where = group.decision, f"node {group.name!r}"
+    engines = (ONNXRUNTIME,) if group.head in evaluation.foreign else (CONVOPT, ONNXRUNTIME)
+    for key, allowed in (
+        ("engine", engines),
+        ("layout", ("NHWC", "NCHW", None)),
+        ("algorithm", (*ALGORITHMS, None)),
+    ):
+        if getattr(decision, key) not in allowed:
+            raise damaged(where, f"its {key} cannot be {getattr(decision, key)!r}")
+    if decision.step is None:
+        raise damaged(where, "it has no step")
+    stage = stage_for(group, evaluation) if decision.engine == CONVOPT else None
+    if group.epilogue and stage is None:
+        raise damaged(where, f"{group.epilogue[-1].name!r} cannot be in its epilogue")
+    if decision.algorithm is not None:
+        problem = (
+            algorithm_refusal(stage, decision.algorithm) if stage else "the layer has no kernel"
+        )
+        if problem:
+            raise damaged(where, f"it cannot use {decision.algorithm}: {problem}")
+    return stage

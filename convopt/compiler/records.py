@@ -1,0 +1,94 @@
+"""The records that users and cost models read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import prod
+from typing import Protocol
+
+from convopt.algorithms import Algorithm, Convolution
+from convopt.graph.decisions import CONVOPT, Verdict
+from convopt.graph.groups import Group
+from convopt.graph.nodes import name_of
+from convopt.graph.shapes import Evaluation
+from convopt.kernels.work import Work
+from convopt.operators import Shape
+from convopt.schedule.steps import Stage
+from convopt.targets import Target
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One convolution, or one other operator left after fusion. Shapes are those costed at."""
+
+    name: str
+    op: str
+    step: int | None  # fused layers share one
+    fused: tuple[str, ...]  # op types that were folded into it, then those of its epilogue
+    layout: str | None
+    algorithm: str | None
+    engine: str
+    reason: str
+    candidates: tuple[Verdict, ...]
+    notes: tuple[str, ...]
+    input_shape: Shape | None  # None where it depends on the data
+    output_shape: Shape | None
+    convolution: Convolution | None
+    macs: int  # of direct convolution
+    weight_bytes: int
+    activation_bytes: int  # its input and its output
+    estimated_seconds: float | None
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way to run one layer."""
+
+    algorithm: str
+    layer: Layer
+    work: Work
+
+
+@dataclass(frozen=True)
+class Estimate:
+    seconds: float
+    joules: float | None = None
+    breakdown: Mapping[str, float] = field(default_factory=dict)
+
+
+class CostModel(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def cost(self, candidate: Candidate, target: Target) -> float:
+        """Lower is better; math.inf forbids."""
+
+
+def layer_record(group: Group, stage: Stage | None, evaluation: Evaluation) -> Layer:
+    decision, head = group.decision, group.head
+    source = stage.source.name if stage else name_of(head.inputs[0] if head.inputs else None)
+    facts = [evaluation.facts.get(name) for name in (source, name_of(group.result))]
+    input_shape, output_shape = (fact and fact.shape for fact in facts)
+    convolution, macs = None, 0
+    if stage and isinstance(stage.kernel, Algorithm) and output_shape is not None:
+        convolution = stage.kernel.convolution
+        macs = prod(output_shape) // convolution.out_channels * convolution.macs_per_pixel
+    constants = [value.const_value for value in head.inputs if value and value.const_value]
+    return Layer(
+        name=group.name,
+        op=head.op_type,
+        step=decision.step,
+        fused=(*decision.folded, *(node.op_type for node in group.epilogue)),
+        layout=decision.layout,
+        algorithm=decision.algorithm,
+        engine=decision.engine or CONVOPT,
+        reason=decision.reason or "",
+        candidates=tuple(decision.candidates),
+        notes=tuple(decision.notes),
+        input_shape=input_shape,
+        output_shape=output_shape,
+        convolution=convolution,
+        macs=macs,
+        weight_bytes=sum(tensor.nbytes for tensor in constants),
+        activation_bytes=sum(prod(fact.shape) * fact.dtype.itemsize for fact in facts if fact),
+        estimated_seconds=decision.seconds,
+    )

@@ -1,0 +1,85 @@
+"""After the passes: put the steps in running order, and complete each layer's decision."""
+
+import heapq
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from convopt.algorithms import Algorithm
+from convopt.compiler.context import Context
+from convopt.graph.decisions import CONVOPT, ONNXRUNTIME
+from convopt.graph.groups import Group, groups_of, steps_of
+from convopt.graph.nodes import operation_of, values_read
+from convopt.graph.shapes import Evaluation
+from convopt.schedule.stages import averages_pixels, stage_for
+from convopt.schedule.steps import Stage
+
+
+def settle(graph: ir.Graph, context: Context) -> None:
+    evaluation = context.evaluation
+    steps = _fewest_handovers(steps_of(groups_of(graph)), evaluation)
+    for number, step in enumerate(steps):
+        members = []
+        for group in step:
+            decision, stage = group.decision, stage_for(group, evaluation)
+            decision.step = number
+            decision.engine = ONNXRUNTIME if group.head in evaluation.foreign else CONVOPT
+            decision.reason = decision.reason or _reason(group, stage, evaluation)
+            if stage is not None:
+                members.append((group, stage))
+                if isinstance(stage.kernel, Algorithm):
+                    decision.algorithm = stage.kernel.name
+                if stage.layout.value:
+                    decision.layout = "NHWC"
+        for (group, _), candidate in zip(
+            members, context.candidates(members) if members else (), strict=True
+        ):
+            group.decision.seconds = float(f"{context.estimate(candidate).seconds:.4g}")
+        graph.extend(node for group in step for node in group.nodes)  # which moves them to the end
+
+
+def _reason(group: Group, stage: Stage | None, evaluation: Evaluation) -> str:
+    if group.head in evaluation.foreign:
+        return f"handed to onnxruntime: {evaluation.foreign[group.head]}"
+    if stage is not None:
+        return f"runs on the {stage.kernel.name} kernel"
+    if evaluation.of(group.result).value is not None:
+        return "worked out once for each input shape"
+    if averages_pixels(group.head, evaluation.facts):
+        return "runs on the global_average_pool kernel"
+    if operation_of(group.head).operator.is_view:
+        return "a view of its input, which moves no data"
+    return "has no kernel, so runs as a NumPy function"
+
+
+def _fewest_handovers(steps: Sequence[list[Group]], evaluation: Evaluation) -> list[list[Group]]:
+    """The given order, except that one engine goes on for as long as it has a step that is ready."""
+    owners = {
+        node: index for index, step in enumerate(steps) for group in step for node in group.nodes
+    }
+    readers: list[list[int]] = [[] for _ in steps]
+    waiting = [0] * len(steps)
+    for node, index in owners.items():
+        for value in values_read(node):
+            writer = owners.get(value.producer(), index)  # type: ignore[arg-type]
+            if writer != index:
+                readers[writer].append(index)
+                waiting[index] += 1
+
+    is_foreign = [step[0].head in evaluation.foreign for step in steps]
+    ready = {
+        side: [
+            index for index, count in enumerate(waiting) if not count and is_foreign[index] == side
+        ]
+        for side in (False, True)
+    }
+    order, side = [], False
+    while any(ready.values()):
+        side = side if ready[side] else not side
+        index = heapq.heappop(ready[side])
+        order.append(steps[index])
+        for reader in readers[index]:
+            waiting[reader] -= 1
+            if not waiting[reader]:
+                heapq.heappush(ready[is_foreign[reader]], reader)
+    return order

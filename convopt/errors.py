@@ -1,0 +1,35 @@
+"""The errors that a user can cause. Any other exception from convopt is a bug."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class ConvoptError(Exception):
+    """The base of every error that a user can cause."""
+
+
+class ModelError(ConvoptError):
+    """A model cannot be read, or contradicts itself."""
+
+
+class OptionError(ConvoptError):
+    """An option names something unknown, or asks for something impossible."""
+
+
+class InputError(ConvoptError):
+    """The arrays given to a run do not fit the model."""
+
+
+class ShapeError(ConvoptError):
+    """An operator cannot take tensors of the shapes that reach it."""
+
+
+@contextmanager
+def naming(file: str) -> Iterator[None]:
+    """Put the name of the file in hand before the message of any error about it."""
+    try:
+        yield
+    except ConvoptError as error:
+        if not str(error).startswith(f"{file}: "):
+            error.args = (f"{file}: {error}",)
+        raise

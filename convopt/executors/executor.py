@@ -1,0 +1,65 @@
+"""What both executors share: a run's memory, and the steps that are NumPy functions."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from convopt.arithmetic.primitives import Array
+from convopt.schedule.memory import ALIGNMENT
+from convopt.schedule.plan import Place, Plan
+from convopt.schedule.steps import Call, Schedule, Tensor
+from convopt.targets import Target
+
+# Takes contiguous inputs of the planned shapes, and returns arrays that nothing else refers to.
+Runner = Callable[[Sequence[Array]], list[Array]]
+
+
+class NotFinite(Exception):
+    """A NaN or an infinity reached a transform, so the run must be made again without any."""
+
+
+class Executor(ABC):
+    def __init__(self, schedule: Schedule, target: Target, threads: int) -> None:
+        self.schedule, self.target, self.threads = schedule, target, threads
+
+    @abstractmethod
+    def runner(self, plan: Plan) -> Runner: ...
+
+
+class Memory:
+    """The arrays of one run: the arena, the inputs, and the results."""
+
+    def __init__(self, plan: Plan, regions: Sequence[Array]) -> None:
+        self._plan, self._regions = plan, regions
+
+    def view(self, tensor: Tensor) -> Array:
+        """A tensor with its axes in ONNX's order, whatever its layout."""
+        shape, dtype, value, _ = self._plan.facts[tensor.name]
+        if value is not None:
+            return value
+        region, offset = self._plan.places[tensor]
+        stored = np.ndarray(tensor.layout.stored_shape(shape), dtype, self._regions[region], offset)
+        return tensor.layout.logical_view(stored, shape)
+
+    def call(self, call: Call) -> None:
+        inputs = [self.view(tensor) if tensor.name else None for tensor in call.inputs]
+        for tensor, result in zip(call.outputs, call.operation.run(inputs), strict=True):
+            self.view(tensor)[...] = result
+
+    def outputs(self, schedule: Schedule) -> list[Array]:
+        """Each result once; a copy of an output that is an input, a constant or another output."""
+        first = 1 + len(schedule.inputs)
+        unclaimed = {
+            Place(first + index): array for index, array in enumerate(self._regions[first:])
+        }
+        arrays = []
+        for tensor in map(Tensor, schedule.outputs):
+            array = unclaimed.pop(self._plan.places.get(tensor, Place(0)), None)
+            arrays.append(np.array(self.view(tensor), order="C") if array is None else array)
+        return arrays
+
+
+def aligned_bytes(size: int) -> Array:
+    block = np.empty(size + ALIGNMENT, np.uint8)
+    return block[-block.ctypes.data % ALIGNMENT :][:size]

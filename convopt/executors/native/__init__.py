@@ -1,0 +1,1 @@
+"""The native executor: each chain is one generated function, and a run is one call."""

@@ -1,0 +1,132 @@
+"""The generated runtime: running a table of steps, alone or with workers.
+
+    void run(int64 *team, const int64 *steps, int64 count, void **context, void *scratch,
+             int64 scratch_stride, int64 threads)
+    void work(int64 *team, int64 seat)
+
+A step is (function, arguments, tasks). Its tasks are dealt to the threads in runs, so that a
+thread meets the same rows step after step and finds them in its own cache; a thread that has
+finished takes from the others. A step cannot end while a claimed task is unreported, so whoever
+has claimed one can trust the team's fields.
+"""
+
+from llvmlite import ir
+
+from convopt.codegen.code import Code
+from convopt.codegen.system import Counter, denormals_flushed, pause
+from convopt.codegen.values import ADDRESS, I64, VOID, Index, Int, Pointer, ceil_div
+from convopt.executors.native.step_code import STEP_PARAMETERS
+from convopt.targets import Target
+
+STEP_FIELDS = 3
+_SPINS = 4000  # before an idle worker goes to sleep; enough to bridge calls made back to back
+
+# The team, in words. Each counter has two cache lines to itself, as lines are fetched in pairs.
+_STEP, _CONTEXT, _SCRATCH, _STRIDE, _THREADS = range(5)
+_SPACING = 16
+_PENDING, _RUNNING, _UNCLAIMED = _SPACING, 2 * _SPACING, 3 * _SPACING
+
+
+def team_words(seats: int) -> int:
+    return _UNCLAIMED + seats * _SPACING
+
+
+def worker_symbol(symbol: str) -> str:
+    return f"{symbol}_work"
+
+
+def emit_runtime(symbol: str, target: Target, module: ir.Module) -> None:
+    _emit_run(Code(module, symbol, [ADDRESS, ADDRESS, I64, ADDRESS, ADDRESS, I64, I64], target))
+    _emit_work(Code(module, worker_symbol(symbol), [ADDRESS, I64], target))
+
+
+def _emit_run(code: Code) -> None:
+    team, steps, count, context, scratch, stride, threads = code.parameters
+    team, running = team.to(I64), Counter(code, team.to(I64) + _RUNNING)
+    with code.when(threads > 1):
+        for field, value in (
+            (_CONTEXT, context),
+            (_SCRATCH, scratch),
+            (_STRIDE, stride),
+            (_THREADS, threads),
+        ):
+            (team + field).write(value)
+        running.write(threads)
+    with denormals_flushed(code):
+        for index in code.range(0, count):
+            step = steps.to(I64) + index * STEP_FIELDS
+            tasks = (step + 2).read()
+            shared = (threads > 1) & (tasks > 1)
+            with code.when(~shared):
+                for task in code.range(0, tasks):
+                    _call(code, step, task, context, scratch)
+            with code.when(shared):
+                _share(code, team, step, tasks, threads)
+    with code.when(threads > 1):
+        running.write(0)
+    code.finish()
+
+
+def _share(code: Code, team: Pointer, step: Pointer, tasks: Int, threads: Int) -> None:
+    pending = Counter(code, team + _PENDING)
+    (team + _STEP).write(step)
+    (team + _PENDING).write(tasks)
+    for seat in code.range(0, threads):
+        dealt = _dealt_before(seat + 1, tasks, threads) - _dealt_before(seat, tasks, threads)
+        _unclaimed(code, team, seat).write(dealt)
+    _take_part(code, team, code.integer(0))
+    for _ in code.repeat([], lambda: pending.read() > 0):
+        pause(code)
+
+
+def _emit_work(code: Code) -> None:
+    team, seat = code.parameters
+    team, spins = team.to(I64), [code.integer(0)]
+    with denormals_flushed(code):
+        for _ in code.repeat(spins, lambda: spins[0] < _SPINS):
+            with code.when(_unclaimed(code, team, seat).read() > 0):
+                _take_part(code, team, seat)
+            pause(code)
+            spins[0] = (seat < Counter(code, team + _RUNNING).read()).select(0, spins[0] + 1)
+    code.finish()
+
+
+def _take_part(code: Code, team: Pointer, seat: Int) -> None:
+    done = [_drain(code, team, seat, seat)]
+    # A worker that got none of its own may be late for this step, and the next may not be its run's.
+    with code.when((done[0] > 0) | (seat < 1)):
+        threads = (team + _THREADS).read()
+        for distance in code.range(1, threads, carry=done):
+            done[0] += _drain(code, team, (seat + distance) % threads, seat)
+        Counter(code, team + _PENDING).subtract(done[0])
+
+
+def _drain(code: Code, team: Pointer, owner: Int, seat: Int) -> Int:
+    """Run the tasks still unclaimed of those dealt to `owner`, and count them."""
+    unclaimed = _unclaimed(code, team, owner)
+    state = [unclaimed.read(), code.integer(0)]
+    for _ in code.repeat(state, lambda: state[0] > 0):
+        left, done = state
+        claimed = unclaimed.replace(left, left - 1)
+        with code.when(claimed):
+            step, context, scratch = (
+                (team + field).to(ADDRESS).read() for field in (_STEP, _CONTEXT, _SCRATCH)
+            )
+            end = _dealt_before(owner + 1, (step.to(I64) + 2).read(), (team + _THREADS).read())
+            _call(code, step, end - left, context, scratch + seat * (team + _STRIDE).read())
+        state[:] = unclaimed.read(), claimed.select(done + 1, done)
+    return state[1]
+
+
+def _unclaimed(code: Code, team: Pointer, seat: Index) -> Counter:
+    return Counter(code, team + _UNCLAIMED + seat * _SPACING)
+
+
+def _dealt_before(seat: Index, tasks: Int, threads: Int) -> Index:
+    return ceil_div(seat * tasks, threads)
+
+
+def _call(code: Code, step: Pointer, task: Int, context: Pointer, scratch: Pointer) -> None:
+    function = code.builder.load(step.llvm, typ=ir.FunctionType(VOID, STEP_PARAMETERS).as_pointer())
+    arguments = (step.to(ADDRESS) + 1).read()
+    code.builder.call(function, [value.llvm for value in (arguments, task, context, scratch)])

@@ -1,0 +1,171 @@
+"""The generated function of one chain, and the table of numbers that it reads when it runs.
+
+    void step(const int64 *arguments, int64 task, void **context, void *scratch)
+
+A context is an alarm flag, a null pointer, and the address of each region of the run. Arguments
+refer to memory as (context slot, offset), so one table serves every run of a plan.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, count, islice
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from convopt.arithmetic.epilogue import Epilogue
+from convopt.codegen.code import Code
+from convopt.codegen.values import ADDRESS, F32, I64, Index, Pointer, ceil_div, least, round_up
+from convopt.kernels.kernel import Kernel
+from convopt.kernels.task import Map, Sink, Task
+from convopt.kernels.window import Frame, Span
+from convopt.schedule.memory import ALIGNMENT
+from convopt.schedule.plan import TiledChain
+from convopt.schedule.steps import Chain, Stage, Tensor
+from convopt.schedule.strips import NOTHING, Move, advance
+from convopt.schedule.tiling import buffer_bytes, strip_pitch
+from convopt.targets import Target
+
+STEP_PARAMETERS = [ADDRESS, I64, ADDRESS, ADDRESS]
+ALARM_SLOT, NULL_SLOT, FIRST_REGION_SLOT = range(3)
+
+Recipe = tuple[tuple[Kernel, Epilogue], ...]
+
+
+class Reference(NamedTuple):
+    slot: Index
+    offset: Index  # bytes
+    image_stride: Index = 0  # elements; 0 where one image is broadcast to all
+
+
+def recipe_of(chain: Chain) -> Recipe:
+    """All that a chain's code depends on. Layers that are alike share their code."""
+    return tuple((stage.kernel, stage.epilogue) for stage in chain.stages)
+
+
+def step_arguments(
+    step: TiledChain,
+    refer: Callable[[Stage, Tensor], Reference],
+    weights: Callable[[Stage], int],
+    target: Target,
+) -> tuple[list[int], int]:
+    """The numbers that `emit_step` reads, and the scratch bytes that one thread needs."""
+    stages, tiling = step.chain.stages, step.tiling
+    kernels = [stage.kernel for stage in stages]
+    shared = round_up(max(kernel.scratch_bytes(target) for kernel in kernels), ALIGNMENT)
+    buffers = list(
+        accumulate(buffer_bytes(kernels, step.frames, tiling.strip_rows, target), initial=shared)
+    )
+    numbers = [tiling.band_rows, tiling.parts, tiling.strip_rows]
+    numbers += [*refer(stages[0], stages[0].source), *refer(stages[-1], stages[-1].result)]
+    for stage, frame, buffer in zip(stages, step.frames, buffers, strict=True):
+        numbers += [*frame, buffer, *Reference(NULL_SLOT, weights(stage))]
+        for operand in stage.operands:
+            numbers += refer(stage, operand)
+    return numbers, buffers[-1]
+
+
+@dataclass(frozen=True)
+class _StageArguments:
+    frame: Frame
+    buffer: Pointer
+    weights: Reference
+    operands: list[Reference]
+
+
+def emit_step(recipe: Recipe, symbol: str, target: Target, module: ir.Module) -> None:
+    code = Code(module, symbol, STEP_PARAMETERS, target)
+    arguments, task, context, scratch = code.parameters
+    numbers = ((arguments.to(I64) + index).read() for index in count())
+    band_rows, parts, strip_rows = islice(numbers, 3)
+    source, result = _reference(numbers), _reference(numbers)
+    stages = [_stage_arguments(numbers, kernel, epilogue, scratch) for kernel, epilogue in recipe]
+    kernels, frames = [kernel for kernel, _ in recipe], [stage.frame for stage in stages]
+
+    if len(recipe) > 1 or kernels[0].channel_units(target) == 1:
+        part, parts = 0, 1
+    else:
+        part = task % parts
+    bands = ceil_div(frames[-1].out_rows, band_rows)
+    image, first_row = task // parts // bands, task // parts % bands * band_rows
+    band = Span(first_row, least(first_row + band_rows, frames[-1].out_rows))
+
+    def resolve(reference: Reference) -> Pointer:
+        region = (context.to(ADDRESS) + reference.slot).read()
+        address: Pointer = (region + reference.offset).to(F32) + image * reference.image_stride
+        return address
+
+    for held, moves in _strips(code, kernels, frames, band, strip_rows):
+        reading = Map(resolve(source), frames[0].in_channels)
+        for index, ((kernel, epilogue), stage, move) in enumerate(
+            zip(recipe, stages, moves, strict=True)
+        ):
+            channels = kernel.out_channels or stage.frame.in_channels
+            if index == len(recipe) - 1:
+                writing = Map(resolve(result), channels)
+            else:
+                writing = _slide_buffer(
+                    code, stage, strip_pitch(channels, target), held[index], move
+                )
+            operands = [
+                Map(resolve(reference), channels if kind.per_channel else 1)
+                for kind, reference in zip(epilogue.operands, stage.operands, strict=True)
+            ]
+            sink, alarm = (
+                Sink(code, writing, epilogue, tuple(operands)),
+                context.to(I64) + ALARM_SLOT,
+            )
+            with code.when(move.fresh.size > 0):
+                weights = resolve(stage.weights)
+                kernel.emit(
+                    Task(
+                        code,
+                        stage.frame,
+                        reading,
+                        sink,
+                        weights,
+                        scratch,
+                        alarm,
+                        move.fresh,
+                        part,
+                        parts,
+                    )
+                )
+            reading = writing
+    code.finish()
+
+
+def _reference(numbers: Iterator[Index]) -> Reference:
+    return Reference(*islice(numbers, len(Reference._fields)))
+
+
+def _stage_arguments(
+    numbers: Iterator[Index], kernel: Kernel, epilogue: Epilogue, scratch: Pointer
+) -> _StageArguments:
+    frame = Frame(*islice(numbers, len(Frame._fields)))
+    frame = frame._replace(in_channels=kernel.in_channels or frame.in_channels)
+    buffer, weights = (scratch + next(numbers)).to(F32), _reference(numbers)
+    return _StageArguments(frame, buffer, weights, [_reference(numbers) for _ in epilogue.operands])
+
+
+def _strips(
+    code: Code, kernels: Sequence[Kernel], frames: Sequence[Frame], band: Span, strip_rows: Index
+) -> Iterator[tuple[list[Span], list[Move]]]:
+    """Loop over a band: what the buffers hold from the last strip, and this strip's moves."""
+    carry: list[Index] = [*NOTHING] * (len(kernels) - 1)
+    for begin in code.range(*band, strip_rows, carry):
+        held = list(map(Span, carry[::2], carry[1::2]))
+        moves = advance(kernels, frames, Span(begin, least(begin + strip_rows, band.end)), held)
+        yield held, moves
+        carry[:] = [row for move in moves[:-1] for row in move.held]
+
+
+def _slide_buffer(code: Code, stage: _StageArguments, pitch: int, held: Span, move: Move) -> Map:
+    """Move the rows that stay to the front, and address the buffer as if it were the whole map."""
+    row = stage.frame.out_columns * pitch
+    staying, count = (
+        (move.held.begin - held.begin) * row,
+        (move.fresh.begin - move.held.begin) * row,
+    )
+    code.copy(stage.buffer + staying, stage.buffer, count, whole=pitch % code.lanes == 0)
+    return Map(stage.buffer + -(move.held.begin * row), pitch)

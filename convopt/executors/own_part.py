@@ -1,0 +1,92 @@
+"""A part of the graph that convopt runs itself: lowered once, planned once for each input shape."""
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+
+from convopt.arithmetic.primitives import Array
+from convopt.executors.executor import Executor, NotFinite, Runner
+from convopt.graph.parts import Part
+from convopt.graph.shapes import Evaluation, evaluate
+from convopt.operators import Fact
+from convopt.schedule.lowering import lower
+from convopt.schedule.plan import make_plan
+from convopt.schedule.steps import Schedule, StaleSchedule
+
+_MOST_PLANS = 256
+_MOST_SCHEDULES = 4  # each holds a copy of the packed weights
+
+
+class OwnPart:
+    def __init__(
+        self,
+        part: Part,
+        evaluation: Evaluation,
+        make_executor: Callable[[Schedule], Executor],
+        *,
+        transforms: bool = True,
+    ) -> None:
+        self.inputs, self.outputs = part.inputs, part.outputs
+        self._part, self._evaluation, self._make_executor = part, evaluation, make_executor
+        self._transforms = transforms
+        self._samples = [evaluation.facts[name] for name in part.inputs]
+        # A shape that was computed in an earlier part steers this one by its value.
+        self._steering = [
+            index for index, fact in enumerate(self._samples) if fact.value is not None
+        ]
+        self._executors: list[Executor] = []
+        self._runners: dict[Hashable, Runner] = {}
+        self._without_transforms: OwnPart | None = None
+        self._lock = threading.Lock()
+
+    def warm_up(self) -> None:
+        """Generate code and pack weights now, so that the first run is as quick as any."""
+        self._runner_for(self._samples)
+
+    def run(self, arrays: Sequence[Array]) -> list[Array]:
+        key = (
+            *[array.shape for array in arrays],
+            *[arrays[index].tobytes() for index in self._steering],
+        )
+        runner = self._runners.get(key)
+        if runner is None:
+            facts = [
+                Fact(
+                    array.shape,
+                    array.dtype,
+                    None if sample.value is None else array.copy(),
+                    sample.fixed,
+                )
+                for array, sample in zip(arrays, self._samples, strict=True)
+            ]
+            with self._lock:
+                if len(self._runners) >= _MOST_PLANS:
+                    del self._runners[next(iter(self._runners))]
+                runner = self._runners[key] = self._runner_for(facts)
+        try:
+            return runner(arrays)
+        except NotFinite:
+            self._without_transforms = self._without_transforms or OwnPart(
+                self._part, self._evaluation, self._make_executor, transforms=False
+            )
+            return self._without_transforms.run(arrays)
+
+    def _runner_for(self, inputs: Sequence[Fact]) -> Runner:
+        for executor in self._executors:
+            with suppress(StaleSchedule):
+                return _plan(executor, inputs)
+        constants = {
+            name: fact for name, fact in self._evaluation.facts.items() if fact.constant is not None
+        }
+        evaluation = evaluate(
+            self._part.nodes, constants | dict(zip(self.inputs, inputs, strict=True))
+        )
+        schedule = lower(
+            self._part.nodes, evaluation, self.inputs, self.outputs, transforms=self._transforms
+        )
+        self._executors = [self._make_executor(schedule), *self._executors[: _MOST_SCHEDULES - 1]]
+        return _plan(self._executors[0], inputs)
+
+
+def _plan(executor: Executor, inputs: Sequence[Fact]) -> Runner:
+    return executor.runner(make_plan(executor.schedule, inputs, executor.target, executor.threads))

@@ -1,0 +1,117 @@
+"""A model's inputs and outputs as onnxruntime describes them, and checking a feed against them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from convopt.errors import InputError
+from convopt.graph.nodes import name_of
+from convopt.graph.shapes import declared_shape, fits
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+def describe(value: ir.Value) -> NodeArg:
+    return NodeArg(name_of(value), _type_name(value.type), declared_shape(value) or [])
+
+
+def metadata_of(model: ir.Model) -> ModelMetadata:
+    texts = (
+        model.producer_name,
+        model.graph.name,
+        model.domain,
+        model.doc_string,
+        model.graph.doc_string,
+    )
+    producer, graph, domain, description, graph_description = (text or "" for text in texts)
+    properties = dict(model.metadata_props)
+    return ModelMetadata(
+        producer,
+        graph,
+        domain,
+        description,
+        graph_description,
+        model.model_version or 0,
+        properties,
+    )
+
+
+class FeedChecker:
+    def __init__(self, graph: ir.Graph) -> None:
+        self._inputs = {
+            name_of(value): (
+                value.type.dtype.numpy() if isinstance(value.type, ir.TensorType) else None,
+                declared_shape(value),
+            )
+            for value in graph.inputs
+        }
+        self._constants = frozenset(graph.initializers)
+
+    def checked(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """The feed as contiguous arrays. Nothing reaches generated code but through here."""
+        if not isinstance(feeds, Mapping):
+            raise InputError(
+                f"the feed must map input names to arrays, not be a {type(feeds).__name__}"
+            )
+        if feeds.keys() != self._inputs.keys():
+            raise InputError(self._wrong_names(feeds))
+        arrays = dict(feeds)
+        for name, (dtype, shape) in self._inputs.items():
+            if dtype is None or dtype.kind == "O":
+                continue  # sequences and strings go only to onnxruntime, which checks them
+            array = arrays[name]
+            if type(array) is not np.ndarray or not (
+                array.flags.c_contiguous and array.flags.aligned
+            ):
+                array = arrays[name] = _as_array(name, array, dtype)
+            if array.dtype != dtype:
+                raise InputError(f"input {name!r} must be {dtype}, not {array.dtype}")
+            if not fits(array.shape, shape):
+                raise InputError(
+                    f"input {name!r} must have the shape {shape}, not {list(array.shape)}"
+                )
+        return arrays
+
+    def _wrong_names(self, feeds: Mapping[str, Any]) -> str:
+        inputs = f"the model's inputs are {', '.join(map(repr, self._inputs))}"
+        for name in feeds:
+            if name in self._constants:
+                return f"{name!r} is a weight, which was compiled in as a constant; {inputs}"
+            if name not in self._inputs:
+                return f"there is no input {name!r}; {inputs}"
+        missing = next(name for name in self._inputs if name not in feeds)
+        return f"input {missing!r} is missing; {inputs}"
+
+
+def _as_array(name: str, value: Any, dtype: np.dtype[Any]) -> Any:
+    """Like onnxruntime, give nested lists the input's type, but never convert an array's."""
+    try:
+        is_list = isinstance(value, list | tuple)
+        return np.array(value, dtype if is_list else None, order="C")
+    except (TypeError, ValueError) as error:
+        raise InputError(f"input {name!r} is not an array of {dtype}: {error}") from error
+
+
+def _type_name(kind: Any) -> str:
+    if isinstance(kind, ir.SequenceType | ir.OptionalType):
+        return f"{'seq' if isinstance(kind, ir.SequenceType) else 'optional'}({_type_name(kind.elem_type)})"
+    return f"tensor({kind.dtype.name.lower()})" if isinstance(kind, ir.TensorType) else ""

@@ -1,0 +1,151 @@
+"""What the compiler decided about each node, and how that is kept in an ONNX file."""
+
+import json
+import math
+from collections.abc import Callable, MutableMapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+import onnx_ir as ir
+
+from convopt.errors import ModelError
+
+FORMAT_VERSION = 1
+PREFIX = "convopt."
+CONVOPT, ONNXRUNTIME = "convopt", "onnxruntime"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """One algorithm's cost for a layer, or why it was ruled out."""
+
+    algorithm: str
+    cost: float | None = None
+    ruled_out: str | None = None
+
+
+@dataclass
+class Decision:
+    """A node's. One in another's epilogue has only `epilogue_of`."""
+
+    epilogue_of: str | None = None
+    folded: list[str] = field(default_factory=list)  # op types that vanished into the weights
+    step: int | None = None
+    engine: str | None = None
+    layout: str | None = None
+    algorithm: str | None = None
+    reason: str | None = None
+    notes: list[str] = field(default_factory=list)  # folds and fusions refused, with the cause
+    candidates: list[Verdict] = field(default_factory=list)
+    seconds: float | None = None  # an estimate
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """The model's: what its decisions were made for."""
+
+    target: str
+    threads: int
+    cost_model: str
+    input_shapes: dict[str, tuple[int, ...]]
+    source_nodes: int
+
+
+def decision_of(node: ir.Node) -> Decision:
+    decision: Decision = node.meta.setdefault(PREFIX, Decision())
+    return decision
+
+
+def forget_decisions(graph: ir.Graph) -> None:
+    """Folds stay, since they are in the weights."""
+    for node in graph:
+        node.meta[PREFIX] = Decision(folded=decision_of(node).folded)
+
+
+def write_annotations(model: ir.Model, provenance: Provenance) -> None:
+    model.metadata_props[PREFIX + "format"] = str(FORMAT_VERSION)
+    _write(model.metadata_props, provenance)
+    for node in model.graph:
+        _write(node.metadata_props, decision_of(node))
+
+
+def read_annotations(model: ir.Model) -> Provenance | None:
+    """Attach a compiled file's decisions to its nodes. None for a plain model."""
+    version = model.metadata_props.get(PREFIX + "format")
+    if version is None:
+        return None
+    if version != str(FORMAT_VERSION):
+        cause = "a newer convopt wrote it" if version.isdigit() else "they are damaged"
+        raise ModelError(f"its annotations have format {version!r}, not {FORMAT_VERSION}: {cause}")
+    for node in model.graph:
+        node.meta[PREFIX] = _read(node.metadata_props, Decision, f"node {node.name!r}")
+    provenance: Provenance = _read(model.metadata_props, Provenance, "the model")
+    return provenance
+
+
+def damaged(where: str, problem: str) -> ModelError:
+    return ModelError(f"its annotations are damaged at {where}: {problem}")
+
+
+def _write(properties: MutableMapping[str, str], record: Any) -> None:
+    for key, value in asdict(record).items():
+        if value is None or value == []:
+            properties.pop(PREFIX + key, None)
+        else:
+            properties[PREFIX + key] = value if isinstance(value, str) else json.dumps(value)
+
+
+def _read(properties: MutableMapping[str, str], kind: Any, where: str) -> Any:
+    values = {}
+    for key in (entry.name for entry in fields(kind)):
+        if (text := properties.get(PREFIX + key)) is not None:
+            try:
+                values[key] = _PARSERS[key](json.loads(text)) if key in _PARSERS else text
+            except (AttributeError, RecursionError, TypeError, ValueError) as error:
+                raise damaged(where, f"{PREFIX}{key} cannot be {text[:40]!r}") from error
+    try:
+        return kind(**values)
+    except TypeError as error:
+        raise damaged(where, f"a {PREFIX}* key is missing") from error
+
+
+def _checked(value: Any, *kinds: type) -> Any:
+    if type(value) not in kinds:
+        raise TypeError(value)
+    return value
+
+
+def _count(value: Any) -> int:
+    if not 0 <= _checked(value, int) < 1 << 48:
+        raise ValueError(value)
+    return int(value)
+
+
+def _number(value: Any) -> float:
+    if not math.isfinite(_checked(value, int, float)):
+        raise ValueError(value)
+    return float(value)
+
+
+def _texts(value: Any) -> list[str]:
+    return [_checked(text, str) for text in _checked(value, list)]
+
+
+def _verdict(algorithm: Any, cost: Any, ruled_out: Any) -> Verdict:
+    if cost is None:
+        return Verdict(_checked(algorithm, str), None, _checked(ruled_out, str))
+    return Verdict(_checked(algorithm, str), _number(cost))
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "folded": _texts,
+    "notes": _texts,
+    "step": _count,
+    "seconds": _number,
+    "candidates": lambda entries: [_verdict(**entry) for entry in entries],
+    "threads": _count,
+    "source_nodes": _count,
+    "input_shapes": lambda shapes: {
+        name: tuple(map(_count, shape)) for name, shape in shapes.items()
+    },
+}

@@ -1,0 +1,65 @@
+"""Nodes grouped as their decisions say: a node with its epilogue, and such groups into steps."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from convopt.graph.decisions import Decision, damaged, decision_of
+from convopt.graph.nodes import name_of
+
+
+@dataclass(frozen=True)
+class Group:
+    """The nodes of one layer."""
+
+    head: ir.Node
+    epilogue: tuple[ir.Node, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return name_of(self.head)
+
+    @property
+    def nodes(self) -> tuple[ir.Node, ...]:
+        return self.head, *self.epilogue
+
+    @property
+    def result(self) -> ir.Value:
+        return self.nodes[-1].outputs[0]
+
+    @property
+    def decision(self) -> Decision:
+        return decision_of(self.head)
+
+    @property
+    def is_closed(self) -> bool:
+        """Nothing outside reads any value but the last, so the others need never be stored."""
+        inner = [value for node in self.nodes[:-1] for value in node.outputs]
+        return not any(
+            value.is_graph_output() or any(use.node not in self.nodes for use in value.uses())
+            for value in inner
+        )
+
+
+def groups_of(nodes: Iterable[ir.Node]) -> list[Group]:
+    """In the order of their last nodes, which is when all that they read exists."""
+    members: dict[str, list[ir.Node]] = {}
+    for node in nodes:
+        head = decision_of(node).epilogue_of
+        if head is None:
+            members[name_of(node)] = [node]
+        elif head in members:
+            members[head] = [*members.pop(head), node]
+        else:
+            raise damaged(f"node {node.name!r}", f"no layer {head!r} comes before it")
+    return [Group(head, tuple(epilogue)) for head, *epilogue in members.values()]
+
+
+def steps_of(groups: Sequence[Group]) -> list[list[Group]]:
+    """In the order of their last groups. A group with no step number is a step alone."""
+    steps: dict[int | str, list[Group]] = {}
+    for group in groups:
+        key = group.name if group.decision.step is None else group.decision.step
+        steps[key] = [*steps.pop(key, []), group]
+    return list(steps.values())

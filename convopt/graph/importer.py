@@ -1,0 +1,145 @@
+"""Reading an ONNX model into the graph IR, or saying why it cannot be read."""
+
+import os
+from pathlib import Path
+from typing import TypeAlias
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from convopt.errors import ModelError
+from convopt.graph.fused_form import unfuse
+from convopt.graph.nodes import name_nodes, values_read
+from convopt.operators import OPERATORS
+
+ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
+
+_OTHER_FORMATS = {
+    (0, b"version https://git-lfs"): "is a Git LFS pointer, not the model: run `git lfs pull`",
+    (0, b"PK\x03\x04"): "is a zip archive, such as a PyTorch checkpoint: export it to ONNX",
+    (0, b"\x80\x02"): "is a pickle, such as a PyTorch checkpoint: export it to ONNX",
+    (4, b"ORTM"): "is in onnxruntime's .ort format: use the .onnx file that it was made from",
+    (4, b"TFL3"): "is a TensorFlow Lite model: convert it to ONNX",
+}
+
+
+def source_name(source: ModelSource) -> str:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else "the model"
+
+
+def import_model(source: ModelSource) -> ir.Model:
+    """A sorted graph of its own, with named nodes and with its weights in memory."""
+    proto = unfuse(read_proto(source))
+    _check_nodes(proto)
+    try:
+        model = ir.serde.deserialize_model(proto)
+        _load_weights(model.graph, source)
+    except (ir.serde.SerdeError, OSError, TypeError, ValueError) as error:
+        raise ModelError(f"is not a valid ONNX model: {_root_cause(error)}") from error
+    model.ir_version = max(model.ir_version, 4)  # before 4, every weight had to be an input too
+    model.graph.inputs[:] = [value for value in model.graph.inputs if not value.is_initializer()]
+    name_nodes(model.graph)
+    _check_and_sort(model.graph)
+    return model
+
+
+def read_proto(source: ModelSource) -> onnx.ModelProto:
+    if isinstance(source, onnx.ModelProto):
+        return _complete(source)
+    if isinstance(source, str | os.PathLike):
+        try:
+            data = Path(source).read_bytes()
+        except OSError as error:
+            raise ModelError(f"cannot be read: {error.strerror}") from error
+    elif isinstance(source, bytes):
+        data = source
+    else:
+        raise ModelError(
+            f"must be a path, bytes or an onnx.ModelProto, not {type(source).__name__}"
+        )
+    if not data:
+        raise ModelError("is empty")
+    for (offset, magic), explanation in _OTHER_FORMATS.items():
+        if data.startswith(magic, offset):
+            raise ModelError(explanation)
+    try:
+        return _complete(onnx.ModelProto.FromString(data))
+    except DecodeError as error:
+        raise ModelError("is not an ONNX model, or is truncated or damaged") from error
+
+
+def _complete(proto: onnx.ModelProto) -> onnx.ModelProto:
+    if not proto.graph.output or not proto.opset_import:
+        lack = "opset" if proto.graph.output else "graph with outputs"
+        raise ModelError(f"is not an ONNX model, or is truncated: it has no {lack}")
+    return proto
+
+
+def _check_nodes(proto: onnx.ModelProto) -> None:
+    """Hold the nodes that convopt may run to their schemas. onnxruntime judges the others."""
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version = proto.ir_version
+    context.opset_imports = {
+        entry.domain.removeprefix("ai.onnx")
+        if entry.domain == "ai.onnx"
+        else entry.domain: entry.version
+        for entry in proto.opset_import
+    }
+    for node in proto.graph.node:
+        # The checker would look for a Constant's external data in the wrong folder.
+        if node.domain == "" and node.op_type in OPERATORS and node.op_type != "Constant":
+            try:
+                onnx.checker.check_node(node, context)
+            except onnx.checker.ValidationError as error:
+                problem = str(error).splitlines()[0]
+                raise ModelError(
+                    f"node {node.name!r} ({node.op_type}) is not valid: {problem}"
+                ) from error
+
+
+def _load_weights(graph: ir.Graph, source: ModelSource) -> None:
+    """Decode each tensor once, and let go of the file, which may be about to be replaced."""
+    # With a bare file name, onnx-ir would skip its check that data lies in the model's folder.
+    folder = Path(source).absolute().parent if isinstance(source, str | os.PathLike) else None
+
+    def loaded(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if tensor.dtype == ir.DataType.STRING:
+            return tensor
+        if not isinstance(tensor, ir.ExternalTensor):
+            return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)
+        if folder is None:
+            raise ModelError("keeps its weights in other files, so it must be given as a path")
+        tensor.base_dir = folder
+        return ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=tensor.name)
+
+    for scope in (graph, *graph.subgraphs()):
+        for value in scope.initializers.values():
+            assert value.const_value is not None
+            value.const_value = loaded(value.const_value)
+    for node in graph.all_nodes():
+        for name, attribute in list(node.attributes.items()):
+            if attribute.type == ir.AttributeType.TENSOR:
+                node.attributes[name] = ir.AttrTensor(name, loaded(attribute.value))
+
+
+def _check_and_sort(graph: ir.Graph) -> None:
+    defined, is_sorted = {*graph.inputs, *graph.initializers.values()}, True
+    for node in graph:
+        for value in values_read(node):
+            if value not in defined and value.producer() is None:
+                raise ModelError(f"node {node.name!r} reads {value.name!r}, which nothing makes")
+            is_sorted &= value in defined
+        defined.update(node.outputs)
+    for value in graph.outputs:
+        if value not in defined:
+            raise ModelError(f"nothing makes its output {value.name!r}")
+    if not is_sorted:
+        try:
+            graph.sort()
+        except ValueError as error:
+            raise ModelError("its graph has a cycle") from error
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    return error if error.__cause__ is None else _root_cause(error.__cause__)

@@ -1,0 +1,104 @@
+"""Questions about nodes and values, and small edits, that passes and lowering share."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import onnx_ir as ir
+
+from convopt.arithmetic.primitives import Array
+from convopt.operators import Operation
+
+_SUBGRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
+
+
+def name_of(item: ir.Node | ir.Value | None) -> str:
+    """Empty for an optional input or output that is left out."""
+    return "" if item is None else item.name or ""
+
+
+def is_standard(node: ir.Node, *op_types: str) -> bool:
+    return node.domain == "" and node.op_type in op_types
+
+
+def operation_of(node: ir.Node) -> Operation:
+    assert node.graph is not None
+    attributes: dict[str, Any] = {}
+    for name, attribute in node.attributes.items():
+        is_tensor = attribute.type == ir.AttributeType.TENSOR
+        attributes[name] = attribute.value.numpy() if is_tensor else attribute.value
+    if is_standard(node, "Cast"):
+        attributes["to"] = ir.DataType(attributes["to"]).numpy()
+    op_type = f"{node.domain}.{node.op_type}".removeprefix(".")
+    return Operation(op_type, node.graph.opset_imports.get("", 0), attributes, len(node.outputs))
+
+
+def constant_of(value: ir.Value | None) -> Array | None:
+    if value is None or value.const_value is None or value.is_graph_input():
+        return None
+    return value.const_value.numpy()
+
+
+def sole_reader(value: ir.Value) -> ir.Node | None:
+    """The node that reads `value`, if it does so once and nothing else sees the value."""
+    uses = list(value.uses())
+    if len(uses) != 1 or value.is_graph_output() or uses[0].node.graph is not value.graph:
+        return None
+    return uses[0].node
+
+
+def values_read(node: ir.Node) -> Iterator[ir.Value]:
+    """A node's inputs, and what its subgraphs read from outside themselves."""
+    yield from filter(None, node.inputs)
+    for attribute in node.attributes.values():
+        if attribute.type in _SUBGRAPHS:
+            is_single = attribute.type == ir.AttributeType.GRAPH
+            for graph in [attribute.value] if is_single else attribute.value:
+                inside = (value for inner in graph for value in values_read(inner))
+                yield from (value for value in inside if value.graph is not graph)
+
+
+class Names:
+    """Hands out names that nothing else has."""
+
+    def __init__(self, taken: Iterable[str]) -> None:
+        self._uses = dict.fromkeys(taken, 1)
+
+    @classmethod
+    def of_values(cls, graph: ir.Graph) -> "Names":
+        values = [value for node in graph.all_nodes() for value in node.outputs]
+        for scope in (graph, *graph.subgraphs()):
+            values += [*scope.inputs, *scope.initializers.values()]
+        return cls(map(name_of, values))
+
+    def fresh(self, wanted: str) -> str:
+        name = wanted
+        while name in self._uses:
+            self._uses[wanted] += 1
+            name = f"{wanted}_{self._uses[wanted]}"
+        self._uses[name] = 1
+        return name
+
+
+def add_constant(graph: ir.Graph, name: str, array: Array) -> ir.Value:
+    value = ir.val(name, const_value=ir.Tensor(array, name=name))
+    graph.register_initializer(value)
+    return value
+
+
+def bypass(node: ir.Node, source: ir.Value) -> None:
+    """Remove `node`. Its readers get `source`, which takes over its output's name and type."""
+    assert node.graph is not None
+    graph, output = node.graph, node.outputs[0]
+    source.name, source.type, source.shape = output.name, output.type, output.shape
+    source.doc_string = output.doc_string
+    output.replace_all_uses_with(source, replace_graph_outputs=True)
+    graph.remove(node, safe=True)
+
+
+def name_nodes(graph: ir.Graph) -> None:
+    """Layers are known by their node's name, which ONNX lets be empty or shared."""
+    names, seen = Names(map(name_of, graph)), {""}
+    for index, node in enumerate(graph):
+        if name_of(node) in seen:
+            node.name = names.fresh(node.name or f"{node.op_type}_{index}")
+        seen.add(name_of(node))

@@ -1,0 +1,76 @@
+"""Dividing a graph into the runs of nodes that one engine takes, and cutting one out as a model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import onnx
+import onnx_ir as ir
+
+from convopt.graph.decisions import CONVOPT, decision_of
+from convopt.graph.nodes import name_of, values_read
+from convopt.graph.shapes import Evaluation
+
+
+@dataclass(frozen=True)
+class Part:
+    engine: str | None
+    nodes: tuple[ir.Node, ...]
+    inputs: tuple[str, ...]  # constants are not among them
+    outputs: tuple[str, ...]
+
+
+def parts_of(graph: ir.Graph, evaluation: Evaluation) -> list[Part]:
+    """A node that makes only constants is in no part."""
+
+    def is_constant(value: ir.Value) -> bool:
+        fact = evaluation.facts.get(name_of(value))
+        return value.is_initializer() or (fact is not None and fact.constant is not None)
+
+    def engine_of(node: ir.Node) -> str | None:
+        host = decision_of(node).epilogue_of
+        return decision_of(node).engine if host is None else CONVOPT
+
+    active = [node for node in graph if not all(map(is_constant, node.outputs))]
+    runs = [(engine, tuple(nodes)) for engine, nodes in groupby(active, engine_of)]
+    wanted, parts = set(graph.outputs), []
+    for engine, nodes in reversed(runs):
+        made = dict.fromkeys(value for node in nodes for value in node.outputs)
+        read = (value for node in nodes for value in values_read(node))
+        inputs = dict.fromkeys(
+            value for value in read if value not in made and not is_constant(value)
+        )
+        outputs = tuple(name_of(value) for value in made if value in wanted)
+        if outputs:
+            parts.append(Part(engine, nodes, tuple(map(name_of, inputs)), outputs))
+            wanted.update(inputs)
+    return parts[::-1]
+
+
+def cut_out(
+    model: ir.Model,
+    part: Part,
+    evaluation: Evaluation,
+    input_types: Sequence[onnx.TypeProto],
+) -> onnx.ModelProto:
+    constants: dict[str, onnx.TensorProto] = {}
+    made = {name_of(value) for node in part.nodes for value in node.outputs}
+    for value in (value for node in part.nodes for value in values_read(node)):
+        name = name_of(value)
+        if name not in made and name not in part.inputs and name not in constants:
+            tensor = value.const_value or ir.Tensor(evaluation.facts[name].value)
+            constants[name] = ir.serde.serialize_tensor(tensor)
+            constants[name].name = name
+    graph = onnx.helper.make_graph(
+        [ir.serde.serialize_node(node) for node in part.nodes],
+        "part",
+        list(map(onnx.helper.make_value_info, part.inputs, input_types)),
+        [onnx.ValueInfoProto(name=name) for name in part.outputs],
+        list(constants.values()),
+    )
+    return onnx.helper.make_model(
+        graph,
+        ir_version=model.ir_version,
+        opset_imports=[onnx.helper.make_opsetid(*entry) for entry in model.opset_imports.items()],
+        functions=[ir.serde.serialize_function(function) for function in model.functions.values()],
+    )

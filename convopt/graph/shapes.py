@@ -1,0 +1,158 @@
+"""The shape evaluator: every tensor's shape at given input shapes, and small tensors' values.
+
+Carrying values is what resolves a Reshape or a Slice that is steered by Shape, Gather and Concat.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from convopt.errors import OptionError, ShapeError
+from convopt.graph.nodes import constant_of, name_of, operation_of
+from convopt.operators import Fact, Shape, Unsupported
+from convopt.operators.operation import SMALL
+
+_GUESSED_CHANNELS = 3
+_GUESSED_EXTENT = 224
+
+
+@dataclass
+class Evaluation:
+    facts: dict[str, Fact]  # a tensor whose shape depends on the data has none
+    foreign: dict[ir.Node, str] = field(default_factory=dict)  # why onnxruntime must run a node
+
+    def of(self, value: ir.Value | None) -> Fact:
+        return self.facts[name_of(value)]
+
+
+def declared_shape(value: ir.Value) -> list[int | str | None] | None:
+    """Sizes, with a name or None for each that is dynamic; None where not even the rank is given."""
+    if value.shape is None:
+        return None
+    sizes = [size if isinstance(size, int) else size.value for size in value.shape]
+    return [None if isinstance(size, int) and size < 0 else size for size in sizes]
+
+
+def fits(shape: Sequence[int], declared: Sequence[int | str | None] | None) -> bool:
+    return declared is None or (
+        len(shape) == len(declared)
+        and all(
+            size == wanted
+            for size, wanted in zip(shape, declared, strict=True)
+            if isinstance(wanted, int)
+        )
+    )
+
+
+def is_static(value: ir.Value) -> bool:
+    declared = declared_shape(value)
+    return declared is not None and all(isinstance(size, int) for size in declared)
+
+
+def sample_shapes(graph: ir.Graph, given: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
+    """A concrete shape for each tensor input: as given, as declared, or a guess."""
+    inputs = {
+        name_of(value): value for value in graph.inputs if isinstance(value.type, ir.TensorType)
+    }
+    shapes = {}
+    for name in given.keys() - inputs.keys():
+        raise OptionError(f"has no input {name!r}; its inputs are {', '.join(map(repr, inputs))}")
+    for name, value in inputs.items():
+        declared = declared_shape(value)
+        if name in given:
+            shape = given[name]
+            if not isinstance(shape, Iterable) or not all(
+                isinstance(size, Integral) and size >= 0 for size in shape
+            ):
+                raise OptionError(f"the shape of {name!r} must be whole numbers, not {shape!r}")
+            if not fits(shape, declared):
+                raise OptionError(
+                    f"input {name!r} has the shape {declared}, which {list(shape)} does not fit"
+                )
+            shapes[name] = tuple(map(int, shape))
+        elif declared is not None:
+            guesses = [1, _GUESSED_CHANNELS if len(declared) > 2 else _GUESSED_EXTENT]
+            guesses += [_GUESSED_EXTENT] * len(declared)
+            pairs = zip(declared, guesses, strict=False)
+            shapes[name] = tuple(size if isinstance(size, int) else guess for size, guess in pairs)
+        else:
+            raise OptionError(f"input {name!r} has no shape: give one with --input-shape")
+    return shapes
+
+
+def evaluate_graph(graph: ir.Graph, input_shapes: Mapping[str, Shape]) -> Evaluation:
+    facts = constant_facts(graph)
+    for value in graph.inputs:
+        if value.name in input_shapes and value.dtype is not None:
+            shape = input_shapes[name_of(value)]
+            facts[name_of(value)] = Fact(shape, value.dtype.numpy(), None, is_static(value))
+    return evaluate(graph, facts)
+
+
+def constant_facts(graph: ir.Graph) -> dict[str, Fact]:
+    arrays = {name: constant_of(value) for name, value in graph.initializers.items()}
+    return {
+        name: Fact(array.shape, array.dtype, array, True)
+        for name, array in arrays.items()
+        if array is not None
+    }
+
+
+def evaluate(nodes: Iterable[ir.Node], known: Mapping[str, Fact]) -> Evaluation:
+    evaluation = Evaluation(dict(known))
+    facts = evaluation.facts
+    for node in nodes:
+        try:
+            operation = operation_of(node)
+            operation.operator  # noqa: B018 - a missing operator is the more useful reason
+            if any(value is not None and value.name not in facts for value in node.inputs):
+                raise Unsupported("the shape of its input is not known ahead")
+            results = operation.evaluate([value and facts[name_of(value)] for value in node.inputs])
+            facts.update(zip(map(name_of, node.outputs), results, strict=True))
+        except Unsupported as reason:
+            evaluation.foreign[node] = str(reason)
+            facts.update(_infer_with_onnx(node, facts))
+        except ShapeError as error:
+            raise ShapeError(f"node {node.name!r} ({node.op_type}): {error}") from error
+    return evaluation
+
+
+def _infer_with_onnx(node: ir.Node, facts: Mapping[str, Fact]) -> dict[str, Fact]:
+    """Good enough to cost with, but never `fixed`: a run goes by the arrays that really arrive."""
+    assert node.graph is not None
+    inputs = {
+        name_of(value): facts.get(name_of(value)) for value in node.inputs if value is not None
+    }
+    types, values = {}, {}
+    for name, fact in inputs.items():
+        if fact is None:
+            return {}
+        types[name] = onnx.helper.make_tensor_type_proto(
+            ir.DataType.from_numpy(fact.dtype), fact.shape
+        )
+        if fact.value is not None and fact.value.size <= SMALL:
+            values[name] = onnx.numpy_helper.from_array(np.asarray(fact.value), name)
+    opsets = [onnx.helper.make_opsetid(*entry) for entry in node.graph.opset_imports.items()]
+    try:
+        schema = onnx.defs.get_schema(
+            node.op_type, node.graph.opset_imports.get(node.domain, 0), node.domain
+        )
+        inferred = onnx.shape_inference.infer_node_outputs(
+            schema, ir.serde.serialize_node(node), types, values, opset_imports=opsets
+        )
+    except (
+        onnx.defs.SchemaError,
+        onnx.shape_inference.InferenceError,
+        onnx.checker.ValidationError,
+    ):
+        return {}
+    results = {}
+    for name, proto in inferred.items():
+        shape, kind = ir.serde.deserialize_type_proto_for_shape(proto), proto.tensor_type.elem_type
+        if kind and shape is not None and shape.is_static():
+            results[name] = Fact(shape.numpy(), ir.DataType(kind).numpy())
+    return results

@@ -1,0 +1,92 @@
+"""The contract of a row kernel: it computes any run of output rows of a channels-last map."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from convopt.arithmetic.primitives import Array, ArrayMath
+from convopt.kernels.slab import Slab
+from convopt.kernels.task import Task
+from convopt.kernels.window import Frame, Span, Window
+from convopt.kernels.work import Work
+from convopt.targets import Target
+
+FLOAT_BYTES = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Parameters:
+    weights: Array  # [out channels, in channels of a group, rows, columns]
+    bias: Array  # [out channels]
+
+
+class Kernel(ABC):
+    """A frozen dataclass whose fields are all that its code depends on: no sizes, no weights."""
+
+    name: ClassVar[str]
+    # Whether it can take its input, and give its output, a strip at a time.
+    reads_strips: ClassVar[bool] = True
+    writes_strips: ClassVar[bool] = True
+    # A transform mixes pixels that no window shares, so one NaN would spoil a whole tile.
+    spreads_nan: ClassVar[bool] = False
+
+    @property
+    @abstractmethod
+    def in_channels(self) -> int | None:
+        """None where the code takes any number."""
+
+    @property
+    def out_channels(self) -> int | None:
+        return self.in_channels
+
+    @property
+    def window(self) -> Window:
+        return Window()
+
+    @property
+    def row_multiple(self) -> int:
+        """A run of rows starts at a multiple of this, so that tiles never depend on the strips."""
+        return 1
+
+    def frame(self, rows: int, columns: int, channels: int) -> Frame:
+        return self.window.frame(rows, columns, channels)
+
+    def input_rows(self, rows: Span, frame: Frame) -> Span:
+        return self.window.input_rows(rows, frame)
+
+    # What it costs
+
+    def channel_units(self, target: Target) -> int:
+        """The most parts into which threads can divide the output channels."""
+        return 1
+
+    def packed_bytes(self, target: Target) -> int:
+        return 0
+
+    def scratch_bytes(self, target: Target) -> int:
+        return 0
+
+    @abstractmethod
+    def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
+        """Arithmetic and scratch traffic for `rows` output rows, done in `parts` by channel."""
+
+    # The NumPy form
+
+    def prepare(self, parameters: Parameters) -> Any:
+        """The weights as `compute` wants them."""
+        return parameters
+
+    @abstractmethod
+    def compute(self, math: ArrayMath, slab: Slab, prepared: Any) -> Array:
+        """[rows, columns, channels], before the epilogue."""
+
+    # The native form
+
+    def pack(self, parameters: Parameters, target: Target) -> list[Array]:
+        """The weights as `emit` wants them: arrays that are laid end to end."""
+        return [np.empty(0, np.float32)]
+
+    @abstractmethod
+    def emit(self, task: Task) -> None: ...

@@ -1,0 +1,161 @@
+"""The one register-tile micro-kernel behind every matrix product.
+
+    sums[row, channel] += activations[row][k] * weights[k, channel]      for k in order
+
+A row is a pointer to activations, read in place and broadcast. Weights are packed ahead in panels:
+a few vectors of output channels wide, k after k, so that a panel is one sequential stream. A tile
+is as many rows as the registers hold beside one k of the panel. Each sum takes its products in
+the order of k, whatever the tile or the vector width.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from convopt.arithmetic.primitives import Array
+from convopt.codegen.code import Code, tile_sizes
+from convopt.codegen.values import Flag, Index, Pointer, Vector, ceil_div, least, most
+from convopt.kernels.window import Span
+from convopt.targets import Target
+
+_FLOATS_IN_LINE = 16
+_SUMS_TO_HIDE_LATENCY = 8  # two pipes, four cycles
+
+
+@dataclass(frozen=True)
+class Panel:
+    """One panel, as the code inside a loop over panels sees it."""
+
+    code: Code
+    weights: Pointer
+    depth: int
+    vectors: int
+    tallest: int
+    group: Index
+    channel: Index  # its first output channel
+    mask: Flag | None  # for its last vector
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.code.lanes
+
+    def load(self, address: Pointer) -> list[Vector]:
+        """One value for each of the panel's channels; memory must be readable to its full width."""
+        lanes = self.code.lanes
+        return [(address + index * lanes).load(lanes) for index in range(self.vectors)]
+
+    def slice(self, start: Index, depth: int) -> "Panel":
+        """Some of its k, as a panel."""
+        return replace(self, weights=self.weights + start * self.width, depth=depth)
+
+    def tiles(self, rows: Span) -> Iterator[tuple[Index, int, "Multiply"]]:
+        """Cover `rows` with register tiles: the first row, the height, and the product."""
+        # Between them, the tiles fetch the next panel at an even pace while they use this one.
+        size, count = self.depth * self.width, most(rows.size, 1)
+        for first, height in self.code.tiles(rows.begin, rows.end, self.tallest):
+            ahead = self.weights + size + (first - rows.begin) * size // count
+            yield first, height, Multiply(self, ahead, ceil_div(self.width * height, count))
+
+
+@dataclass(frozen=True)
+class Multiply:
+    panel: Panel
+    ahead: Pointer
+    pace: Index
+
+    def __call__(
+        self, sums: list[Vector], rows: Sequence[Pointer], start: Index, count: int
+    ) -> None:
+        """Add `count` products to `sums`, with the panel's weights from k = `start` on."""
+        panel, code = self.panel, self.panel.code
+        weights, ahead = panel.weights + start * panel.width, self.ahead + start * self.pace
+        for k in code.range(0, count, carry=sums):
+            columns = panel.load(weights + k * panel.width)
+            (ahead + k * self.pace).prefetch()
+            if panel.width > 2 * _FLOATS_IN_LINE:
+                (ahead + k * self.pace + _FLOATS_IN_LINE).prefetch()
+            for row, address in enumerate(rows):
+                activation = (address + k).broadcast(code.lanes)
+                for index, column in enumerate(columns, row * panel.vectors):
+                    sums[index] = code.fma(activation, column, sums[index])
+
+
+@dataclass(frozen=True)
+class Panels:
+    """How the output channels of each group divide into panels."""
+
+    groups: int
+    channels: int  # of one group
+    depth: int
+    target: Target
+
+    @cached_property
+    def vectors(self) -> int:
+        """A full panel's width. One that divides the channels needs no second form of the code."""
+        total = ceil_div(self.channels, self.target.lanes)
+        widths = (4, 3, 5) if self.target.registers >= 32 else (2, 3)
+        return int(min(total, next((width for width in widths if total % width == 0), widths[0])))
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.target.lanes
+
+    @property
+    def count(self) -> int:
+        """Panels in one group."""
+        return int(ceil_div(self.channels, self.width))
+
+    @property
+    def size(self) -> int:
+        """Packed values in all."""
+        return self.groups * self.depth * self.target.padded(self.channels)
+
+    def tallest(self, vectors: int) -> int:
+        return min(8, (self.target.registers - 1) // vectors - 1)
+
+    def slots(self, rows: int) -> int:
+        """Multiply-add slots that a product over `rows` occupies."""
+        vector_slots = 0
+        for vectors, run in self._runs():
+            left = rows
+            for height in tile_sizes(self.tallest(vectors)):
+                tiles, left = divmod(left, height)
+                # Each k loads a vector of weights and a value for each row, two a cycle.
+                bound = max(height * vectors, height + vectors + 1, _SUMS_TO_HIDE_LATENCY)
+                vector_slots += run.size * tiles * bound
+        return vector_slots * self.groups * self.depth * self.target.lanes
+
+    def pack(self, matrices: Array) -> list[Array]:
+        """From [groups, depth, channels]."""
+        spare = self.target.padded(self.channels) - self.channels
+        padded = np.pad(matrices, ((0, 0), (0, 0), (0, spare))) if spare else matrices
+        starts = range(0, self.channels, self.width)
+        return [matrix[:, start : start + self.width] for matrix in padded for start in starts]
+
+    def each(self, code: Code, weights: Pointer, share: Callable[[int], Span]) -> Iterator[Panel]:
+        """Loop over a task's share of the panels of all groups."""
+        mine = share(self.groups * self.count)
+        for group in code.range(0, self.groups):
+            for vectors, run in self._runs():
+                begin = most(mine.begin - group * self.count, run.begin)
+                end = least(mine.end - group * self.count, run.end)
+                for index in code.range(begin, end):
+                    channel = index * self.width
+                    left = self.channels - channel - (vectors - 1) * code.lanes
+                    yield Panel(
+                        code,
+                        weights + group * (self.size // self.groups) + channel * self.depth,
+                        self.depth,
+                        vectors,
+                        self.tallest(vectors),
+                        group,
+                        group * self.channels + channel,
+                        code.first_lanes(left) if self.channels % code.lanes else None,
+                    )
+
+    def _runs(self) -> list[tuple[int, Span]]:
+        """The full panels, then a narrower one for what is left."""
+        full, left = divmod(ceil_div(self.channels, self.target.lanes), self.vectors)
+        return [(self.vectors, Span(0, full))] + [(left, Span(full, full + 1))] * (left > 0)

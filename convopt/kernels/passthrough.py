@@ -1,0 +1,147 @@
+"""Kernels that compute nothing themselves: a bare epilogue, and the two layout conversions."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from convopt.arithmetic.primitives import Array, ArrayMath
+from convopt.codegen.code import Code
+from convopt.codegen.values import Index, Vector, least
+from convopt.kernels.kernel import Kernel
+from convopt.kernels.slab import Slab
+from convopt.kernels.task import Task
+from convopt.kernels.window import Frame, Span
+from convopt.kernels.work import Work
+from convopt.targets import Target
+
+
+class Passthrough(Kernel):
+    def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
+        return Work(adds=2 * rows * frame.out_columns * frame.in_channels)
+
+    def compute(self, math: ArrayMath, slab: Slab, prepared: Any) -> Array:
+        # The NumPy executor sees every tensor through a channels-last view, whatever its layout.
+        return slab.data
+
+
+@dataclass(frozen=True)
+class Elementwise(Passthrough):
+    name = "elementwise"
+    channels: int | None
+
+    @property
+    def in_channels(self) -> int | None:
+        return self.channels
+
+    def emit(self, task: Task) -> None:
+        code = task.code
+        for pixel in code.range(*task.pixels):
+            source, sink = task.source.at(pixel), task.sink.at(pixel)
+            for channel, mask in code.vectors(0, task.frame.in_channels):
+                sink.put((source + channel).load(code.lanes, mask), mask, 0, channel)
+
+
+@dataclass(frozen=True)
+class Conversion(Passthrough):
+    """Transposes one vector of pixels by one block of channels at a time, in registers.
+
+    A block is a power of two. With few channels, a channels-last vector holds several pixels.
+    """
+
+    channels: int
+
+    @property
+    def in_channels(self) -> int:
+        return self.channels
+
+    def _block(self, code: Code) -> int:
+        return min(code.lanes, 1 << (self.channels - 1).bit_length())
+
+    def _pieces(self, task: Task) -> Iterator[tuple[Index, Index, Index, int]]:
+        """The first pixel, how many, the first channel, and how many."""
+        code, block = task.code, self._block(task.code)
+        for first, pixels in _chunks(code, task.pixels, code.lanes):
+            for channel, channels in _chunks(code, Span(0, self.channels), block):
+                yield first, pixels, channel, channels
+
+    def _pixel_groups(
+        self, code: Code, pixels: Index, channels: int
+    ) -> Iterator[tuple[int, Index]]:
+        """For each channels-last vector, its first pixel and how many lanes it really has."""
+        group = code.lanes // self._block(code)
+        for pixel in range(0, code.lanes, group):
+            yield pixel, least(pixels - pixel, group) * channels
+
+
+@dataclass(frozen=True)
+class ToChannelsLast(Conversion):
+    name = "to_nhwc"
+    reads_strips = False
+
+    def emit(self, task: Task) -> None:
+        code, block = task.code, self._block(task.code)
+        plane = task.frame.in_rows * task.frame.in_columns
+        for first, pixels, channel, channels in self._pieces(task):
+            source, mask = task.source.origin + channel * plane + first, code.first_lanes(pixels)
+            vectors = [(source + index * plane).load(code.lanes, mask) for index in range(channels)]
+            vectors = _interleave(vectors + vectors[:1] * (block - channels))
+            used = [lane for lane in range(code.lanes) if lane % block < channels]
+            picks = used + [0] * (code.lanes - len(used))
+            output = task.sink.at(first, channel).output
+            groups = self._pixel_groups(code, pixels, channels)
+            for vector, (pixel, count) in zip(vectors, groups, strict=True):
+                output.at(pixel).store(vector.shuffle(vector, picks), code.first_lanes(count))
+
+
+@dataclass(frozen=True)
+class ToChannelsFirst(Conversion):
+    name = "to_nchw"
+    writes_strips = False
+
+    def emit(self, task: Task) -> None:
+        code, block = task.code, self._block(task.code)
+        plane = task.frame.in_rows * task.frame.in_columns
+        for first, pixels, channel, channels in self._pieces(task):
+            source = task.source.at(first, channel)
+            picks = [lane // block * channels + lane % block for lane in range(code.lanes)]
+            vectors = []
+            for pixel, count in self._pixel_groups(code, pixels, channels):
+                vector = (source + pixel * task.source.pitch).load(
+                    code.lanes, code.first_lanes(count)
+                )
+                vectors.append(vector.shuffle(vector, picks))
+            output, mask = (
+                task.sink.output.origin + channel * plane + first,
+                code.first_lanes(pixels),
+            )
+            for index, vector in enumerate(_deinterleave(vectors)[:channels]):
+                (output + index * plane).store(vector, mask)
+
+
+def _chunks(code: Code, span: Span, size: int) -> Iterator[tuple[Index, Index]]:
+    """A loop over whole chunks, then one over what is left, if anything is."""
+    end = span.end - span.size % size
+    for first in code.range(span.begin, end, size):
+        yield first, size
+    for first in code.range(end, span.end, size):
+        yield first, span.end - end
+
+
+def _interleave(vectors: list[Vector]) -> list[Vector]:
+    """Perfect shuffles, until lane 0 of every vector comes first, then lane 1, and so on."""
+    half, lanes = len(vectors) // 2, vectors[0].lanes
+    zipped = [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]
+    for _ in range(half.bit_length()):
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [
+            a.shuffle(b, picks) for a, b in pairs for picks in (zipped[:lanes], zipped[lanes:])
+        ]
+    return vectors
+
+
+def _deinterleave(vectors: list[Vector]) -> list[Vector]:
+    lanes = vectors[0].lanes
+    for _ in range((len(vectors) // 2).bit_length()):
+        pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
+        vectors = [a.shuffle(b, range(odd, 2 * lanes, 2)) for odd in (0, 1) for a, b in pairs]
+    return vectors

@@ -1,0 +1,116 @@
+"""Maximum, average and global average pooling."""
+
+from dataclasses import dataclass
+from math import inf
+from typing import Any
+
+import numpy as np
+
+from convopt.arithmetic.primitives import Array, ArrayMath, Lanes, Math
+from convopt.codegen.values import Index, ceil_div, least
+from convopt.errors import ShapeError
+from convopt.kernels.kernel import Kernel
+from convopt.kernels.slab import Slab
+from convopt.kernels.sliding import Lookup, Sliding
+from convopt.kernels.task import Task
+from convopt.kernels.window import Frame, Span, Window
+from convopt.kernels.work import Work
+from convopt.targets import Target
+
+
+@dataclass(frozen=True)
+class Pool(Sliding):
+    channels: int
+    pool_window: Window
+
+    @property
+    def in_channels(self) -> int:
+        return self.channels
+
+    @property
+    def window(self) -> Window:
+        return self.pool_window
+
+    def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
+        return Work(
+            adds=2 * rows * frame.out_columns * target.padded(self.channels) * self.window.taps
+        )
+
+
+@dataclass(frozen=True)
+class MaxPool(Pool):
+    name = "max_pool"
+    fill = -inf
+
+    def take(self, math: Math, total: Lanes, pixel: Lanes, parameter: Lookup, tap: Index) -> Lanes:
+        return math.maximum(total, pixel)
+
+
+@dataclass(frozen=True)
+class AveragePool(Pool):
+    name = "average_pool"
+    counts_padding: bool
+
+    def take(self, math: Math, total: Lanes, pixel: Lanes, parameter: Lookup, tap: Index) -> Lanes:
+        return total + pixel
+
+    def divisor(self, frame: Frame, row: Index, column: Index) -> Index:
+        # What ceil_mode adds beyond the stated padding never counts.
+        rows, columns = Span(0, frame.in_rows), Span(0, frame.in_columns)
+        if self.counts_padding:
+            rows = Span(-frame.pad_top, rows.end + frame.pad_bottom)
+            columns = Span(-frame.pad_left, columns.end + frame.pad_right)
+        down, across = self.window.axes
+        height = down.taps_within(row * down.stride - frame.pad_top, rows).size
+        return height * across.taps_within(column * across.stride - frame.pad_left, columns).size
+
+
+@dataclass(frozen=True)
+class GlobalAveragePool(Kernel):
+    name = "global_average_pool"
+    reads_strips = writes_strips = False
+    channels: int
+
+    # Summing in runs keeps the rounding error of a large map small.
+    _RUN = 256
+
+    @property
+    def in_channels(self) -> int:
+        return self.channels
+
+    def frame(self, rows: int, columns: int, channels: int) -> Frame:
+        if not rows * columns:
+            raise ShapeError("a map with no pixels has no average")
+        return Frame(rows, columns, channels, 1, 1)
+
+    def input_rows(self, rows: Span, frame: Frame) -> Span:
+        return Span(0, frame.in_rows)
+
+    def channel_units(self, target: Target) -> int:
+        return int(ceil_div(self.channels, target.lanes))
+
+    def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
+        return Work(adds=2 * frame.in_rows * frame.in_columns * target.padded(self.channels))
+
+    def compute(self, math: ArrayMath, slab: Slab, prepared: Any) -> Array:
+        return np.asarray(slab.data.mean((0, 1), np.float64, keepdims=True), np.float32)
+
+    def emit(self, task: Task) -> None:
+        code, pixels = task.code, task.frame.in_rows * task.frame.in_columns
+        for unit, vectors in code.tiles(*task.share(self.channel_units(code.target)), 8):
+            channel = unit * code.lanes
+            left = self.channels - channel - (vectors - 1) * code.lanes
+            mask = code.first_lanes(left) if self.channels % code.lanes else None
+            totals = [code.vector(0.0)] * vectors
+            for start in code.range(0, pixels, self._RUN, carry=totals):
+                sums = [code.vector(0.0)] * vectors
+                for pixel in code.range(start, least(start + self._RUN, pixels), carry=sums):
+                    first = task.source.at(pixel, channel)
+                    for index in range(vectors):
+                        address = first + index * code.lanes
+                        sums[index] += address.load(
+                            code.lanes, mask if index == vectors - 1 else None
+                        )
+                totals[:] = [total + run for total, run in zip(totals, sums, strict=True)]
+            means = [total / code.vector(pixels) for total in totals]
+            task.sink.at(0, channel).put_tile(means, 1, mask)

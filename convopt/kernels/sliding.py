@@ -1,0 +1,115 @@
+"""The loop nest of kernels that slide a window over each channel alone: depthwise and pooling.
+
+Channels fill the lanes. An output starts from an initial value and takes its taps in row order.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from functools import cache
+from typing import Any, ClassVar
+
+import numpy as np
+
+from convopt.arithmetic.primitives import Array, ArrayMath, Lanes, Math
+from convopt.codegen.values import Flag, Index, Pointer, Vector, ceil_div, least
+from convopt.kernels.kernel import Kernel
+from convopt.kernels.slab import Slab
+from convopt.kernels.task import Task
+from convopt.kernels.window import Frame, Span
+from convopt.targets import Target
+
+# Reads one of a channel's parameters: 0 is the bias, and the taps' weights follow.
+Lookup = Callable[[Index], Lanes]
+WIDEST_WINDOW = 128  # the taps of one row are unrolled
+
+
+class Sliding(Kernel):
+    fill: ClassVar[float] = 0.0  # what padding reads as
+
+    @property
+    @abstractmethod
+    def in_channels(self) -> int: ...
+
+    def initial(self, parameter: Lookup) -> Lanes:
+        return self.fill
+
+    @abstractmethod
+    def take(self, math: Math, total: Lanes, pixel: Lanes, parameter: Lookup, tap: Index) -> Lanes:
+        """`total` with one more tap."""
+
+    def divisor(self, frame: Frame, row: Index, column: Index) -> Index:
+        return None
+
+    def channel_units(self, target: Target) -> int:
+        return int(ceil_div(self.in_channels, target.lanes))
+
+    def compute(self, math: ArrayMath, slab: Slab, prepared: Any) -> Array:
+        def parameter(index: int) -> Lanes:
+            return prepared[index]
+
+        total = self.initial(parameter)
+        for tap, pixels in enumerate(slab.taps(self.window, self.fill), 1):
+            total = self.take(math, total, pixels, parameter, tap)
+        rows, columns = np.ogrid[slab.rows.begin : slab.rows.end, : slab.frame.out_columns]
+        divisor = self.divisor(slab.frame, rows, columns)
+        return np.asarray(total if divisor is None else total / np.float32(divisor)[..., None])
+
+    def emit(self, task: Task) -> None:
+        code, frame = task.code, task.frame
+        channels = task.share(self.channel_units(code.target)).scaled(code.lanes)
+        channels = Span(channels.begin, least(channels.end, self.in_channels))
+        whole = self.in_channels % code.lanes == 0
+        padding = code.table(np.full(code.lanes, self.fill, np.float32))
+        widest = 7 if code.target.registers >= 32 else 4
+        for row in code.range(*task.rows):
+            for column, width in code.tiles(0, frame.out_columns, widest):
+                for channel, mask in code.vectors(*channels, whole=whole):
+                    tile = Span(column, column + width)
+                    totals = self._slide(task, row, tile, width, channel, mask, padding)
+                    for index in range(width):
+                        if (divisor := self.divisor(frame, row, column + index)) is not None:
+                            totals[index] = totals[index] / code.vector(divisor)
+                    sink = task.sink.at(row * frame.out_columns + column, channel)
+                    sink.put_tile(totals, width, mask)
+
+    def _slide(
+        self,
+        task: Task,
+        row: Index,
+        tile: Span,
+        width: int,
+        channel: Index,
+        mask: Flag | None,
+        padding: Pointer,
+    ) -> list[Vector]:
+        """One vector of channels, for a few neighbouring outputs."""
+        code, frame, (down, across) = task.code, task.frame, self.window.axes
+        top = row * down.stride - frame.pad_top
+        left = tile.begin * across.stride - frame.pad_left
+        # Every output of the tile exists, so only its outermost columns can be padding.
+        surely_inside = range(across.overhang[0], across.inputs_for(width) - across.overhang[1])
+        parameters = task.weights + channel * (1 + self.window.taps)
+        totals = [code.vector(self.initial(lambda index: parameters.load(code.lanes)))] * width
+
+        for tap_row in code.range(*down.taps_within(top, Span(0, frame.in_rows)), carry=totals):
+            first = task.source.at(
+                (top + tap_row * down.dilation) * frame.in_columns + left, channel
+            )
+            row_parameters = parameters + tap_row * (across.taps * code.lanes)
+
+            @cache
+            def pixel(offset: int, first: Pointer = first) -> Vector:
+                address = first + offset * task.source.pitch
+                if offset not in surely_inside:
+                    address = (left + offset).within(frame.in_columns).select(address, padding)
+                return address.load(code.lanes, mask)
+
+            @cache
+            def parameter(index: int, origin: Pointer = row_parameters) -> Vector:
+                return (origin + index * code.lanes).load(code.lanes)
+
+            for tap in range(across.taps):
+                for index in range(width):
+                    value = pixel(index * across.stride + tap * across.dilation)
+                    totals[index] = self.take(code, totals[index], value, parameter, 1 + tap)
+        return totals

@@ -1,0 +1,134 @@
+"""Operators that make, move or describe data without computing on it.
+
+Where a later opset turned an attribute into an input, one parameter takes either.
+"""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from convopt.arithmetic.primitives import Array
+from convopt.operators.operation import operator, phantom
+
+Integers = Sequence[int] | Array
+
+
+@operator("Constant")
+def constant(
+    value: Array | None = None,
+    value_float: float | None = None,
+    value_floats: Sequence[float] | None = None,
+    value_int: int | None = None,
+    value_ints: Sequence[int] | None = None,
+) -> Array:
+    if value is not None:
+        return value
+    if value_float is not None or value_floats is not None:
+        return np.array(value_floats if value_float is None else value_float, np.float32)
+    return np.array(value_ints if value_int is None else value_int, np.int64)
+
+
+@operator("ConstantOfShape", steering=(0,))
+def constant_of_shape(shape: Array, value: Array | None = None) -> Array:
+    return np.broadcast_to(np.float32(0) if value is None else value.reshape(()), tuple(shape))
+
+
+@operator("Shape", reads_data=False)
+def shape_of(x: Array, start: int = 0, end: int | None = None) -> Array:
+    return np.array(x.shape[start:end], np.int64)
+
+
+@operator("Identity", is_view=True)
+def identity(x: Array) -> Array:
+    return x
+
+
+@operator("Reshape", since=5, steering=(1,), is_view=True)
+def reshape(x: Array, shape: Array, allowzero: int = 0) -> Array:
+    sizes = enumerate(shape.tolist())
+    return x.reshape([size if size or allowzero else x.shape[axis] for axis, size in sizes])
+
+
+@operator("Flatten", is_view=True)
+def flatten(x: Array, axis: int = 1) -> Array:
+    return x.reshape(prod(x.shape[:axis]), prod(x.shape[axis:]))
+
+
+@operator("Squeeze", steering=(1,), is_view=True)
+def squeeze(x: Array, axes: Integers | None = None) -> Array:
+    return x.squeeze(None if axes is None or not len(axes) else tuple(axes))
+
+
+@operator("Unsqueeze", steering=(1,), is_view=True)
+def unsqueeze(x: Array, axes: Integers) -> Array:
+    return np.expand_dims(x, tuple(np.ravel(axes)))
+
+
+@operator("Transpose")
+def transpose(x: Array, perm: Sequence[int] | None = None) -> Array:
+    return x.transpose(perm)
+
+
+@operator("Expand", steering=(1,))
+def expand(x: Array, shape: Array) -> Array:
+    return np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape)))
+
+
+@operator("Slice", steering=(1, 2, 3, 4))
+def slice_of(
+    x: Array,
+    starts: Integers,
+    ends: Integers,
+    axes: Integers | None = None,
+    steps: Integers | None = None,
+) -> Array:
+    index = [slice(None)] * x.ndim
+    for place, axis in enumerate(range(len(starts)) if axes is None else axes):
+        # Stepping backwards from before the first element, ONNX starts at it; Python gives nothing.
+        start = max(int(starts[place]), -x.shape[axis])
+        index[axis] = slice(start, int(ends[place]), 1 if steps is None else int(steps[place]))
+    return x[tuple(index)]
+
+
+@operator("Split", steering=(1,), outputs=None)
+def split_up(
+    x: Array, split: Integers | None = None, *, outputs: int, axis: int = 0, num_outputs: int = 0
+) -> list[Array]:
+    extent = x.shape[axis]
+    if split is None or not len(split):
+        return np.split(x, np.arange(1, outputs) * -(-extent // outputs), axis)
+    if sum(split) != extent or len(split) != outputs or min(split) < 0:
+        raise ValueError(f"cannot split {extent} into {np.asarray(split).tolist()}")
+    return np.split(x, np.cumsum(split)[:-1], axis)
+
+
+def _concat_rule(*parts: Array, axis: int) -> Array:
+    axis = normalize_axis_index(axis, parts[0].ndim)
+    others = {(part.shape[:axis], part.shape[axis + 1 :]) for part in parts}
+    if len(others) > 1:
+        raise ValueError(f"cannot join {[part.shape for part in parts]} along axis {axis}")
+    before, after = others.pop()
+    return phantom((*before, sum(part.shape[axis] for part in parts), *after), parts[0].dtype)
+
+
+@operator("Concat", since=4, rule=_concat_rule)
+def concat(*parts: Array, axis: int) -> Array:
+    return np.concatenate(parts, axis)
+
+
+def _gather_rule(x: Array, indices: Array, axis: int = 0) -> Array:
+    axis = normalize_axis_index(axis, x.ndim)
+    return phantom((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
+
+
+@operator("Gather", rule=_gather_rule)
+def gather(x: Array, indices: Array, axis: int = 0) -> Array:
+    return np.take(x, indices, axis)
+
+
+@operator("Cast", since=6, rule=lambda x, to, **_: phantom(x.shape, to))
+def cast(x: Array, to: np.dtype[Any], saturate: int = 1, round_mode: str = "up") -> Array:
+    return x.astype(to)

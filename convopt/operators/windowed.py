@@ -1,0 +1,118 @@
+"""Shape rules of the operators that slide a window. Their computation is in the kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from convopt.arithmetic.primitives import Array
+from convopt.kernels.sliding import WIDEST_WINDOW
+from convopt.kernels.window import Axis, Window
+from convopt.operators.operation import Unsupported, operator, phantom
+
+Sizes = Sequence[int]
+
+
+def window_of(
+    kernel_shape: Sizes,
+    strides: Sizes = (),
+    dilations: Sizes = (),
+    pads: Sizes = (),
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    **_: Any,
+) -> Window:
+    rank = len(kernel_shape)
+    strides, dilations, pads = (
+        strides or [1] * rank,
+        dilations or [1] * rank,
+        pads or [0] * 2 * rank,
+    )
+    if (len(strides), len(dilations), len(pads)) != (rank, rank, 2 * rank):
+        raise ValueError(f"its strides, dilations and pads do not fit a {rank}-D window")
+    if min(*kernel_shape, *strides, *dilations) < 1 or min(pads) < 0:
+        raise ValueError(
+            "its window, strides and dilations must be positive, and its pads not negative"
+        )
+    paddings: Any = zip(pads[:rank], pads[rank:], strict=True)
+    if auto_pad in ("SAME_UPPER", "SAME_LOWER"):
+        paddings, ceil_mode = [auto_pad] * rank, 0
+    elif auto_pad == "VALID":
+        paddings = [(0, 0)] * rank
+    elif auto_pad not in ("NOTSET", ""):
+        raise ValueError(f"auto_pad cannot be {auto_pad!r}")
+    return Window(*map(Axis, kernel_shape, strides, dilations, paddings, [bool(ceil_mode)] * rank))
+
+
+def _check_map(x: Array) -> None:
+    if x.dtype != np.float32:
+        raise Unsupported(f"convopt's kernels do not take {x.dtype}")
+    if x.ndim > 4:
+        raise Unsupported("convopt's kernels take 1-D and 2-D maps only")
+    if x.ndim < 3 or not x.shape[1]:
+        raise ValueError(f"needs a batch, channels and pixels, not {x.shape}")
+
+
+def _slide(x: Array, channels: int, kernel_shape: Sizes, *geometry: Any) -> Array:
+    if len(kernel_shape) != x.ndim - 2:
+        raise ValueError(f"a {len(kernel_shape)}-D window does not fit an input of {x.shape}")
+    axes = window_of(kernel_shape, *geometry).axes
+    return phantom((len(x), channels, *map(Axis.outputs, axes, x.shape[2:])), x.dtype)
+
+
+@operator("Conv", constants=(1, 2), has_function=False)
+def conv(
+    x: Array,
+    weights: Array,
+    bias: Array | None = None,
+    group: int = 1,
+    kernel_shape: Sizes = (),
+    strides: Sizes = (),
+    dilations: Sizes = (),
+    pads: Sizes = (),
+    auto_pad: str = "NOTSET",
+) -> Array:
+    _check_map(x)
+    if weights.dtype != x.dtype or (bias is not None and bias.dtype != x.dtype):
+        raise ValueError(f"its weights and bias must be {x.dtype}, as its input is")
+    if kernel_shape and tuple(kernel_shape) != weights.shape[2:]:
+        raise ValueError(
+            f"its weights {weights.shape} contradict kernel_shape {list(kernel_shape)}"
+        )
+    if (
+        group < 1
+        or weights.shape[1] * group != x.shape[1]
+        or len(weights) % group
+        or not weights.size
+    ):
+        raise ValueError(
+            f"its weights {weights.shape} in {group} group(s) do not fit {x.shape[1]} channels"
+        )
+    if bias is not None and bias.shape != weights.shape[:1]:
+        raise ValueError(f"its bias {bias.shape} does not fit its weights {weights.shape}")
+    return _slide(x, len(weights), weights.shape[2:], strides, dilations, pads, auto_pad)
+
+
+@operator("MaxPool", has_function=False)
+@operator("AveragePool", has_function=False)
+def pool(
+    x: Array,
+    kernel_shape: Sizes,
+    strides: Sizes = (),
+    dilations: Sizes = (),
+    pads: Sizes = (),
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    storage_order: int = 0,
+) -> Array:
+    _check_map(x)
+    if x.ndim == 4 and kernel_shape[-1] > WIDEST_WINDOW:
+        raise Unsupported(f"its window is over {WIDEST_WINDOW} columns wide")
+    return _slide(x, x.shape[1], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+
+
+@operator("GlobalAveragePool", has_function=False)
+def global_average_pool(x: Array) -> Array:
+    _check_map(x)
+    return phantom((*x.shape[:2], *[1] * (x.ndim - 2)), x.dtype)

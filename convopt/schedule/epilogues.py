@@ -1,0 +1,103 @@
+"""Writing a layer's element-wise nodes as an epilogue."""
+
+import numpy as np
+import onnx_ir as ir
+
+from convopt.arithmetic.elementwise import FORMULAS
+from convopt.arithmetic.epilogue import Argument, Epilogue, Instruction, Operand, Result
+from convopt.arithmetic.primitives import Array
+from convopt.graph.nodes import is_standard, name_of, operation_of
+from convopt.graph.shapes import Evaluation
+from convopt.operators import Fact
+from convopt.operators.arithmetic import scale_and_shift
+from convopt.schedule.layout import Layout, with_rank
+from convopt.schedule.steps import Tensor
+
+
+def is_elementwise(node: ir.Node) -> bool:
+    return node.domain == "" and (node.op_type in FORMULAS or node.op_type == "BatchNormalization")
+
+
+class EpilogueWriter:
+    def __init__(self, start: ir.Value, layout: Layout, evaluation: Evaluation) -> None:
+        self._layout, self._evaluation = layout, evaluation
+        self._shape = evaluation.of(start).shape
+        self._results = {name_of(start): Result(0)}
+        self._instructions: list[Instruction] = []
+        self._operands: dict[str, Operand] = {}
+
+    @property
+    def epilogue(self) -> Epilogue:
+        return Epilogue(tuple(self._instructions), tuple(self._operands.values()))
+
+    @property
+    def operands(self) -> tuple[Tensor, ...]:
+        return tuple(Tensor(name, self._layout) for name in self._operands)
+
+    def add(self, node: ir.Node) -> bool:
+        """Append a node. After False, for one that cannot be part of it, the writer is spent."""
+        if not is_elementwise(node) or node in self._evaluation.foreign:
+            return False
+        names = [name_of(value) for value in node.inputs]
+        facts = [self._evaluation.facts[name] for name in names if name]
+        if (
+            self._evaluation.of(node.outputs[0]).shape != self._shape
+            or not any(name in self._results for name in names)
+            or not self._follows(node, names, facts)
+        ):
+            return False
+        self._results[name_of(node.outputs[0])] = Result(len(self._instructions))
+        return True
+
+    def _follows(self, node: ir.Node, names: list[str], facts: list[Fact]) -> bool:
+        attributes = operation_of(node).attributes
+        if is_standard(node, "BatchNormalization"):
+            statistics = [fact.constant for fact in facts[1:] if fact.constant is not None]
+            if len(statistics) < 4:
+                return False
+            scale, shift = self._affine_constants(node, *scale_and_shift(*statistics, **attributes))
+            self._append("Mul", [names[0], scale])
+            arguments = Result(len(self._instructions)), self._argument(shift)
+            self._instructions.append(Instruction("Add", arguments))
+            return True
+        if any(
+            fact.dtype != np.float32 or self._layout.variation(fact.shape, self._shape) is None
+            for fact in facts
+        ):
+            return False
+        self._append(node.op_type, names, tuple(sorted(attributes.items())))
+        return True
+
+    def _append(
+        self, op_type: str, names: list[str], attributes: tuple[tuple[str, float], ...] = ()
+    ) -> None:
+        self._instructions.append(
+            Instruction(op_type, tuple(map(self._argument, names)), attributes)
+        )
+
+    def _argument(self, name: str) -> Argument:
+        if not name or name in self._results:
+            return self._results.get(name)
+        fact = self._evaluation.facts[name]
+        if fact.constant is not None and fact.constant.size == 1:
+            return float(fact.constant.item())
+        if name not in self._operands:
+            variation = self._layout.variation(fact.shape, self._shape)
+            assert variation is not None
+            # A constant stays as it is when the map around it grows, so there a size of one broadcasts.
+            _, rows, columns, channels = self._layout.map_shape(
+                with_rank(fact.shape, len(self._shape))
+            )
+            per_pixel = variation[0] and not (fact.fixed and rows * columns == 1)
+            self._operands[name] = Operand(
+                len(self._operands), per_pixel, variation[1] and channels > 1
+            )
+        return self._operands[name]
+
+    def _affine_constants(self, node: ir.Node, *arrays: Array) -> list[str]:
+        """Constants that the graph lacks. ONNX names are C strings, so none has a NUL to clash."""
+        names = [f"{node.name}\0{role}" for role in ("scale", "shift")]
+        for name, array in zip(names, arrays, strict=True):
+            value = array.astype(np.float32).reshape(-1, *[1] * (len(self._shape) - 2))
+            self._evaluation.facts[name] = Fact(value.shape, value.dtype, value, True)
+        return names

@@ -1,0 +1,35 @@
+"""Offsets in one arena for buffers that are each alive for a run of steps."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from convopt.codegen.values import round_up
+
+ALIGNMENT = 64
+Key = TypeVar("Key", bound=Hashable)
+
+
+@dataclass
+class Lifetime:
+    size: int
+    first: int
+    last: int
+
+
+def assign_offsets(lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, int], int]:
+    """Largest first, each at the lowest offset that is free while it lives; and the arena's size."""
+    taken: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    offsets, total = {}, 0
+    for key, lifetime in sorted(lifetimes.items(), key=lambda entry: -entry[1].size):
+        steps, size = range(lifetime.first, lifetime.last + 1), round_up(lifetime.size, ALIGNMENT)
+        offset = 0
+        for begin, end in sorted({block for step in steps for block in taken[step]}):
+            if begin - offset >= size:
+                break
+            offset = max(offset, end)
+        for step in steps:
+            taken[step].append((offset, offset + size))
+        offsets[key], total = offset, max(total, offset + size)
+    return offsets, total

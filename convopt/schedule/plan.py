@@ -1,0 +1,111 @@
+"""A schedule at one set of input shapes: every size, every tiling, and where every tensor lies."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
+
+from convopt.errors import ShapeError
+from convopt.kernels.passthrough import Conversion
+from convopt.kernels.window import Frame
+from convopt.operators import Fact, Unsupported
+from convopt.schedule.layout import conversion_is_free, with_rank
+from convopt.schedule.memory import Lifetime, assign_offsets
+from convopt.schedule.steps import Call, Chain, Schedule, StaleSchedule, Tensor
+from convopt.schedule.tiling import Tiling, tile
+from convopt.targets import Target
+
+ARENA = 0
+
+
+class Place(NamedTuple):
+    """Region 0 is the arena; the run's inputs follow, and then the arrays that it returns."""
+
+    region: int
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class TiledChain:
+    chain: Chain
+    frames: tuple[Frame, ...]
+    tiling: Tiling
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: tuple[TiledChain | Call, ...]  # without those that are views, or were known ahead
+    facts: Mapping[str, Fact]
+    places: Mapping[Tensor, Place]  # of each tensor whose value is not among the facts
+    results: tuple[Fact, ...]  # the arrays that a run allocates afresh
+    arena_bytes: int
+
+
+def make_plan(schedule: Schedule, inputs: Sequence[Fact], target: Target, threads: int) -> Plan:
+    facts = {**schedule.constants, **dict(zip(schedule.inputs, inputs, strict=True))}
+    steps: list[TiledChain | Call] = []
+    roots: dict[Tensor, Tensor] = {}  # for a view, the tensor whose memory it shares
+    lifetimes: dict[Tensor, Lifetime] = {}
+    for step in schedule.steps:
+        planned: TiledChain | Call
+        if isinstance(step, Chain):
+            planned, is_view = _size_chain(step, facts, target, threads)
+        else:
+            planned, is_view = _size_call(step, facts), step.operation.operator.is_view
+        if all(facts[tensor.name].value is not None for tensor in step.outputs):
+            continue
+        if is_view:
+            roots[step.outputs[0]] = roots.get(step.inputs[0], step.inputs[0])
+            continue
+        for tensor in step.inputs:
+            if lifetime := lifetimes.get(roots.get(tensor, tensor)):
+                lifetime.last = len(steps)
+        for tensor in step.outputs:
+            shape, dtype, *_ = facts[tensor.name]
+            lifetimes[tensor] = Lifetime(prod(shape) * dtype.itemsize, len(steps), len(steps))
+        steps.append(planned)
+
+    places = {Tensor(name): Place(1 + index) for index, name in enumerate(schedule.inputs)}
+    results = []
+    for name in schedule.outputs:
+        root = roots.get(Tensor(name), Tensor(name))
+        if lifetimes.pop(root, None):
+            places[root] = Place(1 + len(schedule.inputs) + len(results))
+            results.append(facts[name])
+    offsets, arena_bytes = assign_offsets(lifetimes)
+    places |= {tensor: Place(ARENA, offset) for tensor, offset in offsets.items()}
+    places |= {view: places[root] for view, root in roots.items()}
+    return Plan(tuple(steps), facts, places, tuple(results), arena_bytes)
+
+
+def _size_chain(
+    chain: Chain, facts: dict[str, Fact], target: Target, threads: int
+) -> tuple[TiledChain, bool]:
+    """The tiled chain, and whether it is a conversion that would move nothing."""
+    frames = []
+    for stage in chain.stages:
+        try:
+            images, frame, shape = stage.geometry(facts)
+        except ShapeError as error:
+            raise ShapeError(f"node {stage.layer!r}: {error}") from error
+        frames.append(frame)
+        if stage.result.name != stage.source.name:
+            facts[stage.result.name] = Fact(shape, facts[stage.source.name].dtype)
+    tiling = tile([stage.kernel for stage in chain.stages], frames, images, target, threads)
+    is_view = isinstance(stage.kernel, Conversion) and conversion_is_free(
+        with_rank(shape, stage.layout.value)
+    )
+    return TiledChain(chain, tuple(frames), tiling), is_view
+
+
+def _size_call(call: Call, facts: dict[str, Fact]) -> Call:
+    try:
+        results = call.operation.evaluate([facts.get(tensor.name) for tensor in call.inputs])
+    except Unsupported as error:
+        raise StaleSchedule from error
+    except ShapeError as error:
+        raise ShapeError(f"node {call.layer!r} ({call.operation.op_type}): {error}") from error
+    facts.update(zip((tensor.name for tensor in call.outputs), results, strict=True))
+    if any(0 < tensor.layout.value != len(facts[tensor.name].shape) for tensor in call.outputs):
+        raise StaleSchedule
+    return call

@@ -1,0 +1,102 @@
+"""The schedule: steps that hold for any batch, height and width, with nothing of ONNX in them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
+
+from convopt.arithmetic.epilogue import Epilogue
+from convopt.kernels.kernel import Kernel, Parameters
+from convopt.kernels.passthrough import Conversion
+from convopt.kernels.window import Frame
+from convopt.operators import Fact, Operation, Shape
+from convopt.schedule.layout import Layout, with_rank
+
+
+class StaleSchedule(Exception):
+    """New input shapes change more than sizes, such as what broadcasts: lower the graph again."""
+
+
+class Tensor(NamedTuple):
+    """One of the graph's values, in one layout."""
+
+    name: str
+    layout: Layout = Layout.PLAIN
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """A kernel and its epilogue."""
+
+    layer: str
+    kernel: Kernel
+    layout: Layout  # how it sees its tensors as maps
+    rank: int
+    source: Tensor
+    result: Tensor
+    epilogue: Epilogue = Epilogue()
+    operands: tuple[Tensor, ...] = ()
+    parameters: Parameters | None = None
+
+    def geometry(self, facts: Mapping[str, Fact]) -> tuple[int, Frame, Shape]:
+        """The number of images, the sizes of one, and the result's shape."""
+        shape = facts[self.source.name].shape
+        images, rows, columns, channels = self.layout.map_shape(shape)
+        if len(shape) != self.rank or self.kernel.in_channels not in (None, channels):
+            raise StaleSchedule
+        frame, out_channels = self.kernel.frame(rows, columns, channels), self.kernel.out_channels
+        if isinstance(self.kernel, Conversion) or out_channels is None:
+            result = shape
+        elif self.layout is Layout.PLAIN:
+            result = (*shape[:-1], out_channels)
+        else:
+            result = (images, out_channels, frame.out_rows, frame.out_columns)[: self.rank]
+        for kind, operand in zip(self.epilogue.operands, self.operands, strict=True):
+            own = facts[operand.name].shape
+            _, pixels, lanes = self.layout.axes(with_rank(own, self.rank))
+            variation = self.layout.variation(own, result)
+            if (
+                variation is None
+                or not (variation[0] if kind.per_pixel else prod(pixels) == 1)
+                or not (variation[1] if kind.per_channel else prod(lanes) == 1)
+            ):
+                raise StaleSchedule
+        return images, frame, result
+
+
+@dataclass(frozen=True, eq=False)
+class Chain:
+    """Stages that pass rows straight on, so that only the last one's result is stored whole."""
+
+    stages: tuple[Stage, ...]
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return self.stages[0].source, *(
+            operand for stage in self.stages for operand in stage.operands
+        )
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return (self.stages[-1].result,)
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """An operator with no kernel, which runs as its NumPy function in either executor."""
+
+    layer: str
+    operation: Operation
+    inputs: tuple[Tensor, ...]  # one with no name is an optional input left out
+    outputs: tuple[Tensor, ...]
+
+
+Step = Chain | Call
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    steps: tuple[Step, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    constants: Mapping[str, Fact]

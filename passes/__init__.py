@@ -1,0 +1,1 @@
+"""convopt's graph passes, one a file. Installed as `convopt_passes`."""

@@ -1,0 +1,49 @@
+"""Fuse the element-wise nodes after a layer into it, to be applied before its result is stored.
+
+Nodes join in graph order while they keep the layer's shape. The layer takes the longest such run
+that leaves only its last value visible, so an activation written out as several nodes (SiLU,
+HardSwish) fuses whole or not at all, and a value with an outside reader is always stored.
+"""
+
+import onnx_ir as ir
+
+from convopt.compiler.context import Context
+from convopt.graph.decisions import decision_of
+from convopt.graph.groups import Group
+from convopt.graph.shapes import Evaluation
+from convopt.schedule.epilogues import is_elementwise
+from convopt.schedule.stages import stage_for
+
+_LONGEST = 32
+
+
+class FuseEpilogues:
+    name = "fuse_epilogues"
+
+    def run(self, graph: ir.Graph, context: Context) -> None:
+        places = {node: place for place, node in enumerate(graph)}
+        for head in graph:
+            if decision_of(head).epilogue_of is None:
+                for node in _longest_epilogue(head, places, context.evaluation):
+                    decision_of(node).epilogue_of = head.name
+                    decision_of(head).notes += decision_of(node).notes
+                    decision_of(node).notes = []
+
+
+def _longest_epilogue(
+    head: ir.Node, places: dict[ir.Node, int], evaluation: Evaluation
+) -> tuple[ir.Node, ...]:
+    closed, group = [], Group(head)
+    while len(group.epilogue) < _LONGEST:
+        readers = {use.node for node in group.nodes for use in node.outputs[0].uses()} - {
+            *group.nodes
+        }
+        if not readers or not readers <= places.keys():
+            break
+        reader = min(readers, key=places.__getitem__)
+        if not is_elementwise(reader) or decision_of(reader).epilogue_of is not None:
+            break
+        group = Group(head, (*group.epilogue, reader))
+        if group.is_closed:
+            closed.append(group)
+    return next((group.epilogue for group in reversed(closed) if stage_for(group, evaluation)), ())
