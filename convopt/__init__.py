@@ -1,4 +1,4 @@
-"""convopt: a compiler for convolutional networks. ONNX in; explained decisions and fast code out."""
+"""A compiler for convolutional networks: ONNX in; explained decisions and fast code out."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

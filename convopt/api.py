@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
@@ -15,15 +16,18 @@ from convopt.compiler.pipeline import run_passes
 from convopt.compiler.plugins import COST_MODELS, plugin
 from convopt.compiler.records import CostModel
 from convopt.errors import ModelError, OptionError, ShapeError, naming
-from convopt.executors.session import Session, checked_threads
+from convopt.executors.program import checked_threads
+from convopt.executors.session import Session
 from convopt.graph.decisions import (
     Provenance,
     damaged,
     forget_decisions,
     read_annotations,
+    was_edited,
     write_annotations,
 )
 from convopt.graph.importer import ModelSource, import_model, source_name
+from convopt.graph.nodes import name_of
 from convopt.graph.shapes import evaluate_graph, is_static, sample_shapes
 from convopt.targets import Target, find_target
 
@@ -38,13 +42,20 @@ def compile(
     disable: Iterable[str] = (),
     *,
     passes: Iterable[Any] = (),
+    verify: bool | Mapping[str, Any] = False,
 ) -> CompiledModel:
     """Compile a model for `target` ("host") by `cost_model` ("latency").
 
     A compiled model is decided again if any option is given. With none, its decisions stand.
+    With `verify` (True, or a feed), layers that are too inexact fall back to safer algorithms.
     """
     options = _Options(input_shapes, target, cost_model, algorithm, disable, passes)
-    return _open(model, options, threads, decide_again=threads is not None)
+    compile_with = partial(_open, model, options, threads, threads is not None)
+    if not verify:
+        return compile_with({})
+    from convopt.verification.fallback import compile_verified
+
+    return compile_verified(compile_with, model, None if verify is True else verify)
 
 
 def load(model: ModelSource) -> CompiledModel:
@@ -54,6 +65,8 @@ def load(model: ModelSource) -> CompiledModel:
         provenance = read_annotations(imported)
         if provenance is None:
             raise ModelError("has not been compiled: use convopt.compile")
+        if was_edited(imported.graph):
+            raise ModelError("was changed after it was compiled: compile it again")
         return _as_decided(imported, provenance)
 
 
@@ -73,8 +86,8 @@ class InferenceSession(Session):
     ) -> None:
         if threads is None and sess_options is not None:
             threads = max(0, sess_options.intra_op_num_threads)
-        compiled = _open(path_or_bytes, _Options(**compile_options), threads)
-        super().__init__(*compiled.session_arguments(backend, threads))
+        compiled = _open(path_or_bytes, _Options(**compile_options), threads, False, {})
+        super().__init__(compiled.model, compiled.evaluation, compiled.backend(backend, threads))
 
 
 class _Options(NamedTuple):
@@ -87,12 +100,16 @@ class _Options(NamedTuple):
 
 
 def _open(
-    source: ModelSource, options: _Options, threads: int | None, decide_again: bool = False
+    source: ModelSource,
+    options: _Options,
+    threads: int | None,
+    decide_again: bool,
+    bans: Mapping[str, Mapping[str, str]],
 ) -> CompiledModel:
     with naming(source_name(source)):
         model = import_model(source)
-        earlier = read_annotations(model)
-        if earlier is not None and not (decide_again or any(options)):
+        earlier = None if was_edited(model.graph) else read_annotations(model)
+        if earlier is not None and not (decide_again or bans or any(options)):
             return _as_decided(model, earlier)
         forget_decisions(model.graph)
         given = {**(earlier.input_shapes if earlier else {}), **(options.input_shapes or {})}
@@ -104,6 +121,7 @@ def _open(
             checked_threads(threads, target),
             plugin(COST_MODELS, options.cost_model or "latency"),
             _forced(options.algorithm),
+            bans,
         )
         source_nodes = earlier.source_nodes if earlier else len(model.graph)
         with _asking_for_shapes(context, given):
@@ -145,7 +163,7 @@ def _asking_for_shapes(context: Context, given: Mapping[str, Sequence[int]]) -> 
         yield
     except ShapeError as error:
         guessed = [
-            f"{value.name!r} as {list(context.input_shapes[value.name])}"
+            f"{value.name!r} as {list(context.input_shapes[name_of(value)])}"
             for value in context.model.graph.inputs
             if value.name in context.input_shapes
             and value.name not in given

@@ -8,7 +8,8 @@ import onnx
 import onnx_ir as ir
 
 from convopt.compiler.records import Layer, layer_record
-from convopt.executors.session import Session, checked_threads
+from convopt.executors.program import Backend, checked_threads
+from convopt.executors.session import Session
 from convopt.files import replacing
 from convopt.graph.decisions import CONVOPT, Provenance
 from convopt.graph.fused_form import fuse
@@ -16,6 +17,7 @@ from convopt.graph.groups import groups_of
 from convopt.graph.shapes import Evaluation
 from convopt.schedule.stages import stage_for
 from convopt.targets import Target, host_target, runs_here
+from convopt.verification.report import Report
 
 
 class CompiledModel:
@@ -29,31 +31,32 @@ class CompiledModel:
         target: Target | None = None,
     ) -> None:
         self.provenance = provenance
-        self._model, self._evaluation, self._target = model, evaluation, target
+        self.verification: Report | None = None  # when compiled with `verify`
+        self.model, self.evaluation, self._target = model, evaluation, target
 
     @cached_property
     def layers(self) -> list[Layer]:
         """In running order."""
-        evaluation = self._evaluation
+        evaluation = self.evaluation
         return [
             layer_record(
                 group,
                 stage_for(group, evaluation) if group.decision.engine == CONVOPT else None,
                 evaluation,
             )
-            for group in groups_of(self._model.graph)
+            for group in groups_of(self.model.graph)
         ]
 
     @property
     def node_count(self) -> int:
-        return len(self._model.graph)
+        return len(self.model.graph)
 
     def to_onnx(self, fused: bool = False) -> onnx.ModelProto:
         if not fused:
-            return ir.serde.serialize_model(self._model)
-        facts = self._evaluation.facts
+            return ir.serde.serialize_model(self.model)
+        facts = self.evaluation.facts
         return fuse(
-            self._model,
+            self.model,
             {name: len(fact.shape) for name, fact in facts.items() if fact.constant is None},
         )
 
@@ -62,12 +65,10 @@ class CompiledModel:
             file.write(self.to_onnx(fused).SerializeToString())
 
     def session(self, backend: str = "native", threads: int | None = None) -> Session:
-        return Session(*self.session_arguments(backend, threads))
+        return Session(self.model, self.evaluation, self.backend(backend, threads))
 
-    def session_arguments(
-        self, backend: str, threads: int | None
-    ) -> tuple[ir.Model, Evaluation, str, Target, int]:
-        """Code is for the target just compiled for if this CPU can run that, and else for this CPU."""
+    def backend(self, name: str, threads: int | None) -> Backend:
+        """Code is for the target just compiled for, if this CPU can run that; else for this CPU."""
         host = host_target()
         target = self._target if self._target is not None and runs_here(self._target) else host
-        return self._model, self._evaluation, backend, target, checked_threads(threads, host)
+        return Backend(name, target, checked_threads(threads, host))

@@ -118,7 +118,7 @@ def _affine(node: ir.Node, value: ir.Value, channels: int, rank: int) -> Affine 
             and not _is_training(node)
             and all(array.shape == (channels,) for array in arrays)
         ):
-            return Affine(*scale_and_shift(*arrays, **operation_of(node).attributes))
+            return Affine(*scale_and_shift(arrays, **operation_of(node).attributes))
         return None
     if (
         not is_standard(node, "Add", "Sub", "Mul", "Div")
@@ -146,7 +146,7 @@ def _is_training(node: ir.Node) -> bool:
 
 def _why_left(node: ir.Node) -> str:
     source = node.inputs[0]
-    producer = source and source.producer()
+    producer = source.producer() if source else None
     if _is_training(node):
         return "it is in training mode"
     if any(constant_of(value) is None for value in node.inputs[1:]):

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from convopt.compiler.context import Context
 from convopt.graph.decisions import decision_of
-from convopt.graph.groups import Group
+from convopt.graph.groups import Group, groups_of
 from convopt.graph.shapes import Evaluation
 from convopt.schedule.epilogues import is_elementwise
 from convopt.schedule.stages import stage_for
@@ -22,7 +22,10 @@ class FuseEpilogues:
 
     def run(self, graph: ir.Graph, context: Context) -> None:
         places = {node: place for place, node in enumerate(graph)}
-        for head in graph:
+        heads = [group.head for group in groups_of(graph) if group.nodes == (group.head,)]
+        # Of two layers that a residual Add joins, the later takes it, so neither has to move.
+        kernels = [head for head in reversed(heads) if not is_elementwise(head)]
+        for head in [*kernels, *filter(is_elementwise, heads)]:
             if decision_of(head).epilogue_of is None:
                 for node in _longest_epilogue(head, places, context.evaluation):
                     decision_of(node).epilogue_of = head.name

@@ -5,14 +5,14 @@ forced. A proposed run is then cut into steps along the cheapest path, where an 
 """
 
 import math
-from fnmatch import fnmatchcase
 from itertools import count, pairwise
 
 import networkx as nx
 import onnx_ir as ir
 
-from convopt.algorithms import ALGORITHMS, Algorithm
+from convopt.algorithms import ALGORITHMS, Algorithm, plainest
 from convopt.compiler.context import Context, Member
+from convopt.compiler.records import matches
 from convopt.errors import OptionError
 from convopt.graph.decisions import Verdict
 from convopt.graph.groups import Group, groups_of
@@ -43,20 +43,21 @@ class SelectAlgorithms:
 
 def _forced_algorithms(members: dict[str, Member], context: Context) -> dict[str, str]:
     """A later pattern overrides an earlier one. Each must take effect somewhere."""
-    forced = {}
+    forced: dict[str, str] = {}
     for pattern, algorithm in context.forced.items():
         refusals = {
             name: algorithm_refusal(stage, algorithm)
             for name, (_, stage) in members.items()
-            if isinstance(stage.kernel, Algorithm)
-            and (name == pattern or fnmatchcase(name, pattern))
+            if isinstance(stage.kernel, Algorithm) and matches(name, pattern)
         }
         if not refusals:
             raise OptionError(
                 f"{algorithm} applies to no layer: no convolution matches {pattern!r}"
             )
         if all(refusals.values()):
-            examples = {refusal: name for name, refusal in reversed(refusals.items())}
+            examples: dict[str | None, str] = {}
+            for name, refusal in refusals.items():
+                examples.setdefault(refusal, name)
             reasons = "; ".join(f"on {name!r}, {refusal}" for refusal, name in examples.items())
             matching = "" if pattern == "*" else f" that matches {pattern!r}"
             raise OptionError(f"{algorithm} applies to no layer{matching}: {reasons}")
@@ -65,14 +66,19 @@ def _forced_algorithms(members: dict[str, Member], context: Context) -> dict[str
 
 
 def _choose(group: Group, stage: Stage, forced: str | None, context: Context) -> None:
-    verdicts = [_verdict(group, stage, name, context) for name in ALGORITHMS]
+    bans = context.bans.get(group.name, {})
+    while forced in bans:
+        forced = _safer(stage, forced)
+    verdicts = [_verdict(group, stage, name, name == forced, context) for name in ALGORITHMS]
     costs = {verdict.algorithm: verdict.cost for verdict in verdicts if verdict.cost is not None}
     ranked, model = sorted(costs, key=costs.__getitem__), context.cost_model.name
     if not ranked and not forced:
         raise OptionError(f"cost model {model!r} forbids every algorithm for layer {group.name!r}")
     decision = group.decision
     decision.candidates, decision.algorithm = verdicts, forced or ranked[0]
-    if forced:
+    if bans:
+        decision.reason = "; ".join(f"fell back from {name}: {why}" for name, why in bans.items())
+    elif forced:
         decision.reason = "forced by the algorithm option"
     elif len(ranked) == 1:
         decision.reason = "the only algorithm left"
@@ -86,9 +92,17 @@ def _choose(group: Group, stage: Stage, forced: str | None, context: Context) ->
         decision.reason = f"lowest {model} cost; {ranked[1]} is next"
 
 
-def _verdict(group: Group, stage: Stage, name: str, context: Context) -> Verdict:
-    if refusal := algorithm_refusal(stage, name):
+def _safer(stage: Stage, name: str | None) -> str:
+    assert isinstance(stage.kernel, Algorithm) and name is not None
+    safer = ALGORITHMS[name].safer
+    return plainest(stage.kernel.convolution).name if safer in (None, "direct") else str(safer)
+
+
+def _verdict(group: Group, stage: Stage, name: str, is_forced: bool, context: Context) -> Verdict:
+    if refusal := algorithm_refusal(stage, name) or context.bans.get(group.name, {}).get(name):
         return Verdict(name, ruled_out=refusal)
+    if ALGORITHMS[name].reservation and not is_forced:
+        return Verdict(name, ruled_out=f"used only when forced: {ALGORITHMS[name].reservation}")
     (candidate,) = context.candidates([(group, with_algorithm(stage, name))])
     cost = context.cost(candidate)
     return (

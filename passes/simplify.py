@@ -52,6 +52,8 @@ def _remove(graph: ir.Graph, node: ir.Node) -> None:
 def _fold(graph: ir.Graph, node: ir.Node, context: Context) -> None:
     facts = [context.evaluation.facts.get(name_of(value)) for value in node.outputs]
     arrays = [fact.constant for fact in facts if fact is not None and fact.constant is not None]
+    if is_standard(node, "QuantizeLinear", "DequantizeLinear"):
+        return  # they mark the weights of an integer layer, here and for other runtimes
     if len(arrays) < len(facts) or any(value.is_graph_output() for value in node.outputs):
         return
     for value, array in zip(node.outputs, arrays, strict=True):

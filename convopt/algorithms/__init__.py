@@ -3,11 +3,24 @@
 from convopt.algorithms.algorithm import Algorithm, Convolution
 from convopt.algorithms.depthwise import Depthwise
 from convopt.algorithms.direct import Direct, Gemm
+from convopt.algorithms.fft import Fft
 from convopt.algorithms.im2col import Im2col
-from convopt.algorithms.winograd import WinogradF2, WinogradF4
+from convopt.algorithms.ntt import Ntt
+from convopt.algorithms.winograd import Decomposed, WinogradF2, WinogradF4, WinogradF6
 
 # Of two that cost the same, the earlier is chosen.
-_LISTED: tuple[type[Algorithm], ...] = (Gemm, Depthwise, Direct, Im2col, WinogradF2, WinogradF4)
+_LISTED: tuple[type[Algorithm], ...] = (
+    Gemm,
+    Depthwise,
+    Direct,
+    Im2col,
+    WinogradF2,
+    WinogradF4,
+    WinogradF6,
+    Decomposed,
+    Fft,
+    Ntt,
+)
 ALGORITHMS = {algorithm.name: algorithm for algorithm in _LISTED}
 
 

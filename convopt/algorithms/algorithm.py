@@ -1,10 +1,21 @@
 """A convolution, and what every algorithm for one provides."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import ClassVar
 
 from convopt.arithmetic.primitives import Array
+from convopt.kernels.encoding import FLOAT, Encoding
 from convopt.kernels.kernel import Kernel
-from convopt.kernels.window import Window
+from convopt.kernels.window import POINT, Window
+
+
+@dataclass(frozen=True)
+class Integers:
+    """What sets an integer layer apart. Its code depends on the encoding alone."""
+
+    encoding: Encoding
+    bound: int = field(repr=False)  # no sum of products is further from zero, whatever the input
+    live_kernels: float = field(repr=False)  # the share that are not all zero
 
 
 @dataclass(frozen=True)
@@ -14,7 +25,12 @@ class Convolution:
     in_channels: int
     out_channels: int
     groups: int = 1
-    window: Window = Window()
+    window: Window = POINT
+    integers: Integers | None = None
+
+    @property
+    def encoding(self) -> Encoding:
+        return self.integers.encoding if self.integers else FLOAT
 
     @property
     def group_inputs(self) -> int:
@@ -48,6 +64,9 @@ class Algorithm(Kernel):
 
     convolution: Convolution
 
+    safer: ClassVar[str | None] = None  # what to try if its rounding breaks the tolerance
+    reservation: ClassVar[str | None] = None  # why it is used only when forced
+
     @classmethod
     def refusal(cls, convolution: Convolution) -> str | None:
         """Why it cannot compute `convolution`, if it cannot."""
@@ -60,6 +79,10 @@ class Algorithm(Kernel):
     @property
     def out_channels(self) -> int:
         return self.convolution.out_channels
+
+    @property
+    def encoding(self) -> Encoding:
+        return self.convolution.encoding
 
     @property
     def window(self) -> Window:

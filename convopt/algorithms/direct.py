@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
 from convopt.algorithms.algorithm import Convolution
 from convopt.algorithms.product import Product
 from convopt.arithmetic.primitives import Array, ArrayMath
@@ -45,14 +43,14 @@ class Direct(Product):
     def emit(self, task: Task) -> None:
         code, inputs = task.code, self.convolution.group_inputs
         bias, weights = self.unpack(task)
-        zeros = code.table(np.zeros(inputs * self.window.is_padded, np.float32))
+        zeros = self.encoding.padding(code, inputs * self.window.is_padded)
         for block in self._blocks(task):
             for panel in self.panels(code.target).each(code, weights, task.share):
                 for first, height, multiply in panel.tiles(block):
                     locate = self._locator(task, first, height, panel.group * inputs, zeros)
                     sums = panel.load(bias + panel.channel) * height
                     for tap in code.range(0, self.window.taps, carry=sums):
-                        multiply(sums, locate(tap), tap * inputs, inputs)
+                        multiply(sums, locate(tap), tap * inputs, inputs, self.encoding)
                     task.sink.at(first, panel.channel).put_tile(sums, height, panel.mask)
 
     @property

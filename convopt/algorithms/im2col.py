@@ -10,7 +10,7 @@ import numpy as np
 
 from convopt.algorithms.product import Product
 from convopt.arithmetic.primitives import Array, ArrayMath
-from convopt.codegen.values import F32, Index, Pointer, ceil_div, least
+from convopt.codegen.values import Index, Pointer, ceil_div, least
 from convopt.kernels.kernel import FLOAT_BYTES, Parameters
 from convopt.kernels.slab import Slab
 from convopt.kernels.task import Task
@@ -42,7 +42,7 @@ class Im2col(Product):
         return sums.reshape(rows, columns, -1)
 
     def emit(self, task: Task) -> None:
-        code, pixels, patches = task.code, task.pixels, task.scratch.to(F32)
+        code, pixels, patches = task.code, task.pixels, task.scratch.to(self.encoding.element)
         bias, weights = self.unpack(task)
         size = self._block(code.target)
         for start in code.range(*pixels, size):
@@ -53,7 +53,11 @@ class Im2col(Product):
                     origin = patches + (first - start) * self._patch + panel.group * self.depth
                     sums = panel.load(bias + panel.channel) * height
                     multiply(
-                        sums, [origin + row * self._patch for row in range(height)], 0, self.depth
+                        sums,
+                        [origin + row * self._patch for row in range(height)],
+                        0,
+                        self.depth,
+                        self.encoding,
                     )
                     task.sink.at(first, panel.channel).put_tile(sums, height, panel.mask)
 
@@ -76,7 +80,7 @@ class Im2col(Product):
 
     def _gather(self, task: Task, block: Span, patches: Pointer) -> None:
         code, frame, (down, across) = task.code, task.frame, self.window.axes
-        zeros = code.table(np.zeros(self.convolution.group_inputs, np.float32))
+        zeros = self.encoding.padding(code, self.convolution.group_inputs)
         # Away from the border, a window's rows can be copied whole.
         by_rows = self._run == across.taps * task.source.pitch and down.taps <= 16
         for row in code.range(

@@ -1,6 +1,7 @@
 """What the algorithms that multiply by panels of weights have in common."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,8 @@ class Product(Algorithm):
         return Panels(self.convolution.groups, self.convolution.group_outputs, self.depth, target)
 
     def channel_units(self, target: Target) -> int:
-        return self.convolution.groups * self.panels(target).count
+        panels = self.panels(target)
+        return panels.groups * panels.count
 
     def packed_bytes(self, target: Target) -> int:
         return (self._bias_size(target) + self.panels(target).size) * FLOAT_BYTES
@@ -40,7 +42,7 @@ class Product(Algorithm):
         multiplies = rows * self.depth * self.out_channels
         return Work(multiplies, idle_multiplies=self.panels(target).slots(rows) - multiplies)
 
-    def prepare(self, parameters: Parameters) -> Parameters:
+    def prepare(self, parameters: Parameters) -> Any:
         return Parameters(self.convolution.matrices(parameters.weights), parameters.bias)
 
     def multiply(self, math: ArrayMath, rows: Array, matrices: Array, start: Array) -> Array:
@@ -54,7 +56,10 @@ class Product(Algorithm):
     def pack(self, parameters: Parameters, target: Target) -> list[Array]:
         prepared = self.prepare(parameters)
         bias = np.pad(prepared.bias, (0, self._bias_size(target) - self.out_channels))
-        return [bias, *self.panels(target).pack(prepared.weights)]
+        panels, matrices = self.panels(target), prepared.weights
+        if panels.groups < len(matrices):  # one-channel groups, side by side in the lanes
+            matrices = matrices.T
+        return [bias, *panels.pack(matrices)]
 
     def unpack(self, task: Task) -> tuple[Pointer, Pointer]:
         """The addresses of the bias and of the panels."""

@@ -7,7 +7,7 @@ runs them over NumPy arrays, or emits the loops that run them over vectors.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -18,8 +18,10 @@ from convopt.codegen.values import Index, Pointer, Vector
 
 
 class Transform(ABC):
-    # Values in one element between the passes: two where elements are complex.
-    parts: ClassVar[int] = 1
+    @property
+    def parts(self) -> int:
+        """Values in one element between the passes: two where elements are complex."""
+        return 1
 
     @property
     @abstractmethod
@@ -42,7 +44,7 @@ class Transform(ABC):
 
     @abstractmethod
     def kernel(self, weights: Array) -> Array:
-        """[out channels, in channels, rows, columns] as [out channels, in channels, planes]."""
+        """[out channels, in channels, rows, columns] as [planes, in channels, out channels]."""
 
     @abstractmethod
     def forward_row(self, math: Math, values: Sequence[Lanes]) -> list[Lanes]: ...
@@ -59,6 +61,10 @@ class Transform(ABC):
     @property
     def planes(self) -> int:
         return self.lines * self.line_planes
+
+    @property
+    def taps(self) -> tuple[int, int]:
+        return self.inputs[0] - self.outputs[0] + 1, self.inputs[1] - self.outputs[1] + 1
 
     @property
     def staged(self) -> int:

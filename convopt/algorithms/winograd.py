@@ -1,14 +1,16 @@
-"""Winograd's minimal filtering: F(m x m, 3x3) takes (m + 2)^2 multiplies where direct takes 9 m^2."""
+"""Winograd's minimal filtering: F(m x m, 3x3) takes (m + 2)^2 multiplies for direct's 9 m^2."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cache
+from functools import cache, cached_property
+from math import lcm, prod
 from typing import ClassVar
 
 import numpy as np
 
 from convopt.algorithms.algorithm import Convolution
+from convopt.algorithms.pieces import phase_taps
 from convopt.algorithms.tiled import Tiled
 from convopt.algorithms.transform import Transform
 from convopt.arithmetic.primitives import Array, Lanes, Math
@@ -16,13 +18,21 @@ from convopt.arithmetic.toom_cook import ToomCook, toom_cook, transform
 
 # Finite interpolation points, by the size of the input tile. Pairs p, -p share their arithmetic.
 # At six, these have a quarter of the error of the usual 0, 1, -1, 2, -2, and are exact in binary.
-_POINTS = {1: "", 2: "0", 3: "1 -1", 4: "0 1 -1", 6: "0 3/4 -3/4 3/2 -3/2"}
+_POINTS = {
+    1: "",
+    4: "0 1 -1",
+    5: "3/4 -3/4 3/2 -3/2",
+    6: "0 3/4 -3/4 3/2 -3/2",
+    8: "0 1 -1 2 -2 1/2 -1/2",
+}
 
 
 @dataclass(frozen=True)
 class WinogradTransform(Transform):
     down: ToomCook
     across: ToomCook
+    # On integers, the weights are scaled to be whole, and the result is shifted back: exactly.
+    on_integers: bool = False
 
     @property
     def inputs(self) -> tuple[int, int]:
@@ -32,11 +42,21 @@ class WinogradTransform(Transform):
     def outputs(self) -> tuple[int, int]:
         return len(self.down.backward), len(self.across.backward)
 
+    @cached_property
+    def scale(self) -> int:
+        axes = (self.down, self.across) if self.on_integers else ()
+        return prod(
+            lcm(*(entry.denominator for row in axis.kernel for entry in row)) for axis in axes
+        )
+
     def kernel(self, weights: Array) -> Array:
         down, across = (np.array(axis.kernel, np.float64) for axis in (self.down, self.across))
-        both = np.einsum("ay,bx->yxba", down, across).reshape(-1, self.planes)
-        taps = weights.reshape(-1, len(both))
-        return np.asarray(taps @ both, np.float32).reshape(*weights.shape[:2], self.planes)
+        both = np.einsum("ay,bx->bayx", down, across).reshape(self.planes, -1) * self.scale
+        planes = np.empty((self.planes, weights.shape[1], len(weights)), weights.dtype)
+        # A channel at a time, so that the float64 values stay in cache.
+        for channel, taps in enumerate(weights.reshape(*weights.shape[:2], -1).transpose(1, 2, 0)):
+            planes[:, channel] = both @ taps.astype(np.float64)
+        return planes
 
     def forward_row(self, math: Math, values: Sequence[Lanes]) -> list[Lanes]:
         return transform(math, self.across.forward, values)
@@ -48,15 +68,24 @@ class WinogradTransform(Transform):
         return transform(math, self.down.backward, values)
 
     def backward_row(self, math: Math, values: Sequence[Lanes]) -> list[Lanes]:
-        return transform(math, self.across.backward, values)
+        outputs = transform(math, self.across.backward, values)
+        return (
+            [value >> self.scale.bit_length() - 1 for value in outputs]
+            if self.on_integers
+            else outputs
+        )
 
 
 @cache
-def winograd_transform(outputs: int, *taps: int) -> WinogradTransform:
+def winograd_transform(
+    outputs: int, taps: tuple[int, ...], on_integers: bool = False
+) -> WinogradTransform:
     """F(outputs, taps) on each axis; an axis with one tap is left as it is."""
     sizes = [(outputs if count > 1 else 1, count) for count in taps]
-    points = [tuple(map(Fraction, _POINTS[m + r - 1].split())) for m, r in sizes]
-    return WinogradTransform(toom_cook(*sizes[0], points[0]), toom_cook(*sizes[1], points[1]))
+    down, across = (
+        toom_cook(m, r, tuple(map(Fraction, _POINTS[m + r - 1].split()))) for m, r in sizes
+    )
+    return WinogradTransform(down, across, on_integers)
 
 
 @dataclass(frozen=True)
@@ -70,22 +99,61 @@ class Winograd(Tiled):
             return "needs a 3x3, 3x1 or 1x3 window"
         if window.is_strided or window.is_dilated:
             return "needs a stride and a dilation of 1"
-        return None
+        if convolution.integers is not None:
+            if cls.tile_outputs > 2:
+                return "is not exact on integers"
+            if convolution.integers.bound * cls(convolution).transform.scale >= 2**31:
+                return "its scaled sums could overflow 32 bits"
+        return super().refusal(convolution)
 
     @property
-    def transform(self) -> Transform:
-        return winograd_transform(
-            self.tile_outputs, self.window.rows.taps, self.window.columns.taps
-        )
+    def transform(self) -> WinogradTransform:
+        taps = tuple(axis.taps for axis in self.window.axes)
+        return winograd_transform(self.tile_outputs, taps, self.encoding.is_integer)
 
 
 @dataclass(frozen=True)
 class WinogradF2(Winograd):
     name = "winograd_f2"
     tile_outputs = 2
+    safer = "direct"
 
 
 @dataclass(frozen=True)
 class WinogradF4(Winograd):
     name = "winograd_f4"
     tile_outputs = 4
+    safer = "winograd_f2"
+
+
+@dataclass(frozen=True)
+class WinogradF6(Winograd):
+    name = "winograd_f6"
+    tile_outputs = 6
+    safer = "winograd_f4"
+    reservation = "its error can exceed the default tolerance on deep networks"
+
+
+@dataclass(frozen=True)
+class Decomposed(Tiled):
+    """A large or strided window as an exact sum of Winograd convolutions of at most 3x3."""
+
+    name = "decomposed"
+    safer = "direct"
+
+    @classmethod
+    def refusal(cls, convolution: Convolution) -> str | None:
+        window = convolution.window
+        if convolution.integers is not None:
+            return "is not exact on integers"
+        if window.is_dilated:
+            return "needs a dilation of 1"
+        if max(map(phase_taps, window.axes)) == 1:
+            return "needs a window that is larger than its stride"
+        if not WinogradF4.refusal(convolution):
+            return "the window is in one piece already: that is winograd_f4"
+        return super().refusal(convolution)
+
+    @property
+    def transform(self) -> WinogradTransform:
+        return winograd_transform(4, tuple(min(3, phase_taps(axis)) for axis in self.window.axes))

@@ -19,6 +19,7 @@ class _Tally(ArrayMath):
         return self._tick()
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _tick
+    __rshift__ = __lt__ = __ge__ = _tick
 
 
 def count_operations(function: Callable[[Math, Sequence[Lanes]], object], inputs: int) -> int:

@@ -17,14 +17,17 @@ Function = Callable[..., Lanes]
 class Formula:
     function: Function
     cost: int  # vector instructions, roughly
+    is_operator: bool  # of ONNX, and not just an instruction of epilogues
 
 
 FORMULAS: dict[str, Formula] = {}
 
 
-def formula(op_type: str, cost: int = 1) -> Callable[[Function], Function]:
+def formula(
+    op_type: str, cost: int = 1, is_operator: bool = True
+) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        FORMULAS[op_type] = Formula(function, cost)
+        FORMULAS[op_type] = Formula(function, cost, is_operator)
         return function
 
     return register
@@ -102,3 +105,10 @@ def sigmoid(math: Math, x: Lanes) -> Lanes:
 @formula("Swish", cost=18)
 def swish(math: Math, x: Lanes, alpha: float = 1.0) -> Lanes:
     return x * sigmoid(math, x * alpha)
+
+
+@formula("Requantize", cost=7, is_operator=False)
+def requantize(
+    math: Math, sums: Lanes, multiplier: Lanes, zero: float, low: float, high: float
+) -> Lanes:
+    return clip(math, math.round(math.to_float(sums) * multiplier) + zero, low, high)

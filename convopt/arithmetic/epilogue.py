@@ -41,6 +41,7 @@ class Instruction:
 class Epilogue:
     instructions: tuple[Instruction, ...] = ()
     operands: tuple[Operand, ...] = ()
+    dtype: str = "float32"  # in which the result is stored
 
     @property
     def cost(self) -> int:

@@ -35,6 +35,13 @@ class Math(ABC):
     def as_exponent(self, x: Lanes) -> Lanes:
         """The float whose exponent field is the low bits of `x`."""
 
+    @abstractmethod
+    def to_float(self, x: Lanes) -> Lanes: ...
+
+    @abstractmethod
+    def round(self, x: Lanes) -> Lanes:
+        """The nearest whole number, and of two the even one."""
+
     def at_least(self, x: Lanes, low: Lanes) -> Lanes:
         """Compared this way round, a NaN in `x` stays NaN, in one instruction."""
         return self.where(x < low, low, x)
@@ -66,9 +73,21 @@ class ArrayMath(Math):
 
     def matmul(self, rows: Array, weights: Array, start: Lanes) -> Array:
         """start + rows @ weights: what the micro-kernel computes."""
-        product: Array = rows @ weights
+        if rows.dtype.kind == "f":
+            product: Array = rows @ weights
+        else:  # float64 holds these sums exactly, and BLAS has no integers
+            product = (rows.astype(np.float64) @ weights).astype(np.int64).astype(rows.dtype)
         product += start
         return product
+
+    def total(self, rows: Array) -> Array:
+        return np.asarray(rows.sum(0))
+
+    def to_float(self, x: Lanes) -> Lanes:
+        return x.astype(np.float32)
+
+    def round(self, x: Lanes) -> Lanes:
+        return np.rint(x)
 
     def where(self, condition: Lanes, chosen: Lanes, otherwise: Lanes) -> Lanes:
         return np.where(condition, chosen, otherwise)

@@ -72,7 +72,7 @@ def _polynomial_with_roots(roots: Iterable[Fraction]) -> Row:
     """Its coefficients, lowest power first."""
     coefficients = [Fraction(1)]
     for root in roots:
-        shifted = zip([0, *coefficients], [*coefficients, 0], strict=True)
+        shifted = zip([Fraction(0), *coefficients], [*coefficients, Fraction(0)], strict=True)
         coefficients = [lower - root * same for lower, same in shifted]
     return tuple(coefficients)
 

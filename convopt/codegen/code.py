@@ -153,7 +153,7 @@ class Code(Math):
     # Math
 
     def fma(self, a: Lanes, b: Lanes, c: Lanes) -> Lanes:
-        if not self.target.has_fma:
+        if not (self.target.has_fma and self.vector(a).is_float):
             return self.vector(a) * b + c
         return self._lanewise("fma", a, b, c)
 
@@ -165,6 +165,12 @@ class Code(Math):
 
     def absolute(self, x: Lanes) -> Lanes:
         return self._lanewise("fabs", x)
+
+    def to_float(self, x: Lanes) -> Lanes:
+        return x.convert(F32)
+
+    def round(self, x: Lanes) -> Lanes:
+        return self._lanewise("roundeven", x)
 
     def as_exponent(self, x: Lanes) -> Lanes:
         bits = self.builder.bitcast(x.llvm, ir.VectorType(I32, self.lanes))

@@ -66,25 +66,25 @@ class Number(Value):
     """What scalars and vectors share."""
 
     def _emit(self, on_integers: str, on_floats: str, left: Any, right: Any) -> Self:
-        instruction = getattr(self.builder, on_floats if self._is_float else on_integers)
+        instruction = getattr(self.builder, on_floats if self.is_float else on_integers)
         return self.like(instruction(self.coerce(left), self.coerce(right)))
 
     def _compare(self, relation: str, other: Any) -> Flag:
-        if not self._is_float:
+        if not self.is_float:
             compare = self.builder.icmp_signed
         else:
             compare = self.builder.fcmp_unordered if relation == "!=" else self.builder.fcmp_ordered
         return Flag(self.builder, compare(relation, self.llvm, self.coerce(other)))
 
     @property
-    def _is_float(self) -> bool:
+    def is_float(self) -> bool:
         return isinstance(getattr(self.llvm.type, "element", self.llvm.type), ir.FloatType)
 
     def __add__(self, other: Any) -> Self:
         return self._emit("add", "fadd", self, other)
 
     def __radd__(self, other: Any) -> Self:
-        return self + other
+        return self.__add__(other)
 
     def __sub__(self, other: Any) -> Self:
         return self._emit("sub", "fsub", self, other)
@@ -96,10 +96,10 @@ class Number(Value):
         return self._emit("mul", "fmul", self, other)
 
     def __rmul__(self, other: Any) -> Self:
-        return self * other
+        return self.__mul__(other)
 
     def __neg__(self) -> Self:
-        return self._emit("sub", "fsub", -0.0 if self._is_float else 0, self)
+        return self._emit("sub", "fsub", -0.0 if self.is_float else 0, self)
 
     def __lt__(self, other: Any) -> Flag:
         return self._compare("<", other)
@@ -150,6 +150,25 @@ class Vector(Number):
 
     def __rtruediv__(self, other: Any) -> Self:
         return self._emit("sdiv", "fdiv", other, self)
+
+    def __rshift__(self, bits: int) -> Self:
+        return self._emit("ashr", "", self, bits)
+
+    def convert(self, element: ir.Type, signed: bool = True) -> Vector:
+        """To another type, in whose range the values must lie."""
+        own, kind = self.llvm.type.element, ir.VectorType(element, self.lanes)
+        if own == element:
+            return self
+        if element == F32:
+            return self.like(self.builder.sitofp(self.llvm, kind))
+        if own == F32:
+            return self.like(
+                self.builder.fptosi(self.llvm, ir.VectorType(I32, self.lanes))
+            ).convert(element)
+        widen = self.builder.sext if signed else self.builder.zext
+        return self.like(
+            (widen if element.width > own.width else self.builder.trunc)(self.llvm, kind)
+        )
 
     def shuffle(self, other: Vector, picks: Sequence[int]) -> Vector:
         """The picked lanes, counting through this vector and then `other`."""

@@ -46,8 +46,8 @@ def _audited_stage(group: Group, evaluation: Evaluation) -> Stage | None:
     if decision.step is None:
         raise damaged(where, "it has no step")
     stage = stage_for(group, evaluation) if decision.engine == CONVOPT else None
-    if group.epilogue and stage is None:
-        raise damaged(where, f"{group.epilogue[-1].name!r} cannot be in its epilogue")
+    if len(group.nodes) > 1 and stage is None:
+        raise damaged(where, f"{[node.name for node in group.nodes]} cannot be one layer")
     if decision.algorithm is not None:
         problem = (
             algorithm_refusal(stage, decision.algorithm) if stage else "the layer has no kernel"

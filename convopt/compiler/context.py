@@ -29,6 +29,7 @@ class Context:
     threads: int
     cost_model: CostModel
     forced: Mapping[str, str]  # a glob of layer names, and the algorithm that they must use
+    bans: Mapping[str, Mapping[str, str]]  # by layer, the algorithms that failed verification
     proposals: list[list[str]] = field(default_factory=list)  # layers that could pass rows on
 
     @cached_property
@@ -51,7 +52,10 @@ class Context:
         ]
 
     def cost(self, candidate: Candidate) -> float:
-        where = f"cost model {self.cost_model.name!r}, on layer {candidate.layer.name!r} with {candidate.algorithm},"
+        where = (
+            f"cost model {self.cost_model.name!r}, "
+            f"on layer {candidate.layer.name!r} with {candidate.algorithm},"
+        )
         try:
             cost = float(self.cost_model.cost(candidate, self.target))
         except Exception as error:

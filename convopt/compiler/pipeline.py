@@ -15,6 +15,7 @@ from convopt.progress import track
 PIPELINE = (
     "simplify",
     "fold_scale_shift",
+    "fuse_quantised",
     "fuse_epilogues",
     "fuse_vertical",
     "assign_layouts",

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from math import prod
 from typing import Protocol
 
 from convopt.algorithms import Algorithm, Convolution
+from convopt.algorithms.ntt import Ntt
 from convopt.graph.decisions import CONVOPT, Verdict
 from convopt.graph.groups import Group
 from convopt.graph.nodes import name_of
@@ -33,6 +35,7 @@ class Layer:
     input_shape: Shape | None  # None where it depends on the data
     output_shape: Shape | None
     convolution: Convolution | None
+    moduli: tuple[int, ...]  # of the NTT
     macs: int  # of direct convolution
     weight_bytes: int
     activation_bytes: int  # its input and its output
@@ -72,12 +75,13 @@ def layer_record(group: Group, stage: Stage | None, evaluation: Evaluation) -> L
     if stage and isinstance(stage.kernel, Algorithm) and output_shape is not None:
         convolution = stage.kernel.convolution
         macs = prod(output_shape) // convolution.out_channels * convolution.macs_per_pixel
-    constants = [value.const_value for value in head.inputs if value and value.const_value]
+    inputs = (value for node in (*group.prologue, head) for value in node.inputs)
+    constants = [value.const_value for value in inputs if value and value.const_value]
     return Layer(
         name=group.name,
         op=head.op_type,
         step=decision.step,
-        fused=(*decision.folded, *(node.op_type for node in group.epilogue)),
+        fused=(*decision.folded, *(node.op_type for node in group.nodes if node is not head)),
         layout=decision.layout,
         algorithm=decision.algorithm,
         engine=decision.engine or CONVOPT,
@@ -87,8 +91,14 @@ def layer_record(group: Group, stage: Stage | None, evaluation: Evaluation) -> L
         input_shape=input_shape,
         output_shape=output_shape,
         convolution=convolution,
+        moduli=stage.kernel.moduli if stage and isinstance(stage.kernel, Ntt) else (),
         macs=macs,
         weight_bytes=sum(tensor.nbytes for tensor in constants),
         activation_bytes=sum(prod(fact.shape) * fact.dtype.itemsize for fact in facts if fact),
         estimated_seconds=decision.seconds,
     )
+
+
+def matches(name: str, pattern: str) -> bool:
+    """A name always matches itself, even one with the brackets that a glob would interpret."""
+    return name == pattern or fnmatchcase(name, pattern)

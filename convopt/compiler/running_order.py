@@ -53,7 +53,7 @@ def _reason(group: Group, stage: Stage | None, evaluation: Evaluation) -> str:
 
 
 def _fewest_handovers(steps: Sequence[list[Group]], evaluation: Evaluation) -> list[list[Group]]:
-    """The given order, except that one engine goes on for as long as it has a step that is ready."""
+    """The given order, except that one engine goes on while it has a step that is ready."""
     owners = {
         node: index for index, step in enumerate(steps) for group in step for node in group.nodes
     }

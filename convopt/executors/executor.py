@@ -1,4 +1,4 @@
-"""What both executors share: a run's memory, and the steps that are NumPy functions."""
+"""What both executors share: their interface, and the memory of a run."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ import numpy as np
 from convopt.arithmetic.primitives import Array
 from convopt.schedule.memory import ALIGNMENT
 from convopt.schedule.plan import Place, Plan
-from convopt.schedule.steps import Call, Schedule, Tensor
+from convopt.schedule.steps import Schedule, Tensor
 from convopt.targets import Target
 
 # Takes contiguous inputs of the planned shapes, and returns arrays that nothing else refers to.
@@ -42,11 +42,6 @@ class Memory:
         stored = np.ndarray(tensor.layout.stored_shape(shape), dtype, self._regions[region], offset)
         return tensor.layout.logical_view(stored, shape)
 
-    def call(self, call: Call) -> None:
-        inputs = [self.view(tensor) if tensor.name else None for tensor in call.inputs]
-        for tensor, result in zip(call.outputs, call.operation.run(inputs), strict=True):
-            self.view(tensor)[...] = result
-
     def outputs(self, schedule: Schedule) -> list[Array]:
         """Each result once; a copy of an output that is an input, a constant or another output."""
         first = 1 + len(schedule.inputs)
@@ -58,6 +53,10 @@ class Memory:
             array = unclaimed.pop(self._plan.places.get(tensor, Place(0)), None)
             arrays.append(np.array(self.view(tensor), order="C") if array is None else array)
         return arrays
+
+
+def new_results(plan: Plan) -> list[Array]:
+    return [np.empty(fact.shape, fact.dtype) for fact in plan.results]
 
 
 def aligned_bytes(size: int) -> Array:

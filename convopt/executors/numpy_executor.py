@@ -1,18 +1,27 @@
 """The NumPy executor: the schedule as it stands, strip by strip, with each kernel's NumPy form."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
+from convopt.arithmetic.bit_true import BitTrueMath
 from convopt.arithmetic.primitives import Array, ArrayMath
 from convopt.codegen.values import round_up
-from convopt.executors.executor import Executor, Memory, NotFinite, Runner, aligned_bytes
+from convopt.executors.executor import (
+    Executor,
+    Memory,
+    NotFinite,
+    Runner,
+    aligned_bytes,
+    new_results,
+)
 from convopt.kernels.slab import Slab
 from convopt.kernels.window import Frame, Span
 from convopt.schedule.layout import with_rank
 from convopt.schedule.plan import Plan, TiledChain
-from convopt.schedule.steps import Call, Chain, Schedule, Stage, Tensor
+from convopt.schedule.steps import Call, Chain, Schedule, Stage, Step, Tensor
 from convopt.schedule.strips import NOTHING, walk
 from convopt.targets import Target
 
@@ -24,27 +33,42 @@ class NumpyExecutor(Executor):
 
     def __init__(self, schedule: Schedule, target: Target, threads: int) -> None:
         super().__init__(schedule, target, threads=1)
-        stages = [
-            stage for step in schedule.steps if isinstance(step, Chain) for stage in step.stages
-        ]
-        self._prepared = {
-            stage: stage.kernel.prepare(stage.parameters) for stage in stages if stage.parameters
-        }
+        self._steps = NumpySteps(schedule.steps, self.math)
 
     def runner(self, plan: Plan) -> Runner:
         return partial(self._run, plan)
 
     def _run(self, plan: Plan, inputs: Sequence[Array]) -> list[Array]:
-        results = [np.empty(fact.shape, fact.dtype) for fact in plan.results]
+        results = new_results(plan)
         memory = Memory(plan, [aligned_bytes(plan.arena_bytes), *inputs, *results])
-        with np.errstate(all="ignore"):
-            for step in plan.steps:
-                if isinstance(step, Call):
-                    memory.call(step)
-                elif step.tiling.tasks:
-                    for image in range(step.tiling.images):
-                        self._run_chain(step, memory, image)
+        for step in plan.steps:
+            self._steps.run(step, memory)
         return memory.outputs(self.schedule)
+
+
+class BitTrueExecutor(NumpyExecutor):
+    """The same executor, with the generated code's fused multiply-adds in the same order."""
+
+    math = BitTrueMath()
+
+
+class NumpySteps:
+    def __init__(self, steps: Iterable[Step], math: ArrayMath) -> None:
+        stages = [stage for step in steps if isinstance(step, Chain) for stage in step.stages]
+        self._prepared = {
+            stage: stage.kernel.prepare(stage.parameters) for stage in stages if stage.parameters
+        }
+        self._math = math
+
+    def run(self, step: TiledChain | Call, memory: Memory) -> None:
+        if isinstance(step, Call):
+            inputs = [memory.view(tensor) if tensor.name else None for tensor in step.inputs]
+            for tensor, result in zip(step.outputs, step.operation.run(inputs), strict=True):
+                memory.view(tensor)[...] = result
+        elif step.tiling.tasks:
+            with np.errstate(all="ignore"):
+                for image in range(step.tiling.images):
+                    self._run_chain(step, memory, image)
 
     def _run_chain(self, step: TiledChain, memory: Memory, image: int) -> None:
         stages, frames = step.chain.stages, step.frames
@@ -81,12 +105,13 @@ class NumpyExecutor(Executor):
             output[held.begin : held.end] = data
 
     def _compute(self, stage: Stage, slab: Slab, operands: Sequence[Array]) -> Array:
-        values = stage.kernel.compute(self.math, slab, self._prepared.get(stage))
+        decoded = replace(slab, data=stage.kernel.encoding.decode_array(slab.data))
+        values = stage.kernel.compute(self._math, decoded, self._prepared.get(stage))
         if stage.kernel.spreads_nan and not np.isfinite(values).all():
             raise NotFinite
         kinds = zip(stage.epilogue.operands, operands, strict=True)
         strips = [array[slice(*slab.rows)] if kind.per_pixel else array for kind, array in kinds]
-        return np.asarray(stage.epilogue.apply(self.math, values, strips))
+        return np.asarray(stage.epilogue.apply(self._math, values, strips), stage.epilogue.dtype)
 
 
 def _image(memory: Memory, stage: Stage, tensor: Tensor, image: int) -> Array:
@@ -102,5 +127,5 @@ def _rows(held: Span, data: Array, wanted: Span) -> Array:
 
 def _no_rows(stage: Stage, frame: Frame) -> Array:
     return np.empty(
-        (0, frame.out_columns, stage.kernel.out_channels or frame.in_channels), np.float32
+        (0, frame.out_columns, stage.kernel.out_channels or frame.in_channels), stage.epilogue.dtype
     )

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from convopt.arithmetic.primitives import Array
 from convopt.executors.executor import Executor, NotFinite, Runner
+from convopt.graph.nodes import name_of
 from convopt.graph.parts import Part
 from convopt.graph.shapes import Evaluation, evaluate
 from convopt.operators import Fact
@@ -75,8 +76,14 @@ class OwnPart:
         for executor in self._executors:
             with suppress(StaleSchedule):
                 return _plan(executor, inputs)
+        # An integer layer reads its weights through the nodes that dequantise them.
+        read = [value for node in self._part.nodes for value in node.inputs if value is not None]
+        read += [
+            inner for value in read if (node := value.producer()) for inner in node.inputs if inner
+        ]
+        facts = {name_of(value): self._evaluation.facts.get(name_of(value)) for value in read}
         constants = {
-            name: fact for name, fact in self._evaluation.facts.items() if fact.constant is not None
+            name: fact for name, fact in facts.items() if fact and fact.constant is not None
         }
         evaluation = evaluate(
             self._part.nodes, constants | dict(zip(self.inputs, inputs, strict=True))

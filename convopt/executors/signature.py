@@ -113,5 +113,6 @@ def _as_array(name: str, value: Any, dtype: np.dtype[Any]) -> Any:
 
 def _type_name(kind: Any) -> str:
     if isinstance(kind, ir.SequenceType | ir.OptionalType):
-        return f"{'seq' if isinstance(kind, ir.SequenceType) else 'optional'}({_type_name(kind.elem_type)})"
+        container = "seq" if isinstance(kind, ir.SequenceType) else "optional"
+        return f"{container}({_type_name(kind.elem_type)})"
     return f"tensor({kind.dtype.name.lower()})" if isinstance(kind, ir.TensorType) else ""

@@ -26,8 +26,9 @@ class Verdict:
 
 @dataclass
 class Decision:
-    """A node's. One in another's epilogue has only `epilogue_of`."""
+    """A node's. One that is fused into another's layer only names that layer."""
 
+    prologue_of: str | None = None
     epilogue_of: str | None = None
     folded: list[str] = field(default_factory=list)  # op types that vanished into the weights
     step: int | None = None
@@ -81,6 +82,11 @@ def read_annotations(model: ir.Model) -> Provenance | None:
         node.meta[PREFIX] = _read(node.metadata_props, Decision, f"node {node.name!r}")
     provenance: Provenance = _read(model.metadata_props, Provenance, "the model")
     return provenance
+
+
+def was_edited(graph: ir.Graph) -> bool:
+    """Whether another tool, such as a quantiser, has added nodes since it was compiled."""
+    return not all(any(key.startswith(PREFIX) for key in node.metadata_props) for node in graph)
 
 
 def damaged(where: str, problem: str) -> ModelError:

@@ -50,7 +50,7 @@ def unfuse(fused: onnx.ModelProto) -> onnx.ModelProto:
     functions = {
         function.name: function for function in proto.functions if function.domain == DOMAIN
     }
-    nodes = []
+    nodes: list[onnx.NodeProto] = []
     for node in proto.graph.node:
         nodes += _body_of(node, functions) if node.domain == DOMAIN else [node]
     del proto.graph.node[:], proto.functions[:], proto.opset_import[:]

@@ -1,7 +1,7 @@
 """Nodes grouped as their decisions say: a node with its epilogue, and such groups into steps."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -15,6 +15,7 @@ class Group:
 
     head: ir.Node
     epilogue: tuple[ir.Node, ...] = ()
+    prologue: tuple[ir.Node, ...] = ()  # the DequantizeLinear nodes of an integer layer
 
     @property
     def name(self) -> str:
@@ -22,7 +23,7 @@ class Group:
 
     @property
     def nodes(self) -> tuple[ir.Node, ...]:
-        return self.head, *self.epilogue
+        return *self.prologue, self.head, *self.epilogue
 
     @property
     def result(self) -> ir.Value:
@@ -44,16 +45,21 @@ class Group:
 
 def groups_of(nodes: Iterable[ir.Node]) -> list[Group]:
     """In the order of their last nodes, which is when all that they read exists."""
-    members: dict[str, list[ir.Node]] = {}
+    groups: dict[str, Group] = {}
+    prologues: dict[str, list[ir.Node]] = {}
     for node in nodes:
-        head = decision_of(node).epilogue_of
-        if head is None:
-            members[name_of(node)] = [node]
-        elif head in members:
-            members[head] = [*members.pop(head), node]
+        name, decision = name_of(node), decision_of(node)
+        if decision.prologue_of is not None:
+            prologues.setdefault(decision.prologue_of, []).append(node)
+        elif decision.epilogue_of is None:
+            groups[name] = Group(node, prologue=tuple(prologues.pop(name, ())))
+        elif group := groups.pop(decision.epilogue_of, None):
+            groups[group.name] = replace(group, epilogue=(*group.epilogue, node))
         else:
-            raise damaged(f"node {node.name!r}", f"no layer {head!r} comes before it")
-    return [Group(head, tuple(epilogue)) for head, *epilogue in members.values()]
+            raise damaged(f"node {name!r}", f"no layer {decision.epilogue_of!r} comes before it")
+    for head, (node, *_) in prologues.items():
+        raise damaged(f"node {node.name!r}", f"no layer {head!r} comes after it")
+    return list(groups.values())
 
 
 def steps_of(groups: Sequence[Group]) -> list[list[Group]]:

@@ -1,9 +1,10 @@
 """Dividing a graph into the runs of nodes that one engine takes, and cutting one out as a model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -20,29 +21,29 @@ class Part:
     outputs: tuple[str, ...]
 
 
-def parts_of(graph: ir.Graph, evaluation: Evaluation) -> list[Part]:
-    """A node that makes only constants is in no part."""
+def parts_of(
+    nodes: Iterable[ir.Node], outputs: Iterable[ir.Value], evaluation: Evaluation
+) -> list[Part]:
+    """The parts that make `outputs`. A node that makes only constants is in none."""
 
     def is_constant(value: ir.Value) -> bool:
         fact = evaluation.facts.get(name_of(value))
         return value.is_initializer() or (fact is not None and fact.constant is not None)
 
     def engine_of(node: ir.Node) -> str | None:
-        host = decision_of(node).epilogue_of
-        return decision_of(node).engine if host is None else CONVOPT
+        return decision_of(node).engine or CONVOPT  # a fused node has none of its own
 
-    active = [node for node in graph if not all(map(is_constant, node.outputs))]
-    runs = [(engine, tuple(nodes)) for engine, nodes in groupby(active, engine_of)]
-    wanted, parts = set(graph.outputs), []
-    for engine, nodes in reversed(runs):
-        made = dict.fromkeys(value for node in nodes for value in node.outputs)
-        read = (value for node in nodes for value in values_read(node))
+    active = [node for node in nodes if not all(map(is_constant, node.outputs))]
+    runs = [(engine, tuple(run)) for engine, run in groupby(active, engine_of)]
+    wanted, parts = set(outputs), []
+    for engine, run in reversed(runs):
+        made = dict.fromkeys(value for node in run for value in node.outputs)
+        read = (value for node in run for value in values_read(node))
         inputs = dict.fromkeys(
             value for value in read if value not in made and not is_constant(value)
         )
-        outputs = tuple(name_of(value) for value in made if value in wanted)
-        if outputs:
-            parts.append(Part(engine, nodes, tuple(map(name_of, inputs)), outputs))
+        if results := tuple(name_of(value) for value in made if value in wanted):
+            parts.append(Part(engine, run, tuple(map(name_of, inputs)), results))
             wanted.update(inputs)
     return parts[::-1]
 
@@ -58,7 +59,7 @@ def cut_out(
     for value in (value for node in part.nodes for value in values_read(node)):
         name = name_of(value)
         if name not in made and name not in part.inputs and name not in constants:
-            tensor = value.const_value or ir.Tensor(evaluation.facts[name].value)
+            tensor = value.const_value or ir.Tensor(np.asarray(evaluation.constant(value)))
             constants[name] = ir.serde.serialize_tensor(tensor)
             constants[name].name = name
     graph = onnx.helper.make_graph(

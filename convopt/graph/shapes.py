@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from convopt.arithmetic.primitives import Array
 from convopt.errors import OptionError, ShapeError
 from convopt.graph.nodes import constant_of, name_of, operation_of
 from convopt.operators import Fact, Shape, Unsupported
@@ -28,9 +29,13 @@ class Evaluation:
     def of(self, value: ir.Value | None) -> Fact:
         return self.facts[name_of(value)]
 
+    def constant(self, value: ir.Value | None) -> Array | None:
+        fact = self.facts.get(name_of(value))
+        return fact.constant if fact else None
+
 
 def declared_shape(value: ir.Value) -> list[int | str | None] | None:
-    """Sizes, with a name or None for each that is dynamic; None where not even the rank is given."""
+    """Sizes, with a name or None for each dynamic one; None if not even the rank is given."""
     if value.shape is None:
         return None
     sizes = [size if isinstance(size, int) else size.value for size in value.shape]
@@ -111,8 +116,9 @@ def evaluate(nodes: Iterable[ir.Node], known: Mapping[str, Fact]) -> Evaluation:
             operation.operator  # noqa: B018 - a missing operator is the more useful reason
             if any(value is not None and value.name not in facts for value in node.inputs):
                 raise Unsupported("the shape of its input is not known ahead")
-            results = operation.evaluate([value and facts[name_of(value)] for value in node.inputs])
+            results = operation.evaluate([facts.get(name_of(value)) for value in node.inputs])
             facts.update(zip(map(name_of, node.outputs), results, strict=True))
+            facts.pop("", None)
         except Unsupported as reason:
             evaluation.foreign[node] = str(reason)
             facts.update(_infer_with_onnx(node, facts))

@@ -7,9 +7,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from convopt.arithmetic.primitives import Array, ArrayMath
+from convopt.kernels.encoding import FLOAT, Encoding
 from convopt.kernels.slab import Slab
 from convopt.kernels.task import Task
-from convopt.kernels.window import Frame, Span, Window
+from convopt.kernels.window import POINT, Frame, Span, Window
 from convopt.kernels.work import Work
 from convopt.targets import Target
 
@@ -29,8 +30,7 @@ class Kernel(ABC):
     # Whether it can take its input, and give its output, a strip at a time.
     reads_strips: ClassVar[bool] = True
     writes_strips: ClassVar[bool] = True
-    # A transform mixes pixels that no window shares, so one NaN would spoil a whole tile.
-    spreads_nan: ClassVar[bool] = False
+    has_native_form: ClassVar[bool] = True
 
     @property
     @abstractmethod
@@ -43,7 +43,17 @@ class Kernel(ABC):
 
     @property
     def window(self) -> Window:
-        return Window()
+        return POINT
+
+    @property
+    def encoding(self) -> Encoding:
+        """Of its input."""
+        return FLOAT
+
+    @property
+    def spreads_nan(self) -> bool:
+        """A transform mixes pixels that no window shares, so one NaN would spoil a whole tile."""
+        return False
 
     @property
     def row_multiple(self) -> int:

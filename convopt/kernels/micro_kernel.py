@@ -17,6 +17,7 @@ import numpy as np
 from convopt.arithmetic.primitives import Array
 from convopt.codegen.code import Code, tile_sizes
 from convopt.codegen.values import Flag, Index, Pointer, Vector, ceil_div, least, most
+from convopt.kernels.encoding import FLOAT, Encoding
 from convopt.kernels.window import Span
 from convopt.targets import Target
 
@@ -66,7 +67,12 @@ class Multiply:
     pace: Index
 
     def __call__(
-        self, sums: list[Vector], rows: Sequence[Pointer], start: Index, count: int
+        self,
+        sums: list[Vector],
+        rows: Sequence[Pointer],
+        start: Index,
+        count: int,
+        encoding: Encoding = FLOAT,
     ) -> None:
         """Add `count` products to `sums`, with the panel's weights from k = `start` on."""
         panel, code = self.panel, self.panel.code
@@ -77,7 +83,7 @@ class Multiply:
             if panel.width > 2 * _FLOATS_IN_LINE:
                 (ahead + k * self.pace + _FLOATS_IN_LINE).prefetch()
             for row, address in enumerate(rows):
-                activation = (address + k).broadcast(code.lanes)
+                activation = encoding.decode((address + k).broadcast(code.lanes))
                 for index, column in enumerate(columns, row * panel.vectors):
                     sums[index] = code.fma(activation, column, sums[index])
 
@@ -90,13 +96,20 @@ class Panels:
     channels: int  # of one group
     depth: int
     target: Target
+    widest: int = 8  # vectors
 
     @cached_property
     def vectors(self) -> int:
         """A full panel's width. One that divides the channels needs no second form of the code."""
         total = ceil_div(self.channels, self.target.lanes)
         widths = (4, 3, 5) if self.target.registers >= 32 else (2, 3)
-        return int(min(total, next((width for width in widths if total % width == 0), widths[0])))
+        return int(
+            min(
+                total,
+                self.widest,
+                next((width for width in widths if total % width == 0), widths[0]),
+            )
+        )
 
     @property
     def width(self) -> int:

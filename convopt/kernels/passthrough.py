@@ -7,6 +7,7 @@ from typing import Any
 from convopt.arithmetic.primitives import Array, ArrayMath
 from convopt.codegen.code import Code
 from convopt.codegen.values import Index, Vector, least
+from convopt.kernels.encoding import Encoding
 from convopt.kernels.kernel import Kernel
 from convopt.kernels.slab import Slab
 from convopt.kernels.task import Task
@@ -49,10 +50,15 @@ class Conversion(Passthrough):
     """
 
     channels: int
+    dtype: str
 
     @property
     def in_channels(self) -> int:
         return self.channels
+
+    @property
+    def encoding(self) -> Encoding:
+        return Encoding(self.dtype)
 
     def _block(self, code: Code) -> int:
         return min(code.lanes, 1 << (self.channels - 1).bit_length())

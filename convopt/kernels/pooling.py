@@ -93,7 +93,12 @@ class GlobalAveragePool(Kernel):
         return Work(adds=2 * frame.in_rows * frame.in_columns * target.padded(self.channels))
 
     def compute(self, math: ArrayMath, slab: Slab, prepared: Any) -> Array:
-        return np.asarray(slab.data.mean((0, 1), np.float64, keepdims=True), np.float32)
+        pixels = slab.data.reshape(-1, self.channels)
+        runs = [
+            math.total(pixels[start : start + self._RUN])
+            for start in range(0, len(pixels), self._RUN)
+        ]
+        return (math.total(np.stack(runs)) / len(pixels)).reshape(1, 1, -1)
 
     def emit(self, task: Task) -> None:
         code, pixels = task.code, task.frame.in_rows * task.frame.in_columns

@@ -24,7 +24,7 @@ WIDEST_WINDOW = 128  # the taps of one row are unrolled
 
 
 class Sliding(Kernel):
-    fill: ClassVar[float] = 0.0  # what padding reads as
+    fill: ClassVar[float] = 0  # what padding reads as
 
     @property
     @abstractmethod
@@ -52,14 +52,16 @@ class Sliding(Kernel):
             total = self.take(math, total, pixels, parameter, tap)
         rows, columns = np.ogrid[slab.rows.begin : slab.rows.end, : slab.frame.out_columns]
         divisor = self.divisor(slab.frame, rows, columns)
-        return np.asarray(total if divisor is None else total / np.float32(divisor)[..., None])
+        return np.asarray(
+            total if divisor is None else total / divisor[..., None].astype(total.dtype)
+        )
 
     def emit(self, task: Task) -> None:
         code, frame = task.code, task.frame
         channels = task.share(self.channel_units(code.target)).scaled(code.lanes)
         channels = Span(channels.begin, least(channels.end, self.in_channels))
         whole = self.in_channels % code.lanes == 0
-        padding = code.table(np.full(code.lanes, self.fill, np.float32))
+        padding = self.encoding.padding(code, code.lanes, self.fill)
         widest = 7 if code.target.registers >= 32 else 4
         for row in code.range(*task.rows):
             for column, width in code.tiles(0, frame.out_columns, widest):
@@ -102,7 +104,7 @@ class Sliding(Kernel):
                 address = first + offset * task.source.pitch
                 if offset not in surely_inside:
                     address = (left + offset).within(frame.in_columns).select(address, padding)
-                return address.load(code.lanes, mask)
+                return self.encoding.decode(address.load(code.lanes, mask))
 
             @cache
             def parameter(index: int, origin: Pointer = row_parameters) -> Vector:

@@ -20,7 +20,8 @@ class Map:
     pitch: Index  # elements from one pixel to the next
 
     def at(self, pixel: Index, channel: Index = 0) -> Pointer:
-        return self.origin + pixel * self.pitch + channel
+        address: Pointer = self.origin + pixel * self.pitch + channel
+        return address
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ class Sink:
             operands.append(
                 address.load(lanes, mask) if kind.per_channel else address.broadcast(lanes)
             )
-        self.output.at(pixel, channel).store(self.epilogue.apply(self.code, value, operands), mask)
+        result = self.epilogue.apply(self.code, value, operands).convert(self.output.origin.element)
+        self.output.at(pixel, channel).store(result, mask)
 
     def put_tile(
         self, values: Sequence[Vector], pixels: int, mask: Flag | None, wanted: Index = None
@@ -69,7 +71,7 @@ class Sink:
                 with code.when(wanted is None or pixel == 0 or wanted > pixel):
                     put_pixel(pixel, values[pixel * vectors : (pixel + 1) * vectors])
             return
-        spill = code.stack(len(values) * code.lanes)
+        spill = code.stack(len(values) * code.lanes, values[0].llvm.type.element)
         for index, value in enumerate(values):
             (spill + index * code.lanes).store(value)
         for pixel in code.range(0, pixels if wanted is None else wanted):

@@ -59,6 +59,8 @@ class Axis:
         return before, after + (self.stride - 1 if self.ceil_mode else 0)
 
     def outputs(self, extent: int) -> int:
+        if self == _ONE_TAP:
+            return extent
         before, after = self.pads(extent)
         room = extent + before + after - self.reach
         count = (ceil_div(room, self.stride) if self.ceil_mode else room // self.stride) + 1
@@ -78,12 +80,15 @@ class Axis:
         return Span(least(first, end), end)
 
 
+_ONE_TAP = Axis()
+
+
 @dataclass(frozen=True)
 class Window:
     """A 1-D window lies along the rows of a map that is one column wide."""
 
-    rows: Axis = Axis()
-    columns: Axis = Axis()
+    rows: Axis = _ONE_TAP
+    columns: Axis = _ONE_TAP
 
     @property
     def axes(self) -> tuple[Axis, Axis]:
@@ -125,3 +130,6 @@ class Window:
             if (down, across) != (1, 1):
                 text += f"{mark}{down}" if down == across else f"{mark}{down},{across}"
         return text
+
+
+POINT = Window()

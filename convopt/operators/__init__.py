@@ -1,6 +1,6 @@
-"""ONNX operators as plain functions, with rules for their shapes. Importing a module lists its own."""
+"""ONNX operators as plain functions, with shape rules. Importing a module lists its operators."""
 
-from convopt.operators import arithmetic, movement, windowed
+from convopt.operators import arithmetic, movement, quantised, windowed
 from convopt.operators.operation import OPERATORS, Fact, Operation, Shape, Unsupported
 
 __all__ = [
@@ -11,5 +11,6 @@ __all__ = [
     "Unsupported",
     "arithmetic",
     "movement",
+    "quantised",
     "windowed",
 ]

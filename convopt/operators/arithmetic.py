@@ -1,7 +1,7 @@
 """Operators that compute: element-wise formulas, normalisation, reductions and matrix products."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -26,7 +26,7 @@ def _same_rule(x: Array, *others: Array, **attributes: Any) -> Array:
 def _on_arrays(op_type: str) -> Callable[..., Array]:
     formula = partial(FORMULAS[op_type].function, ArrayMath())
 
-    def function(x: Array, *others: Array | None, **attributes: Any) -> Array:
+    def function(x: Array, *others: Any, **attributes: Any) -> Array:
         if op_type == "Div" and x.dtype.kind in "iu":
             (divisor,) = others
             return np.asarray((x - np.fmod(x, divisor)) // divisor)  # ONNX rounds towards zero
@@ -36,17 +36,19 @@ def _on_arrays(op_type: str) -> Callable[..., Array]:
     return function
 
 
-for _op_type in FORMULAS:
-    operator(_op_type, since=7, rule=_broadcast_rule)(_on_arrays(_op_type))
+for _op_type, _formula in FORMULAS.items():
+    if _formula.is_operator:
+        operator(_op_type, since=7, rule=_broadcast_rule)(_on_arrays(_op_type))
 
 
 def scale_and_shift(
-    gain: Array, offset: Array, mean: Array, variance: Array, epsilon: float = 1e-5, **_: Any
+    statistics: Sequence[Array], epsilon: float = 1e-5, **_: Any
 ) -> tuple[Array, Array]:
     """BatchNormalization as x * scale + shift, in float64."""
+    gain, offset, mean, variance = (array.astype(np.float64) for array in statistics)
     with np.errstate(all="ignore"):
-        scale = gain.astype(np.float64) / np.sqrt(variance.astype(np.float64) + epsilon)
-        return scale, offset.astype(np.float64) - mean.astype(np.float64) * scale
+        scale = gain / np.sqrt(variance + epsilon)
+        return scale, offset - mean * scale
 
 
 def _batch_norm_rule(
@@ -71,8 +73,7 @@ def batch_norm(
     spatial: int = 1,
 ) -> Array:
     by_channel = (-1, *[1] * (x.ndim - 2))
-    gain, offset, mean, variance = (array.reshape(by_channel) for array in statistics)
-    scale, shift = scale_and_shift(gain, offset, mean, variance, epsilon)
+    scale, shift = scale_and_shift([array.reshape(by_channel) for array in statistics], epsilon)
     return np.asarray(x * scale + shift, x.dtype)
 
 

@@ -60,7 +60,7 @@ OPERATORS: dict[str, list[Operator]] = {}
 
 
 def operator(op_type: str, **traits: Any) -> Callable[[Function], Function]:
-    """List a function. Where an opset changed the meaning, list the later one later, with `since`."""
+    """List a function. Where an opset changed the meaning, list the new one later with `since`."""
 
     def register(function: Function) -> Function:
         OPERATORS.setdefault(op_type, []).append(Operator(function, **traits))

@@ -1,1 +1,1 @@
-"""x"""
+"""Decisions, verifications and timings, written out for people and for programs."""

@@ -55,7 +55,12 @@ class EpilogueWriter:
             statistics = [fact.constant for fact in facts[1:] if fact.constant is not None]
             if len(statistics) < 4:
                 return False
-            scale, shift = self._affine_constants(node, *scale_and_shift(*statistics, **attributes))
+            scale, shift = (
+                derived_constant(node, role, array, len(self._shape), self._evaluation)
+                for role, array in zip(
+                    ("scale", "shift"), scale_and_shift(statistics, **attributes), strict=True
+                )
+            )
             self._append("Mul", [names[0], scale])
             arguments = Result(len(self._instructions)), self._argument(shift)
             self._instructions.append(Instruction("Add", arguments))
@@ -84,7 +89,8 @@ class EpilogueWriter:
         if name not in self._operands:
             variation = self._layout.variation(fact.shape, self._shape)
             assert variation is not None
-            # A constant stays as it is when the map around it grows, so there a size of one broadcasts.
+            # A constant stays as it is when the map around it grows, so there a size of one
+            # broadcasts.
             _, rows, columns, channels = self._layout.map_shape(
                 with_rank(fact.shape, len(self._shape))
             )
@@ -94,10 +100,14 @@ class EpilogueWriter:
             )
         return self._operands[name]
 
-    def _affine_constants(self, node: ir.Node, *arrays: Array) -> list[str]:
-        """Constants that the graph lacks. ONNX names are C strings, so none has a NUL to clash."""
-        names = [f"{node.name}\0{role}" for role in ("scale", "shift")]
-        for name, array in zip(names, arrays, strict=True):
-            value = array.astype(np.float32).reshape(-1, *[1] * (len(self._shape) - 2))
-            self._evaluation.facts[name] = Fact(value.shape, value.dtype, value, True)
-        return names
+
+def derived_constant(
+    node: ir.Node, role: str, by_channel: Array, rank: int, evaluation: Evaluation
+) -> str:
+    """Add a constant that the graph lacks, and return its name. The NUL keeps that its own."""
+    name, value = (
+        f"{node.name}\0{role}",
+        by_channel.astype(np.float32).reshape(-1, *[1] * (rank - 2)),
+    )
+    evaluation.facts[name] = Fact(value.shape, value.dtype, value, True)
+    return name

@@ -11,6 +11,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from convopt.algorithms import Algorithm, plainest
+from convopt.arithmetic.epilogue import Epilogue
 from convopt.errors import ShapeError
 from convopt.graph.groups import Group, groups_of, steps_of
 from convopt.graph.nodes import name_of, operation_of
@@ -63,7 +64,7 @@ class _Lowering:
                 chain = []
             if stage is not None:
                 chain.append((group, stage))
-            elif group.epilogue:
+            elif len(group.nodes) > 1:
                 for node in group.nodes:
                     self.add_step([Group(node)])
             else:
@@ -86,10 +87,25 @@ class _Lowering:
             else self.read(Tensor(wanted.name))
         )
         layout = source.layout if to_plain else wanted.layout
+        dtype = self._evaluation.facts[wanted.name].dtype.name
         kernel = (ToChannelsFirst if to_plain else ToChannelsLast)(
-            with_rank(shape, layout.value)[1]
+            with_rank(shape, layout.value)[1], dtype
         )
-        self._append(Chain((Stage(wanted.name, kernel, layout, len(shape), source, wanted),)))
+        self._append(
+            Chain(
+                (
+                    Stage(
+                        wanted.name,
+                        kernel,
+                        layout,
+                        len(shape),
+                        source,
+                        wanted,
+                        Epilogue(dtype=dtype),
+                    ),
+                )
+            )
+        )
         return wanted
 
     def _append(self, step: Step) -> None:

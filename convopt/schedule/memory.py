@@ -19,7 +19,7 @@ class Lifetime:
 
 
 def assign_offsets(lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, int], int]:
-    """Largest first, each at the lowest offset that is free while it lives; and the arena's size."""
+    """Largest first, each at the lowest offset that is free while it lives. Also the total."""
     taken: dict[int, list[tuple[int, int]]] = defaultdict(list)
     offsets, total = {}, 0
     for key, lifetime in sorted(lifetimes.items(), key=lambda entry: -entry[1].size):

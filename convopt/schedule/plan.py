@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
+
 from convopt.errors import ShapeError
 from convopt.kernels.passthrough import Conversion
 from convopt.kernels.window import Frame
@@ -66,7 +68,7 @@ def make_plan(schedule: Schedule, inputs: Sequence[Fact], target: Target, thread
         steps.append(planned)
 
     places = {Tensor(name): Place(1 + index) for index, name in enumerate(schedule.inputs)}
-    results = []
+    results: list[Fact] = []
     for name in schedule.outputs:
         root = roots.get(Tensor(name), Tensor(name))
         if lifetimes.pop(root, None):
@@ -90,7 +92,7 @@ def _size_chain(
             raise ShapeError(f"node {stage.layer!r}: {error}") from error
         frames.append(frame)
         if stage.result.name != stage.source.name:
-            facts[stage.result.name] = Fact(shape, facts[stage.source.name].dtype)
+            facts[stage.result.name] = Fact(shape, np.dtype(stage.epilogue.dtype))
     tiling = tile([stage.kernel for stage in chain.stages], frames, images, target, threads)
     is_view = isinstance(stage.kernel, Conversion) and conversion_is_free(
         with_rank(shape, stage.layout.value)

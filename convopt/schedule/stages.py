@@ -13,10 +13,11 @@ from convopt.graph.shapes import Evaluation
 from convopt.kernels.kernel import Kernel, Parameters
 from convopt.kernels.passthrough import Elementwise
 from convopt.kernels.pooling import AveragePool, GlobalAveragePool, MaxPool
-from convopt.operators import Fact
+from convopt.operators import Fact, Shape
 from convopt.operators.arithmetic import reduced_axes
 from convopt.operators.windowed import window_of
-from convopt.schedule.epilogues import EpilogueWriter, is_elementwise
+from convopt.schedule.epilogues import EpilogueWriter, derived_constant, is_elementwise
+from convopt.schedule.integer_layers import IntegerLayer, integer_layer
 from convopt.schedule.layout import Layout
 from convopt.schedule.steps import Stage, Tensor
 
@@ -30,6 +31,9 @@ def stage_for(group: Group, evaluation: Evaluation, *, channels_last: bool = Fal
     if head in evaluation.foreign or not head.inputs or not group.is_closed:
         return None
     output = evaluation.of(head.outputs[0])
+    if group.prologue or is_standard(head, "ConvInteger", "QLinearConv"):
+        layer = integer_layer(group, evaluation)
+        return _integer_stage(group, layer, evaluation) if layer else None
     if output.dtype != np.float32 or output.value is not None:
         return None
 
@@ -87,8 +91,6 @@ def link_refusal(writer: Group, first: Stage, reader: Group, second: Stage) -> s
         use.node not in reader.nodes for use in result.uses()
     ):
         return "its output has a second reader"
-    if not isinstance(second.kernel, Elementwise) and len(result.uses()) > 1:
-        return "its output has a second reader"
     if first.layout is Layout.PLAIN or not (
         first.kernel.writes_strips and second.kernel.reads_strips
     ):
@@ -109,8 +111,35 @@ def averages_pixels(node: ir.Node, facts: Mapping[str, Fact]) -> bool:
         or not all(fact.fixed for fact in axes)
     ):
         return False
-    reduced = reduced_axes(rank, *(fact.value for fact in axes), **operation_of(node).attributes)
+    reduced = reduced_axes(
+        rank, **{"axes": axes[0].value if axes else None, **operation_of(node).attributes}
+    )
     return reduced == tuple(range(2, rank))
+
+
+def _integer_stage(group: Group, layer: IntegerLayer, evaluation: Evaluation) -> Stage:
+    parameters, rank = layer.parameters, layer.weight_values.ndim
+    convolution = convolution_of(group.head, layer.weight_values.shape)
+    kernel = plainest(replace(convolution, integers=layer.integers(parameters.weights)))
+    layout, operands = Layout(rank), []
+    if layer.y is not None:
+        operands.append(
+            Tensor(
+                derived_constant(group.head, "multipliers", layer.multipliers, rank, evaluation),
+                layout,
+            )
+        )
+    tensors = Tensor(name_of(layer.x.value), layout), Tensor(name_of(group.result), layout)
+    stage = Stage(
+        group.name, kernel, layout, rank, *tensors, layer.epilogue, tuple(operands), parameters
+    )
+    return with_algorithm(stage, group.decision.algorithm)
+
+
+def convolution_of(node: ir.Node, weight_shape: Shape) -> Convolution:
+    attributes = {**operation_of(node).attributes, "kernel_shape": weight_shape[2:]}
+    groups = attributes.get("group", 1)
+    return Convolution(weight_shape[1] * groups, weight_shape[0], groups, window_of(**attributes))
 
 
 def _whole_input(node: ir.Node, evaluation: Evaluation) -> ir.Value | None:
@@ -127,36 +156,38 @@ def _whole_input(node: ir.Node, evaluation: Evaluation) -> ir.Value | None:
     )
 
 
-def _kernel_of(node: ir.Node, evaluation: Evaluation) -> tuple[Kernel | None, Parameters | None]:
-    x, attributes = evaluation.of(node.inputs[0]), operation_of(node).attributes
+def pool_of(node: ir.Node, channels: int) -> Kernel | None:
+    attributes = operation_of(node).attributes
     match node.op_type:
-        case "Conv" | "Gemm" | "MatMul":
-            parameters = _parameters_of(node, evaluation)
-            if parameters is None:
-                return None, None
-            outputs, inputs, *_ = parameters.weights.shape
-            convolution = Convolution(inputs, outputs)
-            if node.op_type == "Conv":
-                window = window_of(
-                    **{**attributes, "kernel_shape": evaluation.of(node.inputs[1]).shape[2:]}
-                )
-                convolution = Convolution(x.shape[1], outputs, attributes.get("group", 1), window)
-            return plainest(convolution), parameters
         case "MaxPool":
-            return MaxPool(x.shape[1], window_of(**attributes)), None
+            return MaxPool(channels, window_of(**attributes))
         case "AveragePool":
-            counts_padding = bool(attributes.get("count_include_pad"))
-            return AveragePool(x.shape[1], window_of(**attributes), counts_padding), None
+            return AveragePool(
+                channels, window_of(**attributes), bool(attributes.get("count_include_pad"))
+            )
         case "GlobalAveragePool":
-            return GlobalAveragePool(x.shape[1]), None
-    if averages_pixels(node, evaluation.facts) and attributes.get("keepdims", 1):
-        return GlobalAveragePool(x.shape[1]), None
-    return None, None
+            return GlobalAveragePool(channels)
+    return None
+
+
+def _kernel_of(node: ir.Node, evaluation: Evaluation) -> tuple[Kernel | None, Parameters | None]:
+    shape = evaluation.of(node.inputs[0]).shape
+    if averages_pixels(node, evaluation.facts) and operation_of(node).attributes.get("keepdims", 1):
+        return GlobalAveragePool(shape[1]), None
+    if not is_standard(node, "Conv", "Gemm", "MatMul"):
+        return pool_of(node, shape[1]) if len(shape) > 2 else None, None
+    parameters = _parameters_of(node, evaluation)
+    if parameters is None:
+        return None, None
+    if node.op_type == "Conv":
+        return plainest(convolution_of(node, evaluation.of(node.inputs[1]).shape)), parameters
+    outputs, inputs, *_ = parameters.weights.shape
+    return plainest(Convolution(inputs, outputs)), parameters
 
 
 def _parameters_of(node: ir.Node, evaluation: Evaluation) -> Parameters | None:
     attributes, rank = operation_of(node).attributes, len(evaluation.of(node.inputs[0]).shape)
-    given = [evaluation.of(value).constant for value in node.inputs[1:] if value is not None]
+    given = [evaluation.constant(value) for value in node.inputs[1:] if value is not None]
     constants = [array for array in given if array is not None]
     if len(constants) < len(given):
         return None

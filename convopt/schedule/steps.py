@@ -1,7 +1,7 @@
 """The schedule: steps that hold for any batch, height and width, with nothing of ONNX in them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
 
@@ -34,7 +34,7 @@ class Stage:
     rank: int
     source: Tensor
     result: Tensor
-    epilogue: Epilogue = Epilogue()
+    epilogue: Epilogue = field(default_factory=Epilogue)
     operands: tuple[Tensor, ...] = ()
     parameters: Parameters | None = None
 
@@ -69,6 +69,10 @@ class Chain:
     """Stages that pass rows straight on, so that only the last one's result is stored whole."""
 
     stages: tuple[Stage, ...]
+
+    @property
+    def has_native_form(self) -> bool:
+        return all(stage.kernel.has_native_form for stage in self.stages)
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:

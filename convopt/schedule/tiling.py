@@ -44,7 +44,7 @@ def tile(
 
 
 def strip_pitch(channels: int, target: Target) -> int:
-    """Elements from pixel to pixel between two stages: whole vectors, unless that is mostly gaps."""
+    """Elements from pixel to pixel between stages: whole vectors, unless that is mostly gaps."""
     return channels if channels < target.lanes else target.padded(channels)
 
 

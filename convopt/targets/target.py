@@ -44,7 +44,9 @@ class Target:
 
 def read_target(path: Path) -> Target:
     try:
-        table = {"name": path.stem} | tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        table: dict[str, Any] = {"name": path.stem} | tomllib.loads(
+            path.read_text(encoding="utf-8-sig")
+        )
     except (OSError, ValueError) as error:
         raise OptionError(f"cannot read the target {path}: {error}") from error
     kinds = {field.name: field.type for field in fields(Target)}

@@ -1,1 +1,1 @@
-"""x"""
+"""Comparing a compiled model, step by step, with onnxruntime and with float64."""

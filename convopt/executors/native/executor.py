@@ -9,11 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convopt.arithmetic.primitives import Array
+from convopt.arithmetic.primitives import Array, ArrayMath
 from convopt.codegen.machine_code import Library
 from convopt.codegen.object_cache import object_code, symbol_for
 from convopt.codegen.values import round_up
-from convopt.executors.executor import Executor, Memory, NotFinite, Runner, aligned_bytes
+from convopt.executors.executor import (
+    Executor,
+    Memory,
+    NotFinite,
+    Runner,
+    aligned_bytes,
+    new_results,
+)
 from convopt.executors.native.step_code import (
     ALARM_SLOT,
     FIRST_REGION_SLOT,
@@ -24,6 +31,7 @@ from convopt.executors.native.step_code import (
     step_arguments,
 )
 from convopt.executors.native.thread_pool import thread_pool
+from convopt.executors.numpy_executor import NumpySteps
 from convopt.operators import Fact
 from convopt.schedule.layout import with_rank
 from convopt.schedule.memory import ALIGNMENT
@@ -44,7 +52,13 @@ class Workspace(NamedTuple):
 class NativeExecutor(Executor):
     def __init__(self, schedule: Schedule, target: Target, threads: int) -> None:
         super().__init__(schedule, target, threads)
-        chains = [step for step in schedule.steps if isinstance(step, Chain)]
+        chains = [
+            step for step in schedule.steps if isinstance(step, Chain) and step.has_native_form
+        ]
+        native = set(chains)
+        self.in_numpy = NumpySteps(
+            (step for step in schedule.steps if step not in native), ArrayMath()
+        )
         symbols = {chain: symbol_for(recipe_of(chain), target) for chain in chains}
         generators = {
             symbol: partial(emit_step, recipe_of(chain), symbol, target)
@@ -85,10 +99,12 @@ class NativeRunner:
         self._executor, self._plan = executor, plan
         self._kept: list[Array] = []  # memory that the tables point to
         self._scratch_stride = 0
-        self._segments: list[_Table | Call] = []
-        for is_call, steps in groupby(plan.steps, lambda step: isinstance(step, Call)):
+        self._segments: list[_Table | TiledChain | Call] = []
+        for is_native, steps in groupby(
+            plan.steps, lambda step: isinstance(step, TiledChain) and step.chain.has_native_form
+        ):
             run: list[Any] = list(steps)
-            self._segments += run if is_call else [self._table(run)]
+            self._segments += [self._table(run)] if is_native else run
         self._scratch_offset = round_up(plan.arena_bytes, _PAGE)
         self._workspace_bytes = self._scratch_offset + self._scratch_stride * executor.threads
 
@@ -101,7 +117,7 @@ class NativeRunner:
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         executor, plan = self._executor, self._plan
-        results = [np.empty(fact.shape, fact.dtype) for fact in plan.results]
+        results = new_results(plan)
         workspace = executor.take_workspace(self._workspace_bytes)
         context = self._context(
             0, 0, workspace.address, *[array.ctypes.data for array in (*inputs, *results)]
@@ -112,8 +128,8 @@ class NativeRunner:
         )
         try:
             for segment in self._segments:
-                if isinstance(segment, Call):
-                    memory.call(segment)
+                if not isinstance(segment, _Table):
+                    executor.in_numpy.run(segment, memory)
                 else:
                     executor.pool.run(
                         *segment, context, scratch, self._scratch_stride, executor.threads

@@ -93,7 +93,8 @@ def _emit_work(code: Code) -> None:
 
 def _take_part(code: Code, team: Pointer, seat: Int) -> None:
     done = [_drain(code, team, seat, seat)]
-    # A worker that got none of its own may be late for this step, and the next may not be its run's.
+    # A worker that got none of its own may be late for this step, and the next may not be its
+    # run's.
     with code.when((done[0] > 0) | (seat < 1)):
         threads = (team + _THREADS).read()
         for distance in code.range(1, threads, carry=done):

@@ -16,6 +16,7 @@ from llvmlite import ir
 from convopt.arithmetic.epilogue import Epilogue
 from convopt.codegen.code import Code
 from convopt.codegen.values import ADDRESS, F32, I64, Index, Pointer, ceil_div, least, round_up
+from convopt.kernels.encoding import Encoding
 from convopt.kernels.kernel import Kernel
 from convopt.kernels.task import Map, Sink, Task
 from convopt.kernels.window import Frame, Span
@@ -90,19 +91,19 @@ def emit_step(recipe: Recipe, symbol: str, target: Target, module: ir.Module) ->
     image, first_row = task // parts // bands, task // parts % bands * band_rows
     band = Span(first_row, least(first_row + band_rows, frames[-1].out_rows))
 
-    def resolve(reference: Reference) -> Pointer:
+    def resolve(reference: Reference, element: ir.Type = F32) -> Pointer:
         region = (context.to(ADDRESS) + reference.slot).read()
-        address: Pointer = (region + reference.offset).to(F32) + image * reference.image_stride
+        address: Pointer = (region + reference.offset).to(element) + image * reference.image_stride
         return address
 
     for held, moves in _strips(code, kernels, frames, band, strip_rows):
-        reading = Map(resolve(source), frames[0].in_channels)
+        reading = Map(resolve(source, kernels[0].encoding.element), frames[0].in_channels)
         for index, ((kernel, epilogue), stage, move) in enumerate(
             zip(recipe, stages, moves, strict=True)
         ):
             channels = kernel.out_channels or stage.frame.in_channels
             if index == len(recipe) - 1:
-                writing = Map(resolve(result), channels)
+                writing = Map(resolve(result, Encoding(epilogue.dtype).element), channels)
             else:
                 writing = _slide_buffer(
                     code, stage, strip_pitch(channels, target), held[index], move
@@ -116,7 +117,7 @@ def emit_step(recipe: Recipe, symbol: str, target: Target, module: ir.Module) ->
                 context.to(I64) + ALARM_SLOT,
             )
             with code.when(move.fresh.size > 0):
-                weights = resolve(stage.weights)
+                weights = resolve(stage.weights, kernel.encoding.accumulator)
                 kernel.emit(
                     Task(
                         code,
@@ -144,7 +145,10 @@ def _stage_arguments(
 ) -> _StageArguments:
     frame = Frame(*islice(numbers, len(Frame._fields)))
     frame = frame._replace(in_channels=kernel.in_channels or frame.in_channels)
-    buffer, weights = (scratch + next(numbers)).to(F32), _reference(numbers)
+    buffer, weights = (
+        (scratch + next(numbers)).to(Encoding(epilogue.dtype).element),
+        _reference(numbers),
+    )
     return _StageArguments(frame, buffer, weights, [_reference(numbers) for _ in epilogue.operands])
 
 

@@ -1,0 +1,3 @@
+from convopt.cli.main import main
+
+main(prog_name="convopt")

@@ -1,0 +1,223 @@
+"""The native form of the tiled skeleton.
+
+Scratch holds one tile between the two passes of a transform, then a block of transformed tiles as
+[tile, plane, piece, channel], then one panel's products as [tile, plane, channel]. A depthwise
+layer shares nothing between channels, so it takes one vector of one tile all the way through.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from convopt.algorithms.algorithm import Convolution
+from convopt.algorithms.pieces import Pieces
+from convopt.algorithms.transform import Transform
+from convopt.codegen.values import I64, Flag, Index, Pointer, Vector, ceil_div, least, round_up
+from convopt.kernels.kernel import FLOAT_BYTES
+from convopt.kernels.micro_kernel import Panel, Panels
+from convopt.kernels.task import Task
+from convopt.kernels.window import Span
+
+_LARGEST_BLOCK_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class TiledLoops:
+    convolution: Convolution
+    transform: Transform
+    pieces: Pieces
+    panels: Panels
+
+    @property
+    def block(self) -> int:
+        """The most tiles transformed at once. Weights that stay in L2 need no large block."""
+        if self.convolution.is_depthwise:
+            return 1
+        share = self.panels.size * FLOAT_BYTES / self.panels.target.l2_bytes
+        wanted = 24 if share <= 1 / 3 else 12 if share <= 2 / 3 else 30 if share <= 4 else 54
+        tile_bytes = (self._tile_pitch + self._product_pitch) * FLOAT_BYTES
+        return max(1, min(wanted, _LARGEST_BLOCK_BYTES // tile_bytes))
+
+    @property
+    def scratch_size(self) -> int:
+        return self.transform.staged * self._lanes + self.block * (
+            self._tile_pitch + self._product_pitch
+        )
+
+    @property
+    def _lanes(self) -> int:
+        return self.panels.target.lanes
+
+    @property
+    def _piece_pitch(self) -> int:
+        return self._lanes if self.convolution.is_depthwise else self.convolution.in_channels
+
+    # An odd number of vectors between planes, and between tiles, spreads them over the cache.
+
+    @property
+    def _plane_pitch(self) -> int:
+        used = (len(self.pieces) - 1) * self._piece_pitch + round_up(self._piece_pitch, self._lanes)
+        return int(round_up(used, self._lanes) | self._lanes)
+
+    @property
+    def _tile_pitch(self) -> int:
+        return self.transform.planes * self._plane_pitch | self._lanes
+
+    @property
+    def _product_pitch(self) -> int:
+        return self.transform.planes * self.panels.width | self._lanes
+
+    def emit(self, task: Task, bias: Pointer, weights: Pointer) -> None:
+        code, (height, width) = task.code, self.transform.outputs
+        inputs = self._staging(task) + self.transform.staged * code.lanes
+        products = inputs + self.block * self._tile_pitch
+        across = ceil_div(task.frame.out_columns, width)
+        tiles = Span(task.rows.begin // height, ceil_div(task.rows.end, height)).scaled(across)
+
+        def corner(tile: Index) -> tuple[Index, Index]:
+            return tile // across * height, tile % across * width
+
+        if self.convolution.is_depthwise:
+            for panel in self.panels.each(code, weights, task.share):
+                for tile in code.range(*tiles):
+                    self._forward(task, *corner(tile), inputs, panel)
+                    self._scale(panel, inputs, products)
+                    self._backward(task, *corner(tile), products, panel, bias)
+            return
+
+        # Blocks of even size, since each costs a pass over all the weights.
+        size = ceil_div(tiles.size, ceil_div(tiles.size, self.block))
+        size = least(round_up(size, self.panels.tallest(self.panels.vectors)), self.block)
+        for start in code.range(*tiles, size):
+            count = least(size, tiles.end - start)
+            for tile in code.range(0, count):
+                self._forward(task, *corner(start + tile), inputs + tile * self._tile_pitch)
+            for panel in self.panels.each(code, weights, task.share):
+                self._multiply(task, panel, inputs, products, count)
+                for tile in code.range(0, count):
+                    self._backward(
+                        task,
+                        *corner(start + tile),
+                        products + tile * self._product_pitch,
+                        panel,
+                        bias,
+                    )
+
+    def _staging(self, task: Task) -> Pointer:
+        return task.scratch.to(self.convolution.encoding.accumulator)
+
+    def _forward(
+        self, task: Task, row: Index, column: Index, planes: Pointer, only: Panel | None = None
+    ) -> None:
+        """Transform one tile: every channel, or `only` those of one depthwise panel."""
+        code, frame, window = task.code, task.frame, self.convolution.window
+        rows = Span(row, least(row + self.transform.outputs[0], frame.out_rows))
+        bottom = window.input_rows(rows, frame).end  # a strip holds only rows that outputs read
+        offsets = code.table(np.array(self.pieces.offsets, np.int64), I64)
+        for piece in code.range(0, len(self.pieces)):
+            top = row * window.rows.stride - frame.pad_top + (offsets + 2 * piece).read()
+            left = (
+                column * window.columns.stride - frame.pad_left + (offsets + 2 * piece + 1).read()
+            )
+            # A partial vector is stored whole, and the next piece overwrites the excess.
+            first = planes + piece * self._piece_pitch
+            vectors = (
+                [(only.channel, only.mask)]
+                if only
+                else code.vectors(0, self.convolution.in_channels)
+            )
+            for channel, mask in vectors:
+                read_row = _RowReader(task, self, top, left, bottom, channel, mask)
+                output = first if only else first + channel
+                self.transform.emit_forward(
+                    code, read_row, self._staging(task), output, self._plane_pitch
+                )
+
+    def _multiply(
+        self, task: Task, panel: Panel, inputs: Pointer, products: Pointer, tiles: Index
+    ) -> None:
+        code, channels = task.code, self.convolution.group_inputs
+        depth = len(self.pieces) * channels
+        runs = 1 if self.convolution.groups == 1 else len(self.pieces)  # of adjacent values
+        for plane in code.range(0, self.transform.planes):
+            for first, height, multiply in panel.slice(plane * depth, depth).tiles(Span(0, tiles)):
+                origin = (
+                    inputs
+                    + first * self._tile_pitch
+                    + plane * self._plane_pitch
+                    + panel.group * channels
+                )
+                sums = [code.vector(0, inputs.element)] * (height * panel.vectors)
+                for run in code.range(0, runs, carry=sums):
+                    start = origin + run * self._piece_pitch
+                    rows = [start + row * self._tile_pitch for row in range(height)]
+                    multiply(sums, rows, run * channels, depth // runs)
+                output = products + first * self._product_pitch + plane * self.panels.width
+                for index, total in enumerate(sums):
+                    row, vector = divmod(index, panel.vectors)
+                    (output + (row * self._product_pitch + vector * code.lanes)).store(total)
+
+    def _scale(self, panel: Panel, inputs: Pointer, products: Pointer) -> None:
+        code, pieces = panel.code, len(self.pieces)
+        for plane in code.range(0, self.transform.planes):
+            total = [code.vector(0, inputs.element)]
+            for piece in code.range(0, pieces, carry=total):
+                value = (inputs + plane * self._plane_pitch + piece * code.lanes).load(code.lanes)
+                (weight,) = panel.load(panel.weights + (plane * pieces + piece) * code.lanes)
+                total[0] = code.fma(value, weight, total[0])
+            (products + plane * code.lanes).store(total[0])
+
+    def _backward(
+        self, task: Task, row: Index, column: Index, planes: Pointer, panel: Panel, bias: Pointer
+    ) -> None:
+        code, frame, (height, width) = task.code, task.frame, self.transform.outputs
+        rows, columns = least(task.rows.end - row, height), least(frame.out_columns - column, width)
+        channels = least((panel.group + 1) * self.panels.channels - panel.channel, panel.width)
+        is_float = not self.convolution.encoding.is_integer
+        poison = [code.vector(0.0)]  # zero times a value is NaN just when the value is not finite
+        for offset, mask in code.vectors(
+            0, channels, poison, whole=self.panels.channels % code.lanes == 0
+        ):
+            shift = (bias + panel.channel + offset).load(code.lanes)
+            sink = task.sink.at(row * frame.out_columns + column, panel.channel + offset)
+            staging = self._staging(task)
+            for y, values in self.transform.emit_backward(
+                code, planes + offset, self.panels.width, staging, rows, poison
+            ):
+                if is_float:
+                    poison[0] = code.fma(sum(values[1:], values[0]), 0.0, poison[0])
+                sink.at(y * frame.out_columns).put_tile(
+                    [value + shift for value in values], width, mask, columns
+                )
+        with code.when((poison[0] != poison[0]).any()):
+            task.alarm.write(1)
+
+
+@dataclass(frozen=True)
+class _RowReader:
+    """Loads one row of one piece of a tile, with padding wherever the map ends."""
+
+    task: Task
+    loops: TiledLoops
+    top: Index
+    left: Index
+    bottom: Index
+    channel: Index
+    mask: Flag | None
+
+    def __call__(self, row: Index) -> list[Vector]:
+        code, source, width = self.task.code, self.task.source, self.task.frame.in_columns
+        (down, across), encoding = (
+            self.loops.convolution.window.axes,
+            self.loops.convolution.encoding,
+        )
+        y, padding = self.top + row * down.stride, encoding.padding(code, code.lanes)
+        first, columns = (
+            source.at(y * width + self.left, self.channel),
+            y.within(self.bottom).select(width, 0),
+        )
+        addresses = [
+            (self.left + x).within(columns).select(first + x * source.pitch, padding)
+            for x in range(0, self.loops.transform.inputs[1] * across.stride, across.stride)
+        ]
+        return [encoding.decode(address.load(code.lanes, self.mask)) for address in addresses]

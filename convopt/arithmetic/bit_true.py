@@ -1,0 +1,32 @@
+"""NumPy arithmetic that rounds exactly as the generated code does. It is slow."""
+
+import numpy as np
+
+from convopt.arithmetic.primitives import Array, ArrayMath, Lanes, Math
+
+
+class BitTrueMath(ArrayMath):
+    def fma(self, a: Lanes, b: Lanes, c: Lanes) -> Lanes:
+        """One rounding. The float64 sum is rounded to odd first, or it would be rounded twice."""
+        if np.result_type(a, b, c).kind != "f":
+            return a * b + c
+        a, b, c = (np.asarray(value, np.float32).astype(np.float64) for value in (a, b, c))
+        product = a * b  # exact
+        total = product + c
+        seen = total - product
+        lost = (product - (total - seen)) + (c - seen)  # exact too: Knuth's two-sum
+        inexact = np.abs(lost) > 0
+        truncated = total.view(np.int64) - (inexact & ((lost < 0) != (total < 0)))
+        return (truncated | inexact).view(np.float64).astype(np.float32)
+
+    def matmul(self, rows: Array, weights: Array, start: Lanes) -> Array:
+        if rows.dtype.kind != "f":
+            return super().matmul(rows, weights, start)
+        for k in range(rows.shape[-1]):
+            start = self.fma(rows[..., k : k + 1], weights[..., k : k + 1, :], start)
+        return np.asarray(start)
+
+    def total(self, rows: Array) -> Array:
+        return np.asarray(np.add.accumulate(rows)[-1])
+
+    at_least, at_most, maximum, exp = Math.at_least, Math.at_most, Math.maximum, Math.exp

@@ -1,0 +1,219 @@
+"""The commands. Each takes a plain or a compiled file."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import partial, wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import convopt
+from convopt.cli.options import takes_backend, takes_inputs, takes_json, takes_model
+from convopt.errors import OptionError, naming
+
+if TYPE_CHECKING:
+    from convopt.compiled import CompiledModel
+
+COMMANDS: list[click.Command] = []
+
+
+def command(function: Any) -> click.Command:
+    """List a command, whose errors will name its model."""
+
+    @wraps(function)
+    def named(model: Path, **options: Any) -> None:
+        with naming(str(model)):
+            function(model, **options)
+
+    COMMANDS.append(click.command(function.__name__)(takes_model(named)))
+    return COMMANDS[-1]
+
+
+@command
+@click.option(
+    "-o", "--output", type=click.Path(path_type=Path), help="[default: MODEL.convopt.onnx]"
+)
+@click.option("--fused", is_flag=True, help="Write one node a step, with tensors in NHWC.")
+@click.option(
+    "--verify", is_flag=True, help="Verify, and fall back where an algorithm is too inexact."
+)
+@takes_inputs
+def compile(
+    model: Path,
+    output: Path | None,
+    fused: bool,
+    verify: bool,
+    inputs: Sequence[str],
+    **options: Any,
+) -> None:
+    """Write the annotated model, and print the decisions."""
+    from convopt.reports.decisions import labelled, layer_table, summary
+    from convopt.reports.text import printable
+    from convopt.reports.verification import verdict_text
+
+    if inputs and not verify:
+        raise OptionError("--input is for --verify")
+    feeds = _feeds(convopt.compile(model, **options), inputs) if inputs else None
+    compiled = convopt.compile(model, verify=feeds or verify, **options)
+    report = compiled.verification
+    output = output or model.with_name(model.stem.removesuffix(".convopt") + ".convopt.onnx")
+    if report is None or report.passed:
+        compiled.save(output, fused)
+    click.echo(f"{layer_table(compiled.layers)}\n\n{summary(compiled)}")
+    if report is not None:
+        click.echo(verdict_text(report))
+        if not report.passed:
+            click.echo(labelled("Wrote", "nothing"))
+            sys.exit(1)
+    click.echo(f"Wrote     {printable(str(output))}")
+
+
+@command
+@click.option("--layer", "pattern", metavar="GLOB", help="Explain these layers in full.")
+@takes_json
+def inspect(model: Path, pattern: str | None, as_json: bool, **options: Any) -> None:
+    """Show each layer's decision."""
+    from convopt.compiler.records import matches
+    from convopt.reports.data import decisions_json
+    from convopt.reports.decisions import explanation, layer_table, summary
+
+    compiled = convopt.compile(model, **options)
+    layers = [layer for layer in compiled.layers if matches(layer.name, pattern or "*")]
+    if pattern and not layers:
+        raise OptionError(f"no layer matches {pattern!r}")
+    if as_json:
+        click.echo(decisions_json(compiled, layers))
+    elif pattern:
+        click.echo("\n\n".join(map(explanation, layers)))
+    else:
+        click.echo(f"{layer_table(layers)}\n\n{summary(compiled)}")
+
+
+@command
+@click.option(
+    "--against",
+    type=click.Path(path_type=Path, readable=False),
+    help="The reference, such as a compiled file's source.",
+)
+@takes_inputs
+@click.option(
+    "--seed",
+    type=click.IntRange(0),
+    default=0,
+    help="Of the noise that stands in for inputs not given.",
+)
+@takes_backend
+@takes_json
+def verify(
+    model: Path,
+    against: Path | None,
+    inputs: Sequence[str],
+    seed: int,
+    backend: str,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Compare with onnxruntime, step by step. Exit 1 beyond the tolerance."""
+    from convopt.reports.data import verification_json
+    from convopt.reports.verification import verification_text
+
+    compiled = convopt.compile(model, **options)
+    feeds = _feeds(compiled, inputs)
+    report = convopt.verify(
+        compiled, feeds, against or model, backend=backend, threads=options["threads"], seed=seed
+    )
+    click.echo(verification_json(report) if as_json else verification_text(report))
+    sys.exit(0 if report.passed else 1)
+
+
+@command
+@takes_inputs
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path),
+    help="Where to save the outputs, as .npz; or one, as .npy.",
+)
+@takes_backend
+def run(
+    model: Path, inputs: Sequence[str], output: Path | None, backend: str, **options: Any
+) -> None:
+    """Run the model once."""
+    from convopt.feeds import write_outputs
+    from convopt.reports.text import printable, shape_text
+
+    compiled = convopt.compile(model, **options)
+    feeds, session = _feeds(compiled, inputs), compiled.session(backend, options["threads"])
+    arrays = dict(
+        zip((entry.name for entry in session.get_outputs()), session.run(None, feeds), strict=True)
+    )
+    if output:
+        write_outputs(output, arrays)
+    for name, array in arrays.items():
+        kind = (
+            f"{array.dtype} {shape_text(array.shape)}"
+            if hasattr(array, "shape")
+            else type(array).__name__
+        )
+        click.echo(f"{printable(name)}: {kind}")
+
+
+@command
+@takes_inputs
+@click.option(
+    "--seconds",
+    type=click.FloatRange(0, min_open=True),
+    default=2.0,
+    show_default=True,
+    help="To spend on each side.",
+)
+@takes_backend
+@takes_json
+def bench(
+    model: Path, inputs: Sequence[str], seconds: float, backend: str, as_json: bool, **options: Any
+) -> None:
+    """Time the model beside onnxruntime, in alternating rounds."""
+    from convopt.executors.handover import OnnxRuntime
+    from convopt.feeds import completed_feeds
+    from convopt.reports.data import to_json
+    from convopt.reports.timings import timing_text
+    from convopt.timing import time_alternately
+    from convopt.verification.comparison import compare
+
+    compiled = convopt.compile(model, **options)
+    feeds, ours = (
+        completed_feeds(compiled, _feeds(compiled, inputs)),
+        compiled.session(backend, options["threads"]),
+    )
+    threads = ours.backend.threads
+    theirs = OnnxRuntime(str(model), threads)
+    calls = {
+        "convopt": partial(ours.run, None, feeds),
+        "onnxruntime": partial(theirs.run, None, feeds),
+    }
+    error = compare(*(call() for call in calls.values())).relative
+    timings = time_alternately(calls, seconds)
+    if as_json:
+        ratio = timings["onnxruntime"].median / timings["convopt"].median
+        seconds_of = {name: asdict(timing) for name, timing in timings.items()}
+        click.echo(
+            to_json(
+                {
+                    "backend": backend,
+                    "threads": threads,
+                    "speed_up": ratio,
+                    "error": error,
+                    **seconds_of,
+                }
+            )
+        )
+    else:
+        click.echo(timing_text(timings, ours.backend, compiled.layers, error))
+
+
+def _feeds(compiled: "CompiledModel", specs: Sequence[str]) -> dict[str, Any]:
+    from convopt.feeds import read_feeds
+
+    return read_feeds(specs, [value.name or "" for value in compiled.model.graph.inputs])

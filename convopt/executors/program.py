@@ -1,0 +1,78 @@
+"""Nodes made ready to run: convopt's parts and onnxruntime's, in turn."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from convopt.errors import OptionError
+from convopt.executors.executor import Executor
+from convopt.executors.handover import HandedOverPart
+from convopt.executors.native.executor import NativeExecutor
+from convopt.executors.native.thread_pool import MOST_THREADS
+from convopt.executors.numpy_executor import BitTrueExecutor, NumpyExecutor
+from convopt.executors.own_part import OwnPart
+from convopt.graph.decisions import CONVOPT
+from convopt.graph.parts import parts_of
+from convopt.graph.shapes import Evaluation
+from convopt.schedule.steps import Schedule
+from convopt.targets import Target
+
+EXECUTORS: dict[str, type[Executor]] = {
+    "native": NativeExecutor,
+    "numpy": NumpyExecutor,
+    "bit-true": BitTrueExecutor,
+}
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    target: Target  # one that runs here
+    threads: int
+
+    def __post_init__(self) -> None:
+        if self.name not in EXECUTORS:
+            raise OptionError(f"unknown backend {self.name!r}: choose from {', '.join(EXECUTORS)}")
+
+    def executor(self, schedule: Schedule) -> Executor:
+        return EXECUTORS[self.name](schedule, self.target, self.threads)
+
+
+def checked_threads(threads: Any, target: Target) -> int:
+    """None, or onnxruntime's 0, means the target's cores."""
+    if threads is None or threads == 0:
+        return min(target.cores, MOST_THREADS)
+    if not isinstance(threads, int | np.integer) or not 1 <= threads <= MOST_THREADS:
+        raise OptionError(
+            f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}"
+        )
+    return int(threads)
+
+
+class Program:
+    def __init__(
+        self,
+        model: ir.Model,
+        evaluation: Evaluation,
+        backend: Backend,
+        nodes: Iterable[ir.Node],
+        outputs: Iterable[ir.Value],
+    ) -> None:
+        self.parts: list[OwnPart | HandedOverPart] = []
+        for part in parts_of(nodes, outputs, evaluation):
+            if part.engine == CONVOPT:
+                self.parts.append(own := OwnPart(part, evaluation, backend.executor))
+                own.warm_up()
+            else:
+                self.parts.append(HandedOverPart(model, part, evaluation, backend.threads))
+
+    def run(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Add to `values`, which holds checked inputs, whatever the parts make."""
+        for part in self.parts:
+            values.update(
+                zip(part.outputs, part.run([values[name] for name in part.inputs]), strict=True)
+            )
+        return values

@@ -1,0 +1,118 @@
+"""A run's arrays in files, and seeded noise for inputs that can be guessed."""
+
+import zipfile
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from convopt.arithmetic.primitives import Array
+from convopt.compiled import CompiledModel
+from convopt.errors import InputError, OptionError
+from convopt.executors.signature import FeedChecker
+from convopt.files import replacing
+from convopt.graph.nodes import name_of
+
+
+def read_feeds(specs: Iterable[str], names: Sequence[str]) -> dict[str, Array]:
+    """Each spec is FILE or NAME=FILE. Arrays that have no name go to the inputs in order."""
+    feeds: dict[str, Array] = {}
+    unnamed: list[tuple[str, Array]] = []
+    for spec in specs:
+        name = next((name for name in names if spec.startswith(f"{name}=")), None)
+        if name is None and "=" in spec and not Path(spec).exists():
+            name = spec.partition("=")[0]
+        path = spec if name is None else spec[len(name) + 1 :]
+        arrays = _read(Path(path))
+        if name is not None and len(arrays) != 1:
+            raise InputError(
+                f"{path} holds {len(arrays)} arrays, so cannot be the one input {name!r}"
+            )
+        for key, array in arrays.items():
+            if (
+                name is not None
+                or key in names
+                or (Path(path).suffix == ".npz" and not key.startswith("arr_"))
+            ):
+                feeds[name or key] = array
+            else:
+                unnamed.append((path, array))
+    free = [name for name in names if name not in feeds]
+    if len(unnamed) > len(free):
+        raise InputError(
+            f"no input is left for {unnamed[len(free)][0]}: the inputs are {list(names)}"
+        )
+    return feeds | {name: array for name, (_, array) in zip(free, unnamed, strict=False)}
+
+
+def completed_feeds(
+    compiled: CompiledModel, feeds: Mapping[str, Any] | None, seed: int = 0
+) -> dict[str, Any]:
+    """`feeds`, checked, with noise at the costing shape for each input that they leave out."""
+    generator, arrays = np.random.default_rng(seed), dict(feeds or {})
+    for name in map(name_of, compiled.model.graph.inputs):
+        if name in arrays:
+            continue
+        fact = compiled.evaluation.facts.get(name)
+        if fact is not None and fact.dtype.kind == "f":
+            arrays[name] = generator.standard_normal(fact.shape).astype(fact.dtype)
+        elif fact is not None and fact.dtype.kind in "iu" and fact.dtype.itemsize == 1:
+            limits = np.iinfo(fact.dtype)
+            arrays[name] = generator.integers(
+                limits.min, limits.max, fact.shape, fact.dtype, endpoint=True
+            )
+        else:
+            raise InputError(
+                f"input {name!r} is not one that noise can stand in for: give it with --input"
+            )
+    return FeedChecker(compiled.model.graph).checked(arrays)
+
+
+def write_outputs(path: Path, arrays: Mapping[str, Any]) -> None:
+    for name, array in arrays.items():
+        if not isinstance(array, np.ndarray):
+            raise OptionError(f"output {name!r} is no tensor, so cannot be saved")
+    tensors = {
+        name: array.astype(str) if array.dtype == object else array
+        for name, array in arrays.items()
+    }
+    if path.suffix == ".npy" and len(tensors) > 1:
+        raise OptionError(
+            f"{path} can hold one array, but there are {len(tensors)} outputs: use .npz"
+        )
+    with replacing(path) as file:
+        if path.suffix == ".npy":
+            np.save(file, *tensors.values())
+            return
+        # np.savez takes names as keywords, so would mistake an output called "file".
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, array in tensors.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
+
+
+def _read(path: Path) -> dict[str, Array]:
+    try:
+        if path.suffix == ".pb":
+            tensor = onnx.load_tensor(path, "protobuf")
+            return {tensor.name: onnx.numpy_helper.to_array(tensor, str(path.parent))}
+        loaded = np.load(path, allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return {"": loaded}
+        with loaded:
+            return dict(loaded)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from error
+    except (
+        DecodeError,
+        EOFError,
+        KeyError,
+        TypeError,
+        ValueError,
+        zipfile.BadZipFile,
+        onnx.checker.ValidationError,
+    ) as error:
+        raise InputError(f"{path} is not a whole .npy, .npz or ONNX .pb file of numbers") from error

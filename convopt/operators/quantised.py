@@ -1,0 +1,149 @@
+"""Quantising and dequantising, and the shape rules of the integer convolutions."""
+
+from typing import Any
+
+import numpy as np
+
+from convopt.arithmetic.primitives import Array
+from convopt.operators.operation import Unsupported, operator, phantom
+from convopt.operators.windowed import Sizes, conv
+
+BYTES = (np.dtype(np.uint8), np.dtype(np.int8))
+
+
+def _along(axis: int, x: Array, parameter: Array) -> Array:
+    if parameter.size == 1:
+        return parameter.reshape(())
+    if parameter.shape != (x.shape[axis],):
+        raise ValueError(
+            f"its scale or zero point {parameter.shape} does not fit axis {axis} of {x.shape}"
+        )
+    return parameter.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+
+
+def _check_parameters(
+    x: Array, scale: Array, zero: Array | None, axis: int = 1, block_size: int = 0, **options: int
+) -> None:
+    if (
+        scale.dtype != np.float32
+        or block_size
+        or options.get("output_dtype")
+        or options.get("precision")
+    ):
+        raise Unsupported("convopt quantises only float32, by tensor or by axis")
+    _along(axis, x, scale)
+    if zero is not None:
+        _along(axis, x, zero)
+
+
+def _quantize_rule(x: Array, scale: Array, zero: Array | None = None, **attributes: int) -> Array:
+    _check_parameters(x, scale, zero, **attributes)
+    if x.dtype != np.float32:
+        raise Unsupported("convopt quantises only float32")
+    return phantom(x.shape, np.uint8 if zero is None else zero.dtype)
+
+
+@operator("QuantizeLinear", rule=_quantize_rule)
+def quantize(
+    x: Array,
+    scale: Array,
+    zero: Array | None = None,
+    axis: int = 1,
+    saturate: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+) -> Array:
+    zero = np.zeros((), np.uint8) if zero is None else zero
+    limits, steps = np.iinfo(zero.dtype), np.rint(x / _along(axis, x, scale))
+    return np.asarray(
+        np.fmin(np.fmax(steps + _along(axis, x, zero), limits.min), limits.max), zero.dtype
+    )
+
+
+def _dequantize_rule(x: Array, scale: Array, zero: Array | None = None, **attributes: int) -> Array:
+    _check_parameters(x, scale, zero, **attributes)
+    return phantom(x.shape, np.float32)
+
+
+@operator("DequantizeLinear", rule=_dequantize_rule)
+def dequantize(
+    x: Array,
+    scale: Array,
+    zero: Array | None = None,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Array:
+    steps = x.astype(np.int32) if zero is None else x.astype(np.int32) - _along(axis, x, zero)
+    return np.asarray(steps.astype(np.float32) * _along(axis, x, scale))
+
+
+@operator("ConvInteger", constants=(1, 2, 3), has_function=False)
+def conv_integer(
+    x: Array,
+    weights: Array,
+    x_zero: Array | None = None,
+    weight_zero: Array | None = None,
+    group: int = 1,
+    kernel_shape: Sizes = (),
+    strides: Sizes = (),
+    dilations: Sizes = (),
+    pads: Sizes = (),
+    auto_pad: str = "NOTSET",
+) -> Array:
+    if x.dtype not in BYTES or weights.dtype not in BYTES:
+        raise ValueError(f"needs 8-bit integers, not {x.dtype} and {weights.dtype}")
+    if x_zero is not None and (x_zero.size != 1 or x_zero.dtype != x.dtype):
+        raise ValueError(f"its input's zero point must be one {x.dtype}")
+    if weight_zero is not None and (
+        weight_zero.size not in (1, len(weights)) or weight_zero.dtype != weights.dtype
+    ):
+        raise ValueError(
+            f"its weights' zero point must be one {weights.dtype}, or one for each output channel"
+        )
+    as_floats = (phantom(array.shape, np.float32) for array in (x, weights))
+    result = conv(
+        next(as_floats),
+        next(as_floats),
+        None,
+        group,
+        kernel_shape,
+        strides,
+        dilations,
+        pads,
+        auto_pad,
+    )
+    return phantom(result.shape, np.int32)
+
+
+@operator("QLinearConv", constants=tuple(range(1, 9)), has_function=False)
+def qlinear_conv(
+    x: Array,
+    x_scale: Array,
+    x_zero: Array,
+    weights: Array,
+    weight_scale: Array,
+    weight_zero: Array,
+    y_scale: Array,
+    y_zero: Array,
+    bias: Array | None = None,
+    group: int = 1,
+    kernel_shape: Sizes = (),
+    strides: Sizes = (),
+    dilations: Sizes = (),
+    pads: Sizes = (),
+    auto_pad: str = "NOTSET",
+) -> Array:
+    geometry: Any = group, kernel_shape, strides, dilations, pads, auto_pad
+    sums = conv_integer(x, weights, x_zero, weight_zero, *geometry)
+    if {x_scale.size, y_scale.size, y_zero.size} != {1} or weight_scale.size not in (
+        1,
+        len(weights),
+    ):
+        raise ValueError("only its weights may have a scale for each output channel")
+    if y_zero.dtype not in BYTES or (
+        bias is not None and (bias.shape != weights.shape[:1] or bias.dtype != np.int32)
+    ):
+        raise ValueError("its output must be 8-bit, and its bias one int32 for each output channel")
+    return phantom(sums.shape, y_zero.dtype)

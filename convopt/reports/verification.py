@@ -1,0 +1,101 @@
+"""A verification report, for a terminal."""
+
+from convopt.graph.decisions import ONNXRUNTIME
+from convopt.reports.decisions import labelled
+from convopt.reports.text import table
+from convopt.verification.report import Report, StepRow
+
+_HEADER = (
+    "step",
+    "layer",
+    "same",
+    "ulp50",
+    "ulp max",
+    "abs",
+    "rel",
+    "accum",
+    "ort",
+    "f64",
+    "ort f64",
+    "",
+)
+_KEY = (
+    "same to rel: the step alone, fed the reference's inputs. accum: "
+    "its relative error in the real run. "
+    "ort: onnxruntime, optimised, against itself. f64, ort f64: each side against float64."
+)
+
+
+def verification_text(report: Report) -> str:
+    lines = [
+        table(_HEADER, map(_cells, report.rows), "><>>>>>>>>><", (1,)),
+        "",
+        labelled("Key", _KEY),
+    ]
+    steps_by_note: dict[str, list[str]] = {}
+    for row in report.rows:
+        if row.note and row.engine != ONNXRUNTIME:
+            steps_by_note.setdefault(row.note, []).append(str(row.step))
+    lines += [
+        labelled("Note", f"step {', '.join(steps)}: {note}")
+        for note, steps in steps_by_note.items()
+    ]
+    return "\n".join([*lines, verdict_text(report)])
+
+
+def verdict_text(report: Report) -> str:
+    lines = [labelled("Note", note) for note in report.notes]
+    for output in report.outputs:
+        limit = "not judged" if output.passed is None else f"tolerance {output.tolerance:.0e}"
+        text = (
+            f"{output.name}: error {output.comparison.relative:.1e} of the largest value "
+            f"({limit}); onnxruntime's own spread {output.spread:.1e}"
+        )
+        lines.append(labelled("Output", "; ".join(filter(None, [text, output.note]))))
+    judged = sum(row.passed is not None for row in report.rows)
+    if report.passed:
+        return "\n".join(
+            [
+                *lines,
+                labelled(
+                    "PASSED",
+                    f"{judged} of {len(report.rows)} steps checked, "
+                    f"on the {report.backend} executor",
+                ),
+            ]
+        )
+    return "\n".join(
+        [*lines, labelled("FAILED", f"the first layer that departs is {report.first_failure}")]
+    )
+
+
+def _cells(row: StepRow) -> list[str]:
+    alone = [""] * 5
+    if row.alone:
+        share = "100%" if row.alone.identical == 1 else f"{min(row.alone.identical, 0.99):.0%}"
+        ulps = (
+            f"{ulp:.0f}" if ulp < 1e4 else _brief(ulp)
+            for ulp in (row.alone.median_ulp, row.alone.max_ulp)
+        )
+        alone = [share, *ulps, _brief(row.alone.absolute), _brief(row.alone.relative)]
+    others = (
+        row.accumulated.relative if row.accumulated else None,
+        row.spread,
+        row.error_to_float64,
+        row.reference_error_to_float64,
+    )
+    mark = (
+        "ort" if row.engine == ONNXRUNTIME else {True: "ok", False: "FAIL", None: "-"}[row.passed]
+    )
+    name = row.failed_layer or row.layers[-1]
+    return [str(row.step), name, *alone, *map(_brief, others), mark]
+
+
+def _brief(value: float | None) -> str:
+    return (
+        ""
+        if value is None
+        else f"{value:.0e}".replace("e-0", "e-").replace("e+0", "e")
+        if value
+        else "0"
+    )

@@ -1,0 +1,73 @@
+"""What verification found."""
+
+from dataclasses import dataclass
+
+from convopt.verification.comparison import Comparison
+
+DEFAULT_TOLERANCE = 1e-4
+_QUIET_SPREAD = 1e-5
+
+
+def tolerance_for(spread: float) -> float:
+    """Where onnxruntime's own two modes differ by over 1e-5, ten times that."""
+    return 10 * spread if _QUIET_SPREAD < spread < float("inf") else DEFAULT_TOLERANCE
+
+
+@dataclass(frozen=True)
+class StepRow:
+    step: int
+    layers: tuple[str, ...]
+    algorithms: tuple[str | None, ...]
+    engine: str
+    tensor: str
+    # None where nothing was judged: onnxruntime ran the step, or the reference has no such tensor.
+    passed: bool | None = None
+    failed_layer: str | None = None
+    alone: Comparison | None = None  # fed the reference's inputs
+    accumulated: Comparison | None = None  # in the real run
+    spread: float | None = None  # of onnxruntime, optimised against unoptimised
+    tolerance: float | None = None
+    error_to_float64: float | None = None
+    reference_error_to_float64: float | None = None
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class OutputRow:
+    name: str
+    passed: bool | None  # None in a quantised model, which is judged by its steps
+    comparison: Comparison
+    spread: float
+    tolerance: float
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Report:
+    backend: str
+    rows: tuple[StepRow, ...]
+    outputs: tuple[OutputRow, ...]
+    notes: tuple[str, ...]
+
+    @property
+    def passed(self) -> bool:
+        return all(row.passed is not False for row in self.rows) and all(
+            output.passed is not False for output in self.outputs
+        )
+
+    @property
+    def first_failure(self) -> str | None:
+        """The first layer that is wrong by itself; failing that, where the errors first add up."""
+        if self.passed:
+            return None
+        wrong = [row.failed_layer for row in self.rows if row.failed_layer]
+        drifted = [
+            row.layers[-1]
+            for row in self.rows
+            if row.accumulated and row.accumulated.relative > tolerance_for(row.spread or 0)
+        ]
+        return [
+            *wrong,
+            *drifted,
+            *(output.name for output in self.outputs if output.passed is False),
+        ][0]

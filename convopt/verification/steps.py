@@ -1,0 +1,222 @@
+"""Judging one step against the reference."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from convopt.compiled import CompiledModel
+from convopt.executors.program import Backend, Program
+from convopt.graph.decisions import CONVOPT
+from convopt.graph.groups import Group
+from convopt.graph.nodes import is_standard, name_of, sole_reader
+from convopt.operators.quantised import dequantize
+from convopt.schedule.integer_layers import IntegerLayer, integer_layer
+from convopt.verification.comparison import Comparison, compare
+from convopt.verification.float64 import in_float64
+from convopt.verification.reference import Reference, run_as_qlinear_conv
+from convopt.verification.report import DEFAULT_TOLERANCE, StepRow, tolerance_for
+
+SQUASHING = ("Sigmoid", "Softmax")
+_SATURATED_SLOPE = 1e-3
+
+
+def float_twin(group: Group) -> str:
+    """What onnxruntime's quantiser called an integer layer's result in the float model."""
+    return (
+        name_of(group.nodes[-1].inputs[0])
+        if group.prologue
+        else name_of(group.result).removesuffix("_quantized")
+    )
+
+
+@dataclass(frozen=True)
+class StepJudge:
+    compiled: CompiledModel
+    backend: Backend
+    reference: Reference
+    real_run: Mapping[str, Any]  # the feed, and every tensor that a step stored
+
+    def row(self, step: Sequence[Group]) -> StepRow:
+        decision, result = step[0].decision, step[-1].result
+        row = StepRow(
+            decision.step or 0,
+            tuple(group.name for group in step),
+            tuple(group.decision.algorithm for group in step),
+            decision.engine or CONVOPT,
+            name_of(result),
+        )
+        if row.engine != CONVOPT:
+            accumulated = self._against_reference(self.real_run, result)
+            return replace(
+                row, accumulated=accumulated, note="run by onnxruntime: not a check of convopt"
+            )
+        nodes = [node for group in step for node in group.nodes]
+        row = self._judged(row, step, nodes)
+        if row.passed is False:
+            row = replace(row, failed_layer=self._culprit(row, step))
+        return row
+
+    def saturated_input(self, node: ir.Node) -> ir.Value | None:
+        """The input of a Sigmoid or Softmax that is so flat here that its output says little."""
+        y, source = self.reference.values.get(name_of(node.outputs[0])), (*node.inputs, None)[0]
+        if (
+            not is_standard(node, *SQUASHING)
+            or y is None
+            or not y.size
+            or not self._matches(source)
+        ):
+            return None
+        slopes = y * (1 - y) if node.op_type == "Sigmoid" else (y * (1 - y)).max(keepdims=True)
+        return source if np.median(slopes) < _SATURATED_SLOPE else None
+
+    def run(
+        self, nodes: Sequence[ir.Node], wanted: Sequence[ir.Value], *, alone: bool
+    ) -> dict[str, Any]:
+        """Some nodes by themselves: fed the reference's inputs, or those of the real run."""
+        program = Program(
+            self.compiled.model, self.compiled.evaluation, self.backend, nodes, wanted
+        )
+        return program.run(self._inputs(nodes, alone))
+
+    def _judged(self, row: StepRow, step: Sequence[Group], nodes: Sequence[ir.Node]) -> StepRow:
+        outputs, last = (
+            [value for value in nodes[-1].outputs if value.name in self.real_run],
+            step[-1],
+        )
+        layer = integer_layer(last, self.compiled.evaluation)
+        if layer and layer.y and not self._matches(last.result):
+            return self._against_float_model(row, last, layer, nodes)
+        outputs = [value for value in outputs or nodes[-1].outputs if self._matches(value)]
+        if not outputs:
+            return replace(row, note="the reference has no tensor of this name")
+        values = self.run(nodes, outputs, alone=True)
+        if any(value.name not in values for value in outputs):
+            return replace(row, note="a constant")
+        comparisons = {
+            value: compare(values[name_of(value)], self.reference.values[name_of(value)])
+            for value in outputs
+        }
+        result = max(comparisons, key=lambda value: comparisons[value].relative)
+        name, alone = name_of(result), comparisons[result]
+        row = replace(
+            row,
+            alone=alone,
+            accumulated=self._against_reference(self.real_run, result),
+            spread=self.spread(name),
+        )
+        if values[name].dtype.kind != "f":
+            return self._as_integers(row, last, layer, values)
+
+        if any(row.algorithms):
+            truth = in_float64(self.reference.tensors[name], self._inputs(nodes, alone=True))
+            if truth is not None:
+                ours, theirs = (
+                    compare(side[name], truth).relative for side in (values, self.reference.values)
+                )
+                row = replace(row, error_to_float64=ours, reference_error_to_float64=theirs)
+        tolerance = tolerance_for(0 if values[name].itemsize > 2 else self.spread(name))
+        if (before := self.saturated_input(nodes[-1])) is None:
+            return replace(row, passed=alone.relative <= tolerance, tolerance=tolerance)
+        inner = self._against_reference(self.run(nodes[:-1], [before], alone=True), before)
+        passed = alone.absolute <= tolerance and (inner is None or inner.relative <= tolerance)
+        note = f"its {nodes[-1].op_type} is saturated, so the value before it is judged"
+        return replace(row, passed=passed, tolerance=tolerance, alone=inner or alone, note=note)
+
+    def _as_integers(
+        self, row: StepRow, last: Group, layer: IntegerLayer | None, values: Mapping[str, Any]
+    ) -> StepRow:
+        assert row.alone is not None
+        if layer is None or not last.prologue:
+            return replace(row, passed=row.alone.identical == 1, tolerance=0.0)
+        nodes = (
+            [node for node in self.compiled.model.graph if node in last.nodes]
+            if len(row.layers) > 1
+            else last.nodes
+        )
+        inputs = self.run(nodes, [last.result], alone=True) if len(row.layers) > 1 else values
+        x = inputs[name_of(layer.x.value)]
+        exact = compare(inputs[name_of(last.result)], run_as_qlinear_conv(last.head, layer, x))
+        note = (
+            f"{exact.identical:.0%} identical to QLinearConv; the reference, computed in float, "
+            "may be one quantum off"
+        )
+        return replace(
+            row, passed=exact.identical == 1 and row.alone.absolute <= 1, tolerance=0.0, note=note
+        )
+
+    def _against_float_model(
+        self, row: StepRow, last: Group, layer: IntegerLayer, nodes: Sequence[ir.Node]
+    ) -> StepRow:
+        assert layer.y is not None
+        twin = self.reference.values.get(float_twin(last))
+        if twin is None or last.result.name not in self.real_run:
+            return replace(row, note="the reference has no tensor of this name")
+        accumulated = compare(
+            dequantize(self.real_run[name_of(last.result)], layer.y.scale, layer.y.zero), twin
+        )
+        passed = accumulated.relative <= DEFAULT_TOLERANCE
+        return replace(
+            row,
+            passed=passed,
+            accumulated=accumulated,
+            tolerance=DEFAULT_TOLERANCE,
+            note="dequantised, against the float model",
+        )
+
+    def _culprit(self, row: StepRow, step: Sequence[Group]) -> str:
+        """In a fused step, the first layer that is wrong when run alone too."""
+        for group in step[:-1]:
+            if (
+                self._judged(
+                    replace(row, passed=None, layers=(group.name,)), [group], group.nodes
+                ).passed
+                is False
+            ):
+                return group.name
+        return step[-1].name
+
+    def spread(self, name: str) -> float:
+        return compare(self.reference.optimised[name], self.reference.values[name]).relative
+
+    def _inputs(self, nodes: Sequence[ir.Node], alone: bool) -> dict[str, Any]:
+        made, inputs = {value for node in nodes for value in node.outputs}, {}
+        for value in {value for node in nodes for value in node.inputs if value is not None} - made:
+            name = name_of(value)
+            if alone and self._matches(value) and self._is_usable(name):
+                inputs[name] = self.reference.values[name]
+            elif name in self.real_run:
+                inputs[name] = self.real_run[name]
+        return inputs
+
+    def _is_usable(self, name: str) -> bool:
+        """Another model's tensor of the same name may be of another shape or type."""
+        theirs, fact = self.reference.values[name], self.compiled.evaluation.facts[name]
+        shape = np.shape(self.real_run[name]) if name in self.real_run else np.shape(theirs)
+        return isinstance(theirs, np.ndarray) and (theirs.dtype, theirs.shape) == (
+            fact.dtype,
+            shape,
+        )
+
+    def _against_reference(self, values: Mapping[str, Any], value: ir.Value) -> Comparison | None:
+        name = name_of(value)
+        return (
+            compare(values[name], self.reference.values[name])
+            if name in values and self._matches(value)
+            else None
+        )
+
+    def _matches(self, value: ir.Value | None) -> bool:
+        """Some optimisers fold a BatchNormalization, yet keep the name of the value before it."""
+        if (
+            value is None
+            or value.name not in self.reference.values
+            or value.name not in self.reference.tensors
+        ):
+            return False
+        theirs = sole_reader(self.reference.tensors[name_of(value)])
+        return not (theirs and is_standard(theirs, "BatchNormalization")) or any(
+            is_standard(node, "BatchNormalization") for node in value.consumers()
+        )

@@ -1,0 +1,149 @@
+"""convopt.verify: the schedule as it really runs, against unoptimised onnxruntime."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from convopt.api import compile, load
+from convopt.compiled import CompiledModel
+from convopt.errors import ModelError, naming
+from convopt.executors.program import Program
+from convopt.feeds import completed_feeds
+from convopt.graph.decisions import ONNXRUNTIME, was_edited
+from convopt.graph.groups import Group, groups_of, steps_of
+from convopt.graph.importer import ModelSource, import_model, source_name
+from convopt.graph.nodes import is_standard, name_of
+from convopt.progress import track
+from convopt.verification.comparison import compare
+from convopt.verification.reference import Reference, is_random, seed_random_nodes
+from convopt.verification.report import OutputRow, Report, tolerance_for
+from convopt.verification.steps import SQUASHING, StepJudge, float_twin
+
+_REARRANGING = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+
+
+def verify(
+    model: ModelSource | CompiledModel,
+    feeds: Mapping[str, Any] | None = None,
+    against: ModelSource | None = None,
+    *,
+    backend: str = "native",
+    threads: int | None = None,
+    seed: int = 0,
+    **compile_options: Any,
+) -> Report:
+    """Compare `model` with itself, or with `against`. Inputs left out of `feeds` are noise."""
+    compiled = model if isinstance(model, CompiledModel) else compile(model, **compile_options)
+    source = (
+        against
+        if against is not None
+        else compiled.to_onnx()
+        if isinstance(model, CompiledModel)
+        else model
+    )
+    if any(map(is_random, compiled.model.graph.all_nodes())):
+        compiled = load(compiled.to_onnx())
+        seed_random_nodes(compiled.model.graph)
+    graph, runner = compiled.model.graph, compiled.backend(backend, threads)
+    steps = steps_of(groups_of(graph))
+
+    feeds = completed_feeds(compiled, feeds, seed)
+    outputs = dict(
+        zip(
+            map(name_of, graph.outputs),
+            compiled.session(backend, threads).run(None, feeds),
+            strict=True,
+        )
+    )
+    with naming(source_name(source)):
+        reference = _reference(source, graph, feeds, steps)
+    stored = [value for step in steps for value in step[-1].nodes[-1].outputs if value.uses()]
+    real_run = Program(compiled.model, compiled.evaluation, runner, graph, stored).run(dict(feeds))
+    judge = StepJudge(compiled, runner, reference, {**real_run, **outputs})
+
+    is_quantised = any(
+        is_standard(node, "QuantizeLinear", "DynamicQuantizeLinear") for node in graph
+    )
+    by_steps_alone = is_quantised and any(
+        is_standard(node, "QuantizeLinear", "DynamicQuantizeLinear")
+        for node in reference.model.graph
+    )
+    rows = [judge.row(step) for step in track(steps, "Verifying")]
+    output_rows = [_output_row(value, judge, steps, by_steps_alone) for value in graph.outputs]
+    notes = []
+    if not was_edited(reference.model.graph):
+        notes.append(
+            "Only the kernels were checked. To check the folds too, "
+            "verify against the source model."
+        )
+    if by_steps_alone:
+        notes.append(
+            "A quantised model is judged by its steps: one quantum, once rounded otherwise, grows."
+        )
+    if handed_over := sum(row.engine == ONNXRUNTIME for row in rows):
+        notes.append(
+            f"onnxruntime ran {handed_over} of the {len(rows)} steps; "
+            "they do not count as agreement."
+        )
+    return Report(backend, tuple(rows), tuple(output_rows), tuple(notes))
+
+
+def _reference(
+    source: ModelSource, ours: ir.Graph, feeds: Mapping[str, Any], steps: Sequence[list[Group]]
+) -> Reference:
+    model = import_model(source)
+    for kind in ("inputs", "outputs"):
+        own, theirs = (sorted(map(name_of, getattr(graph, kind))) for graph in (ours, model.graph))
+        if own != theirs:
+            raise ModelError(f"cannot be the reference: its {kind} are {theirs}, not {own}")
+    seed_random_nodes(model.graph)
+    return Reference(
+        model, feeds, (name for step in steps for group in step for name in _watched(group))
+    )
+
+
+def _watched(group: Group) -> Iterator[str]:
+    last = group.nodes[-1]
+    yield from map(name_of, last.outputs)
+    if is_standard(last, *SQUASHING):
+        yield name_of(last.inputs[0])
+    if group.prologue or is_standard(last, "QLinearConv"):
+        yield float_twin(group)
+
+
+def _output_row(
+    value: ir.Value, judge: StepJudge, steps: Sequence[list[Group]], by_steps_alone: bool
+) -> OutputRow:
+    name = name_of(value)
+    comparison, spread = (
+        compare(judge.real_run[name], judge.reference.values[name]),
+        judge.spread(name),
+    )
+    passed, note = comparison.relative <= tolerance_for(spread), ""
+
+    node = value.producer()
+    while node is not None and is_standard(node, *_REARRANGING) and node.inputs[0] is not None:
+        node = node.inputs[0].producer()
+    if node is not None and (before := judge.saturated_input(node)) is not None:
+        nodes = next(
+            members
+            for step in steps
+            if node in (members := [n for group in step for n in group.nodes])
+        )
+        values = {**judge.real_run, **judge.run(nodes[:-1], [before], alone=False)}
+        comparison, spread = (
+            compare(values[name_of(before)], judge.reference.values[name_of(before)]),
+            judge.spread(name_of(before)),
+        )
+        passed, note = (
+            comparison.relative <= tolerance_for(spread),
+            f"judged before its saturated {node.op_type}",
+        )
+    if tolerance_for(spread) > tolerance_for(0):
+        note = "; ".join(
+            filter(None, [note, "the tolerance is ten times onnxruntime's own spread"])
+        )
+    return OutputRow(
+        name, None if by_steps_alone else passed, comparison, spread, tolerance_for(spread), note
+    )

@@ -1,0 +1,145 @@
+"""The annotated file in both forms, and files that are not what they should be."""
+
+import onnx
+import pytest
+from support.graphs import MOBILENET, RESNET, Graph, check, noise, run_reference
+
+import convopt
+
+forms = pytest.mark.parametrize("fused", [False, True], ids=["default", "fused"])
+
+
+@pytest.mark.parametrize("path", [MOBILENET, RESNET], ids=lambda path: path.stem)
+def test_samples_run_everywhere_at_any_batch(path):
+    model = onnx.load(path)
+    compiled = check(model, noise(model), noise(model, image=(3, 3, 96, 96)))
+    assert {layer.engine for layer in compiled.layers} == {"convopt"}
+
+
+@forms
+def test_the_file_is_valid_and_keeps_the_sources_interface(fused):
+    source = onnx.load(MOBILENET)
+    onnx.helper.set_model_props(source, {"alphabet": "abc"})
+    before = source.SerializeToString()
+    file = convopt.compile(source).to_onnx(fused)
+    onnx.checker.check_model(file, full_check=True)
+    assert source.SerializeToString() == before
+    assert (file.graph.input, file.graph.output, file.ir_version) == (
+        source.graph.input,
+        source.graph.output,
+        source.ir_version,
+    )
+    assert source.metadata_props[0] in file.metadata_props
+    nodes = [*file.graph.node, *(node for function in file.functions for node in function.node)]
+    assert "BatchNormalization" not in {node.op_type for node in nodes}
+    assert {node.domain for node in file.graph.node} == ({"", "convopt"} if fused else {""})
+
+
+@forms
+def test_loading_and_compiling_again_change_nothing(fused, tmp_path):
+    compiled = convopt.compile(RESNET, algorithm="winograd_f2", threads=3)
+    compiled.save(tmp_path / "first.onnx", fused)
+    for again in (convopt.load, convopt.compile):
+        assert again(tmp_path / "first.onnx").layers == compiled.layers
+        again(tmp_path / "first.onnx").save(tmp_path / "second.onnx", fused)
+        assert (tmp_path / "second.onnx").read_bytes() == (tmp_path / "first.onnx").read_bytes()
+
+
+@forms
+def test_an_option_decides_again(fused):
+    file = convopt.compile(RESNET, algorithm="im2col").to_onnx(fused)
+    assert convopt.compile(file, cost_model="latency").layers == convopt.compile(RESNET).layers
+
+
+def test_initializers_that_are_also_inputs_become_constants():
+    graph = Graph(opset=8)
+    graph.conv(graph.input(1, 2, 4, 4), 2, 2)
+    model = graph.model()
+    feeds = noise(model)
+    model.graph.input.extend(
+        onnx.helper.make_tensor_value_info(w.name, w.data_type, w.dims) for w in graph.weights
+    )
+    model.ir_version = 3
+    compiled = check(model, feeds)
+    onnx.checker.check_model(compiled.to_onnx(), full_check=True)
+    with pytest.raises(convopt.ConvoptError, match="'w0' is a weight"):
+        compiled.session().run(None, {**feeds, "w0": feeds["x"]})
+
+
+def test_external_data_is_read_from_the_models_folder_only(tmp_path, monkeypatch):
+    (tmp_path / "model").mkdir()
+    monkeypatch.chdir(tmp_path / "model")
+    onnx.save(onnx.load(RESNET), "model.onnx", save_as_external_data=True, location="weights")
+    assert convopt.compile("model.onnx").to_onnx() == convopt.compile(RESNET).to_onnx()
+
+    (tmp_path / "model/weights").rename(tmp_path / "weights")
+    with pytest.raises(convopt.ConvoptError, match="weights"):
+        convopt.compile("model.onnx")
+    model = onnx.load("model.onnx", load_external_data=False)
+    for entry in (entry for tensor in model.graph.initializer for entry in tensor.external_data):
+        entry.value = entry.value.replace("weights", "../weights")
+    (tmp_path / "model/model.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(convopt.ConvoptError, match="outside"):
+        convopt.compile("model.onnx")
+
+
+def test_nodes_out_of_order_are_sorted_but_a_cycle_is_refused():
+    graph = Graph()
+    graph.Neg(graph.Add(graph.input(3), "x"))
+    model = graph.model()
+    feeds = noise(model)
+    model.graph.node.reverse()
+    assert (
+        convopt.InferenceSession(model).run(None, feeds)[0] == run_reference(model, feeds)[0]
+    ).all()
+    model.graph.node[1].input[1] = model.graph.node[0].output[0]
+    with pytest.raises(convopt.ConvoptError, match="cycle"):
+        convopt.compile(model)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "cause"),
+    [
+        ({"kernel_shape": [5, 5]}, "contradict kernel_shape"),
+        ({"group": 2}, "do not fit 4 channels"),
+        ({"strides": [0, 1]}, "must be positive"),
+        ({"pads": [1]}, "do not fit a 2-D window"),
+        ({"dilations": [9, 9]}, "does not fit 6 pixels"),
+        ({"strides": 2.0}, "is not valid"),
+    ],
+)
+def test_a_convolution_that_contradicts_itself(attributes, cause):
+    graph = Graph()
+    graph.Conv(graph.input(1, 4, 6, 6), graph.normal(4, 4, 3, 3), name="culprit", **attributes)
+    with pytest.raises(convopt.ConvoptError, match=f"culprit.*{cause}"):
+        convopt.compile(graph.model())
+
+
+@pytest.mark.parametrize(
+    ("node", "key", "value", "cause"),
+    [
+        ("stem", "algorithm", "winograd_f4", "cannot use winograd_f4"),
+        ("stem", "algorithm", "magic", "algorithm cannot be"),
+        ("stem", "layout", "NCWH", "layout cannot be"),
+        ("stem", "step", "-1", "step cannot be"),
+        ("stem", "step", "6", "not together"),
+        ("stem", "candidates", "[{}]", "candidates cannot be"),
+        ("stem", "seconds", "NaN", "seconds cannot be"),
+        ("stem.bn.relu", "epilogue_of", "logits", "no layer 'logits'"),
+        ("flatten", "epilogue_of", "pool", "cannot be one layer"),
+        (None, "format", "2", "newer convopt"),
+        (None, "input_shapes", '{"image": [1]}', "does not fit"),
+    ],
+)
+def test_damaged_annotations(node, key, value, cause):
+    file = convopt.compile(RESNET).to_onnx()
+    owner = next((each for each in file.graph.node if each.name == node), file)
+    properties = {entry.key: entry.value for entry in owner.metadata_props}
+    onnx.helper.set_metadata_props(owner, {**properties, f"convopt.{key}": value})
+    with pytest.raises(convopt.ConvoptError, match=cause):
+        convopt.load(file)
+
+
+def test_load_refuses_a_plain_model():
+    with pytest.raises(convopt.ConvoptError, match="has not been compiled"):
+        convopt.load(RESNET)

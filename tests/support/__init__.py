@@ -1,0 +1,1 @@
+"""What the tests share: a graph builder, independent references, and guarded memory."""

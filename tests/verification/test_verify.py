@@ -1,0 +1,134 @@
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+from support.graphs import BACKENDS, MOBILENET, RESNET, Graph, noise
+
+import convopt
+from convopt.verification.comparison import compare
+
+
+def with_wrong_weight(model, layer):
+    name = next(node.input[1] for node in model.graph.node if node.name == layer)
+    tensor = next(tensor for tensor in model.graph.initializer if tensor.name == name)
+    weights = numpy_helper.to_array(tensor).copy()
+    weights.flat[4] += 0.05
+    tensor.CopyFrom(numpy_helper.from_array(weights, name))
+    return model
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("path", [MOBILENET, RESNET], ids=lambda path: path.stem)
+def test_a_right_model_passes_with_every_step_checked(path, backend):
+    report = convopt.verify(path, backend=backend)
+    assert (report.passed, report.first_failure, report.notes) == (True, None, ())
+    assert len(report.rows) == len({layer.step for layer in convopt.compile(path).layers})
+    for row in report.rows:
+        assert row.passed
+        assert max(row.alone.relative, row.accumulated.relative) < 1e-5
+        if any(row.algorithms):
+            assert 0 < row.error_to_float64 < 1e-5
+            assert 0 < row.reference_error_to_float64 < 1e-5
+
+
+@pytest.mark.parametrize(
+    "layer", ["stem", "block2.expand", "block2.depthwise", "block2.project", "logits"]
+)
+def test_a_planted_weight_is_traced_to_its_layer_even_inside_a_fused_step(layer):
+    file = with_wrong_weight(convopt.compile(MOBILENET).to_onnx(), layer)
+    report = convopt.verify(file, against=MOBILENET)
+    assert (report.passed, report.first_failure) == (False, layer)
+    assert sum(row.passed is False for row in report.rows) == 1
+
+    alone = convopt.verify(file)
+    assert alone.passed
+    assert "Only the kernels" in alone.notes[0]
+
+
+def test_steps_that_onnxruntime_ran_are_not_agreement():
+    graph = Graph()
+    graph.Sin(graph.conv(graph.input(1, 4, 5, 5), 4, 4))
+    report = convopt.verify(graph.model())
+    assert [(row.engine, row.passed) for row in report.rows] == [
+        ("convopt", True),
+        ("onnxruntime", None),
+    ]
+
+
+def saturated_detector():
+    graph = Graph()
+    x = graph.conv(graph.input(1, 8, 12, 12), 8, 8)
+    graph.Sigmoid(
+        graph.Conv(x, graph.normal(1, 8, 1, 1, scale=0.1), np.float32([-15]), name="head")
+    )
+    return graph.model()
+
+
+def test_a_saturated_sigmoid_raises_no_false_alarm_and_hides_no_fault():
+    report = convopt.verify(saturated_detector())
+    assert report.passed
+    assert "saturated" in report.outputs[0].note
+    wrong = with_wrong_weight(saturated_detector(), "head")
+    assert convopt.verify(wrong, against=saturated_detector()).first_failure == "head"
+
+
+def test_both_sides_get_the_same_random_draws():
+    graph = Graph()
+    x = graph.conv(graph.input(1, 4, 5, 5), 4, 4)
+    graph.conv(graph.Add(x, graph.RandomNormalLike(x)), 4, 4)
+    assert convopt.verify(graph.model()).passed
+
+
+def test_token_ids_are_asked_for():
+    graph = Graph()
+    graph.Gather(graph.normal(5, 3), graph.input(4, name="ids", dtype=np.int64))
+    with pytest.raises(convopt.ConvoptError, match=r"'ids'.*--input"):
+        convopt.verify(graph.model())
+    assert convopt.verify(graph.model(), {"ids": np.array([0, 4, 2, 2])}).passed
+
+
+def test_a_quantised_model_departs_from_its_float_source_at_the_first_layer(tmp_path):
+    from onnxruntime import quantization
+
+    class Calibration(quantization.CalibrationDataReader):
+        batches = iter([noise(onnx.load(MOBILENET))])
+
+        def get_next(self):
+            return next(self.batches, None)
+
+    convopt.compile(MOBILENET).save(tmp_path / "float.onnx")
+    quantization.quantize_static(
+        tmp_path / "float.onnx", tmp_path / "int8.onnx", Calibration(), per_channel=True
+    )
+    compiled = convopt.compile(tmp_path / "int8.onnx")
+    assert all(layer.convolution.integers for layer in compiled.layers if layer.op == "Conv")
+    assert convopt.verify(tmp_path / "int8.onnx").passed
+    report = convopt.verify(tmp_path / "int8.onnx", against=tmp_path / "float.onnx")
+    assert report.first_failure == "stem"
+
+
+def test_compile_falls_back_from_an_algorithm_that_breaks_the_tolerance():
+    """The weights ignore a large pattern exactly, but a transform rounds it into the result."""
+    graph = Graph()
+    weights = np.zeros((8, 8, 3, 3), np.float32)
+    weights[..., 2, 2] = graph.normal(8, 8)
+    graph.Conv(graph.input(1, 8, 8, 8), weights, name="touchy")
+    model = graph.model()
+    feeds = noise(model)
+    feeds["x"][..., 1, :] *= 1e4
+    assert not convopt.verify(model, feeds, algorithm="winograd_f6").passed
+    compiled = convopt.compile(model, algorithm="winograd_f6", verify=feeds)
+    assert compiled.verification.passed
+    assert compiled.layers[0].algorithm != "winograd_f6"
+    assert "fell back from winograd_f6" in convopt.load(compiled.to_onnx()).layers[0].reason
+
+
+def test_comparison_counts_ulps_across_zero_and_sees_nan():
+    tiny = np.float32(1e-45)
+    comparison = compare(
+        np.float32([1, np.nextafter(np.float32(2), 3), -tiny, np.nan]),
+        np.float32([1, 2, tiny, np.nan]),
+    )
+    assert (comparison.identical, comparison.median_ulp, comparison.max_ulp) == (0.5, 0.5, 2)
+    assert comparison.relative == 2.0**-23
+    assert compare(np.float32([np.nan, 1]), np.float32([0, 1])).relative == np.inf
