@@ -1,6 +1,7 @@
 """A compiled model: its decisions, its files and its sessions."""
 
 import os
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from convopt.compiler.records import Layer, layer_record
-from convopt.executors.program import Backend, checked_threads
+from convopt.executors.program import Backend
 from convopt.executors.session import Session
 from convopt.files import replacing
 from convopt.graph.decisions import CONVOPT, Provenance
@@ -16,7 +17,7 @@ from convopt.graph.fused_form import fuse
 from convopt.graph.groups import groups_of
 from convopt.graph.shapes import Evaluation
 from convopt.schedule.stages import stage_for
-from convopt.targets import Target, host_target, runs_here
+from convopt.targets import checked_threads, host_target, runs_here
 from convopt.verification.report import Report
 
 
@@ -28,11 +29,11 @@ class CompiledModel:
         model: ir.Model,
         evaluation: Evaluation,
         provenance: Provenance,
-        target: Target | None = None,
+        is_fresh: bool = False,
     ) -> None:
         self.provenance = provenance
         self.verification: Report | None = None  # when compiled with `verify`
-        self.model, self.evaluation, self._target = model, evaluation, target
+        self.model, self.evaluation, self._is_fresh = model, evaluation, is_fresh
 
     @cached_property
     def layers(self) -> list[Layer]:
@@ -69,6 +70,10 @@ class CompiledModel:
 
     def backend(self, name: str, threads: int | None) -> Backend:
         """Code is for the target just compiled for, if this CPU can run that; else for this CPU."""
-        host = host_target()
-        target = self._target if self._target is not None and runs_here(self._target) else host
+        host, costed = host_target(), self.provenance.machine
+        target = (
+            costed
+            if self._is_fresh and runs_here(costed)
+            else replace(host, scratch_limit=costed.scratch_limit)
+        )
         return Backend(name, target, checked_threads(threads, host))

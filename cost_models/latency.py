@@ -1,10 +1,9 @@
 """The default cost model: seconds, from work counts and the target's rates."""
 
-from convopt.compiler.records import Candidate, Estimate
-from convopt.targets import Target
+from convopt import Candidate, Estimate, Target
 
-# Fetching overlaps with arithmetic, but never wholly: this share of the shorter still shows.
-_EXPOSED = 0.3
+# Fetching overlaps with multiplying, but never wholly: this share of the shorter still shows.
+_EXPOSED = 0.25
 
 
 class Latency:
@@ -15,12 +14,18 @@ class Latency:
 
     def estimate(self, candidate: Candidate, target: Target) -> Estimate:
         work = candidate.work
-        multiplying = (work.multiplies + work.idle_multiplies) / target.multiply_rate
-        fetching = (work.weight_bytes + work.memory_bytes) / target.memory_bandwidth
+        transforming = work.transform_adds + work.transform_multiplies
+        rate = target.depthwise_rate if candidate.algorithm == "depthwise" else target.multiply_rate
+        multiplying = (work.multiplies + work.idle_multiplies) / rate
+        if transforming:
+            multiplying /= target.domain_efficiency
+        fetching = (
+            work.shared_bytes / target.shared_bandwidth + work.dram_bytes / target.dram_bandwidth
+        )
         busy = {
             "multiplies": multiplying,
             "adds": work.adds / target.add_rate,
-            "transforms": work.transform_adds / target.add_rate,
+            "transforms": transforming / target.transform_rate,
             "cache": work.cache_bytes / target.cache_bandwidth,
             "memory": max(fetching - multiplying, 0) + _EXPOSED * min(fetching, multiplying),
         }

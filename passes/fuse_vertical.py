@@ -9,7 +9,8 @@ Refused: a map that has a second reader or is an output of the model.
 import onnx_ir as ir
 
 from convopt.algorithms import Algorithm
-from convopt.compiler.context import Context, Member
+from convopt.compiler.context import Context
+from convopt.compiler.pricing import Member
 from convopt.graph.groups import groups_of
 from convopt.schedule.stages import link_refusal, stage_for
 from convopt.schedule.steps import Stage

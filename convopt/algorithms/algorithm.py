@@ -68,6 +68,11 @@ class Algorithm(Kernel):
     reservation: ClassVar[str | None] = None  # why it is used only when forced
 
     @classmethod
+    def family(cls) -> str:
+        """Going from one family to another is what stalls a pipeline and flushes its buffers."""
+        return cls.name
+
+    @classmethod
     def refusal(cls, convolution: Convolution) -> str | None:
         """Why it cannot compute `convolution`, if it cannot."""
         return None

@@ -19,6 +19,10 @@ class Depthwise(Algorithm, Sliding):
     name = "depthwise"
 
     @classmethod
+    def family(cls) -> str:
+        return "direct"
+
+    @classmethod
     def refusal(cls, convolution: Convolution) -> str | None:
         if not convolution.is_depthwise:
             return "needs one input and one output channel in each group"

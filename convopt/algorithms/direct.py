@@ -27,7 +27,12 @@ class Direct(Product):
 
     def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
         pixels = rows * frame.out_columns
-        lookups = pixels * self.window.taps * self.channel_units(target) * (not self._is_flat)
+        lookups = (
+            pixels
+            * self.window.taps
+            * self.channel_units(target)
+            * (not self._is_flat and not target.array_rows)
+        )
         return self.product_work(pixels, target) + Work(
             idle_multiplies=lookups * _LOCATING_COST * target.lanes
         )
@@ -103,6 +108,10 @@ class Gemm(Direct):
     """With one tap and no padding, direct convolution is a plain matrix product."""
 
     name = "gemm"
+
+    @classmethod
+    def family(cls) -> str:
+        return "direct"
 
     @classmethod
     def refusal(cls, convolution: Convolution) -> str | None:

@@ -29,10 +29,19 @@ class Im2col(Product):
         return (self._block(target) * self._patch + target.lanes) * FLOAT_BYTES
 
     def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
-        pixels = rows * frame.out_columns
+        pixels: int = rows * frame.out_columns
         runs = self._patch // self._run
         copied = pixels * parts * runs * (target.padded(self._run) + 2 * target.lanes)
-        return self.product_work(pixels, target) + Work(cache_bytes=copied * FLOAT_BYTES)
+        blocks: int = ceil_div(pixels, self._block(target))
+        full = self.product_work(self._block(target), target) * (blocks - 1)
+        last = self.product_work(pixels - (blocks - 1) * self._block(target), target)
+        return (
+            full
+            + last
+            + Work(
+                cache_bytes=copied * FLOAT_BYTES, shared_bytes=self.refetched_bytes(blocks, target)
+            )
+        )
 
     def compute(self, math: ArrayMath, slab: Slab, prepared: Parameters) -> Array:
         rows, columns, groups = slab.rows.size, slab.frame.out_columns, self.convolution.groups
@@ -76,7 +85,12 @@ class Im2col(Product):
     def _block(self, target: Target) -> int:
         weights_stay = self.packed_bytes(target) <= target.l2_bytes // 4
         room = target.l1_bytes // 2 if weights_stay else target.l2_bytes // 2
-        return max(1, room // (self._patch * FLOAT_BYTES * _TILE_MULTIPLE)) * _TILE_MULTIPLE
+        wanted = max(1, room // (self._patch * FLOAT_BYTES * _TILE_MULTIPLE)) * _TILE_MULTIPLE
+        spare = (
+            target.scratch_room((wanted * self._patch + target.lanes) * FLOAT_BYTES) // FLOAT_BYTES
+            - target.lanes
+        )
+        return max(1, spare // self._patch)
 
     def _gather(self, task: Task, block: Span, patches: Pointer) -> None:
         code, frame, (down, across) = task.code, task.frame, self.window.axes

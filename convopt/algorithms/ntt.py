@@ -108,7 +108,8 @@ class Ntt(Tiled):
         return replace(
             work,
             multiplies=multiplies,
-            idle_multiplies=_NUMPY_SLOWDOWN * (multiplies + work.transform_adds),
+            idle_multiplies=_NUMPY_SLOWDOWN
+            * (multiplies + work.transform_adds + work.transform_multiplies),
         )
 
     def prepare(self, parameters: Parameters) -> _Prepared:

@@ -38,9 +38,18 @@ class Product(Algorithm):
     def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
         return self.product_work(rows * frame.out_columns, target)
 
-    def product_work(self, rows: int, target: Target) -> Work:
+    def product_work(self, rows: int, target: Target, planes: int = 1) -> Work:
         multiplies = rows * self.depth * self.out_channels
-        return Work(multiplies, idle_multiplies=self.panels(target).slots(rows) - multiplies)
+        return Work(
+            multiplies, idle_multiplies=self.panels(target).slots(rows, planes) - multiplies
+        )
+
+    def refetched_bytes(self, passes: int, target: Target) -> int:
+        return (
+            (passes - 1)
+            * self.packed_bytes(target)
+            * (self.packed_bytes(target) > target.l2_bytes * 2 // 3)
+        )
 
     def prepare(self, parameters: Parameters) -> Any:
         return Parameters(self.convolution.matrices(parameters.weights), parameters.bias)

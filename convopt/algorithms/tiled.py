@@ -54,6 +54,10 @@ class Tiled(Product):
         return not self.encoding.is_integer
 
     @property
+    def operand_bits(self) -> int:
+        return 16 if self.encoding.is_integer else 32  # a transform widens the range
+
+    @property
     def row_multiple(self) -> int:
         return self.transform.outputs[0]
 
@@ -83,13 +87,19 @@ class Tiled(Product):
             )
         else:
             blocks, inputs = ceil_div(tiles, self._loops(target).block), inputs * parts
-            refetched = (blocks - 1) * (self.packed_bytes(target) > target.l2_bytes // 2)
-            products = self.product_work(ceil_div(tiles, blocks), target) * blocks
-            products += Work(weight_bytes=refetched * self.packed_bytes(target))
+            products = self.product_work(tiles // blocks, target, transform.planes) * (
+                blocks - tiles % blocks
+            )
+            products += self.product_work(tiles // blocks + 1, target, transform.planes) * (
+                tiles % blocks
+            )
+            products += Work(shared_bytes=self.refetched_bytes(blocks, target))
+        adds, multiplies = (
+            tiles * (inputs * transform.forward_cost + outputs * transform.backward_cost)
+        ).tolist()
+        moved = tiles * 2 * transform.planes * (inputs + outputs) * FLOAT_BYTES
         return products + Work(
-            transform_adds=tiles
-            * (inputs * transform.forward_cost + outputs * transform.backward_cost),
-            cache_bytes=tiles * 2 * transform.planes * (inputs + outputs) * FLOAT_BYTES,
+            transform_adds=adds, transform_multiplies=multiplies, cache_bytes=moved
         )
 
     def prepare(self, parameters: Parameters) -> Any:

@@ -36,7 +36,11 @@ class TiledLoops:
         share = self.panels.size * FLOAT_BYTES / self.panels.target.l2_bytes
         wanted = 24 if share <= 1 / 3 else 12 if share <= 2 / 3 else 30 if share <= 4 else 54
         tile_bytes = (self._tile_pitch + self._product_pitch) * FLOAT_BYTES
-        return max(1, min(wanted, _LARGEST_BLOCK_BYTES // tile_bytes))
+        room = (
+            self.panels.target.scratch_room(_LARGEST_BLOCK_BYTES)
+            - self.transform.staged * self._lanes * FLOAT_BYTES
+        )
+        return max(1, min(wanted, room // tile_bytes))
 
     @property
     def scratch_size(self) -> int:

@@ -72,16 +72,17 @@ class Transform(ABC):
         return self.inputs[0] * self.lines * self.parts
 
     @cached_property
-    def forward_cost(self) -> int:
+    def forward_cost(self) -> Array:
         rows, columns = self.inputs
         along = count_operations(self.forward_row, columns)
-        return rows * along + self.lines * count_operations(self.forward_column, rows * self.parts)
+        down = count_operations(self.forward_column, rows * self.parts)
+        return np.asarray(rows * along + self.lines * down)
 
     @cached_property
-    def backward_cost(self) -> int:
+    def backward_cost(self) -> Array:
         along = count_operations(self.backward_row, self.lines * self.parts)
         down = count_operations(self.backward_column, self.line_planes)
-        return self.outputs[0] * along + self.lines * down
+        return np.asarray(self.outputs[0] * along + self.lines * down)
 
     def forward(self, math: Math, tiles: Array) -> Array:
         """[rows, columns, ...] to [planes, ...]."""

@@ -2,27 +2,37 @@
 
 from collections.abc import Callable, Sequence
 
-from convopt.arithmetic.primitives import ArrayMath, Lanes, Math
+import numpy as np
+
+from convopt.arithmetic.primitives import Array, ArrayMath, Lanes, Math
 
 
 class _Tally(ArrayMath):
     """Stands for the primitives and for every value at once."""
 
     def __init__(self) -> None:
-        self.count = 0
+        self.adds = self.multiplies = 0
 
-    def _tick(self, *operands: Lanes) -> Lanes:
-        self.count += 1
+    def _add(self, other: Lanes) -> Lanes:
+        self.adds += 1
+        return self
+
+    def _multiply(self, other: Lanes) -> Lanes:
+        self.multiplies += 1
         return self
 
     def fma(self, a: Lanes, b: Lanes, c: Lanes) -> Lanes:
-        return self._tick()
+        return self._multiply(b)
 
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _tick
-    __rshift__ = __lt__ = __ge__ = _tick
+    def __neg__(self) -> Lanes:
+        return self  # it turns the next add into a subtraction
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __rshift__ = __lt__ = __ge__ = _add
+    __mul__ = __rmul__ = _multiply
 
 
-def count_operations(function: Callable[[Math, Sequence[Lanes]], object], inputs: int) -> int:
+def count_operations(function: Callable[[Math, Sequence[Lanes]], object], inputs: int) -> Array:
+    """[adds, multiplies], where a multiply-add is one multiply."""
     tally = _Tally()
     function(tally, [tally] * inputs)
-    return tally.count
+    return np.array([tally.adds, tally.multiplies])

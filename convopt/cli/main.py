@@ -7,8 +7,9 @@ from typing import Any
 import click
 
 from convopt import __version__, progress
-from convopt.cli.commands import COMMANDS
+from convopt.cli import machine_commands, model_commands
 from convopt.errors import ConvoptError
+from convopt.text import printable
 
 
 class _Commands(click.Group):
@@ -18,8 +19,6 @@ class _Commands(click.Group):
         try:
             return super().invoke(context)
         except ConvoptError as error:
-            from convopt.reports.text import printable
-
             click.echo(f"convopt: {printable(str(error))}", err=True)
             context.exit(2)
 
@@ -37,7 +36,9 @@ def _progress_bar(items: Sequence[Any], description: str) -> Iterable[Any]:
 
 
 @click.group(
-    cls=_Commands, commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"]}
+    cls=_Commands,
+    commands=[*model_commands.COMMANDS, *machine_commands.COMMANDS],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="convopt")
 def main() -> None:

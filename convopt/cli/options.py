@@ -1,5 +1,6 @@
 """The options that commands share, and their translation to the API's keywords."""
 
+import string
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -28,6 +29,28 @@ def _algorithms(
     return {pattern or "*": name for pattern, _, name in (spec.rpartition("=") for spec in specs)}
 
 
+def _amount(kind: type, example: str, units: dict[str, float]) -> Callable[..., Any]:
+    def parse(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
+        if text is None:
+            return None
+        number = text.rstrip(string.ascii_letters)
+        try:
+            return kind(float(number) * units[text[len(number) :].lower()])
+        except (KeyError, OverflowError, ValueError):
+            raise click.BadParameter(f"{text!r} is not like {example}") from None
+
+    return parse
+
+
+_SIZES = {
+    prefix + unit: 1024**power
+    for power, prefix in enumerate(["", "k", "m", "g"])
+    for unit in ("", "b", "ib")
+}
+_bytes = _amount(int, "8192, 8KB or 2MB", {**_SIZES})
+_watts = _amount(float, "0.5, 0.5W or 500mW", {"": 1, "w": 1, "mw": 1e-3})
+
+
 def _stacked(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         for decorator in reversed(decorators):
@@ -49,7 +72,9 @@ takes_model = _stacked(
     ),
     click.option("--target", metavar="NAME|FILE", help="The machine to cost for.  [default: host]"),
     click.option("--threads", type=click.IntRange(1), help="[default: the target's cores]"),
-    click.option("--cost-model", metavar="NAME", help="What to minimise.  [default: latency]"),
+    click.option(
+        "--cost-model", metavar="NAME|FILE.py:CLASS", help="What to minimise.  [default: latency]"
+    ),
     click.option(
         "--algorithm",
         multiple=True,
@@ -57,10 +82,21 @@ takes_model = _stacked(
         metavar="[GLOB=]NAME",
         help="Force an algorithm wherever it applies.",
     ),
-    click.option("--disable", multiple=True, metavar="PASS", help="Leave out a pass."),
     click.option(
-        "--pass", "passes", multiple=True, metavar="PASS", help="Run an installed pass of your own."
+        "--sram-limit",
+        callback=_bytes,
+        metavar="BYTES",
+        help="The most scratch for one thread, such as 64KB.",
     ),
+    click.option(
+        "--power-budget",
+        callback=_watts,
+        metavar="WATTS",
+        help="Take the fastest schedule whose estimated power fits.",
+    ),
+    click.option("--dump-after", metavar="PASS", help="Print the graph as this pass leaves it."),
+    click.option("--disable", multiple=True, metavar="PASS", help="Leave out a pass."),
+    click.option("--pass", "passes", multiple=True, metavar="PASS", help="Run a pass of your own."),
 )
 takes_inputs = click.option(
     "--input",

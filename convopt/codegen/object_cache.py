@@ -28,41 +28,48 @@ def cache_folder() -> Path:
 
 def symbol_for(description: object, target: Target) -> str:
     """A name that changes with anything that could change the code."""
-    machine = target.features, target.lanes, target.registers, target.l1_bytes, target.l2_bytes
+    machine = (
+        target.features,
+        target.lanes,
+        target.registers,
+        target.l1_bytes,
+        target.l2_bytes,
+        target.scratch_limit,
+    )
     key = repr((description, machine, _generator_version()))
     return "convopt_" + hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
 def object_code(generators: Mapping[str, Generator], target: Target) -> dict[str, bytes]:
     """The code of each symbol: from the cache where that is sound, else generated and kept."""
-    objects = {symbol: _read(symbol) for symbol in generators}
+    objects = {symbol: read_cached("objects", symbol) for symbol in generators}
     for symbol in track([name for name, image in objects.items() if not image], "Generating code"):
         module = ir.Module()
         generators[symbol](module)
         objects[symbol] = compile_module(module, target)
-        _write(symbol, objects[symbol])
+        write_cached("objects", symbol, objects[symbol])
     return objects
 
 
-def _read(symbol: str) -> bytes:
+def read_cached(kind: str, symbol: str) -> bytes:
     # LLVM loads most damaged objects without complaint, hence the checksum.
     with suppress(OSError):
-        stored = _path(symbol).read_bytes()
+        stored = _path(kind, symbol).read_bytes()
         checksum, image = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
         if checksum == _checksum(symbol, image):
             return image
     return b""
 
 
-def _write(symbol: str, image: bytes) -> None:
+def write_cached(kind: str, symbol: str, image: bytes) -> None:
     with suppress(OSError, ConvoptError):
-        _path(symbol).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with replacing(_path(symbol)) as file:
+        _path(kind, symbol).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with replacing(_path(kind, symbol)) as file:
             file.write(_checksum(symbol, image) + image)
 
 
-def _path(symbol: str) -> Path:
-    return cache_folder() / "objects" / symbol
+def _path(kind: str, symbol: str) -> Path:
+    return cache_folder() / kind / symbol
 
 
 def _checksum(symbol: str, image: bytes) -> bytes:

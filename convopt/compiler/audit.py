@@ -5,14 +5,20 @@ from itertools import pairwise
 import onnx_ir as ir
 
 from convopt.algorithms import ALGORITHMS
-from convopt.graph.decisions import CONVOPT, ONNXRUNTIME, damaged
+from convopt.errors import OptionError
+from convopt.graph.decisions import CONVOPT, ONNXRUNTIME, Provenance, damaged
 from convopt.graph.groups import Group, groups_of, steps_of
-from convopt.graph.shapes import Evaluation
+from convopt.graph.shapes import Evaluation, evaluate_graph, sample_shapes
 from convopt.schedule.stages import algorithm_refusal, link_refusal, stage_for
 from convopt.schedule.steps import Stage
 
 
-def audit(graph: ir.Graph, evaluation: Evaluation) -> None:
+def audit(graph: ir.Graph, provenance: Provenance) -> Evaluation:
+    """Returns the shapes that the decisions were made for."""
+    try:
+        evaluation = evaluate_graph(graph, sample_shapes(graph, provenance.input_shapes))
+    except OptionError as error:
+        raise damaged("the model", str(error)) from error
     steps = steps_of(groups_of(graph))
     in_order = (node for step in steps for group in step for node in group.nodes)
     for expected, node in zip(in_order, graph, strict=True):
@@ -31,6 +37,7 @@ def audit(graph: ir.Graph, evaluation: Evaluation) -> None:
                     f"node {writer.name!r}",
                     f"it cannot share a step with {reader.name!r}: {problem}",
                 )
+    return evaluation
 
 
 def _audited_stage(group: Group, evaluation: Evaluation) -> Stage | None:

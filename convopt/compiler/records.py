@@ -15,6 +15,7 @@ from convopt.graph.shapes import Evaluation
 from convopt.kernels.work import Work
 from convopt.operators import Shape
 from convopt.schedule.steps import Stage
+from convopt.schedule.work_counts import SizedChain
 from convopt.targets import Target
 
 
@@ -39,7 +40,13 @@ class Layer:
     macs: int  # of direct convolution
     weight_bytes: int
     activation_bytes: int  # its input and its output
+    scratch_bytes: int  # of its step, for one thread
     estimated_seconds: float | None
+    energy: Mapping[str, float]  # an estimate, by part, in picojoules
+
+    @property
+    def estimated_joules(self) -> float:
+        return sum(self.energy.values()) * 1e-12
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,19 @@ class Candidate:
     algorithm: str
     layer: Layer
     work: Work
+    is_first: bool  # it reads an input of the model
+    step: SizedChain = field(repr=False)  # that it would be part of
+
+    def zero_share(self, whole_kernels: bool = False) -> float:
+        """The share of its weights that are zero, or that lie in kernels of nothing but zeros."""
+        parameters = next(
+            stage.parameters for stage in self.step.chain.stages if stage.layer == self.layer.name
+        )
+        if parameters is None:
+            return 0.0
+        return 1 - float(
+            (parameters.weights.any((2, 3)) if whole_kernels else parameters.weights != 0).mean()
+        )
 
 
 @dataclass(frozen=True)
@@ -95,7 +115,9 @@ def layer_record(group: Group, stage: Stage | None, evaluation: Evaluation) -> L
         macs=macs,
         weight_bytes=sum(tensor.nbytes for tensor in constants),
         activation_bytes=sum(prod(fact.shape) * fact.dtype.itemsize for fact in facts if fact),
+        scratch_bytes=decision.scratch_bytes or 0,
         estimated_seconds=decision.seconds,
+        energy=dict(decision.energy),
     )
 
 

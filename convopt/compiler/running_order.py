@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from convopt.algorithms import Algorithm
 from convopt.compiler.context import Context
+from convopt.compiler.pricing import Member, Pricing
 from convopt.graph.decisions import CONVOPT, ONNXRUNTIME
 from convopt.graph.groups import Group, groups_of, steps_of
 from convopt.graph.nodes import operation_of, values_read
@@ -31,11 +32,21 @@ def settle(graph: ir.Graph, context: Context) -> None:
                     decision.algorithm = stage.kernel.name
                 if stage.layout.value:
                     decision.layout = "NHWC"
-        for (group, _), candidate in zip(
-            members, context.candidates(members) if members else (), strict=True
-        ):
-            group.decision.seconds = float(f"{context.estimate(candidate).seconds:.4g}")
+        if members:
+            _record_estimates(members, context.pricing)
         graph.extend(node for group in step for node in group.nodes)  # which moves them to the end
+
+
+def _record_estimates(members: Sequence[Member], pricing: Pricing) -> None:
+    for (group, _), candidate in zip(members, pricing.candidates(members), strict=True):
+        estimate, energy = pricing.estimate(candidate), pricing.energy(candidate)
+        # A cost model's own joules are divided up as the built-in ones are.
+        scale = (estimate.joules or 0) / energy.joules if energy.joules else 1
+        group.decision.seconds, group.decision.scratch_bytes = (
+            estimate.seconds,
+            int(candidate.work.scratch_bytes),
+        )
+        group.decision.energy = {part: value * scale for part, value in energy.breakdown.items()}
 
 
 def _reason(group: Group, stage: Stage | None, evaluation: Evaluation) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ import onnx
 import onnx_ir as ir
 
 from convopt.errors import ConvoptError, InputError, ModelError
+from convopt.executors.profiling import StepTime, timed
+from convopt.graph.nodes import name_of
 from convopt.graph.parts import Part, cut_out
 from convopt.graph.shapes import Evaluation
 
@@ -47,6 +50,7 @@ class HandedOverPart:
     def __init__(self, model: ir.Model, part: Part, evaluation: Evaluation, threads: int) -> None:
         self.inputs, self.outputs = part.inputs, part.outputs
         self._model, self._part, self._evaluation, self._threads = model, part, evaluation, threads
+        self._layers = tuple(map(name_of, part.nodes))
         self._session: OnnxRuntime | None = None
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
@@ -56,7 +60,8 @@ class HandedOverPart:
             proto = cut_out(self._model, self._part, self._evaluation, types)
             # Its threads must not spin on while convopt's are at work.
             self._session = OnnxRuntime(proto.SerializeToString(), self._threads, spin=False)
-        return self._session.run(None, dict(zip(self.inputs, arrays, strict=True)))
+        with timed(partial(StepTime, self._layers, "onnxruntime")):
+            return self._session.run(None, dict(zip(self.inputs, arrays, strict=True)))
 
 
 def _type_of(value: Any, declared: ir.TypeProtocol | None) -> onnx.TypeProto:

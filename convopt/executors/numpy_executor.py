@@ -17,6 +17,7 @@ from convopt.executors.executor import (
     aligned_bytes,
     new_results,
 )
+from convopt.executors.profiling import step_time, timed
 from convopt.kernels.slab import Slab
 from convopt.kernels.window import Frame, Span
 from convopt.schedule.layout import with_rank
@@ -61,6 +62,10 @@ class NumpySteps:
         self._math = math
 
     def run(self, step: TiledChain | Call, memory: Memory) -> None:
+        with timed(partial(step_time, step)):
+            self._run(step, memory)
+
+    def _run(self, step: TiledChain | Call, memory: Memory) -> None:
         if isinstance(step, Call):
             inputs = [memory.view(tensor) if tensor.name else None for tensor in step.inputs]
             for tensor, result in zip(step.outputs, step.operation.run(inputs), strict=True):

@@ -4,14 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from convopt.errors import OptionError
 from convopt.executors.executor import Executor
 from convopt.executors.handover import HandedOverPart
 from convopt.executors.native.executor import NativeExecutor
-from convopt.executors.native.thread_pool import MOST_THREADS
 from convopt.executors.numpy_executor import BitTrueExecutor, NumpyExecutor
 from convopt.executors.own_part import OwnPart
 from convopt.graph.decisions import CONVOPT
@@ -39,17 +37,6 @@ class Backend:
 
     def executor(self, schedule: Schedule) -> Executor:
         return EXECUTORS[self.name](schedule, self.target, self.threads)
-
-
-def checked_threads(threads: Any, target: Target) -> int:
-    """None, or onnxruntime's 0, means the target's cores."""
-    if threads is None or threads == 0:
-        return min(target.cores, MOST_THREADS)
-    if not isinstance(threads, int | np.integer) or not 1 <= threads <= MOST_THREADS:
-        raise OptionError(
-            f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}"
-        )
-    return int(threads)
 
 
 class Program:

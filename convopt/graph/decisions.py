@@ -3,12 +3,14 @@
 import json
 import math
 from collections.abc import Callable, MutableMapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import onnx_ir as ir
 
 from convopt.errors import ModelError
+from convopt.targets import Target
+from convopt.targets.files import as_table, from_table
 
 FORMAT_VERSION = 1
 PREFIX = "convopt."
@@ -22,6 +24,8 @@ class Verdict:
     algorithm: str
     cost: float | None = None
     ruled_out: str | None = None
+    breakdown: dict[str, float] = field(default_factory=dict)  # the parts of the cost
+    scratch_bytes: int = 0
 
 
 @dataclass
@@ -38,7 +42,11 @@ class Decision:
     reason: str | None = None
     notes: list[str] = field(default_factory=list)  # folds and fusions refused, with the cause
     candidates: list[Verdict] = field(default_factory=list)
-    seconds: float | None = None  # an estimate
+    strip_bytes: int | None = None  # on a chain's last layer: the most that its strips may take
+    scratch_bytes: int | None = None  # of its step, for one thread
+    # Estimates
+    seconds: float | None = None
+    energy: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,7 @@ class Provenance:
     """The model's: what its decisions were made for."""
 
     target: str
+    machine: Target  # that target's figures
     threads: int
     cost_model: str
     input_shapes: dict[str, tuple[int, ...]]
@@ -94,11 +103,19 @@ def damaged(where: str, problem: str) -> ModelError:
 
 
 def _write(properties: MutableMapping[str, str], record: Any) -> None:
-    for key, value in asdict(record).items():
-        if value is None or value == []:
+    for key, value in vars(record).items():
+        if value in (None, [], {}):
             properties.pop(PREFIX + key, None)
         else:
-            properties[PREFIX + key] = value if isinstance(value, str) else json.dumps(value)
+            properties[PREFIX + key] = (
+                value if isinstance(value, str) else json.dumps(value, default=_as_json)
+            )
+
+
+def _as_json(record: Target | Verdict) -> dict[str, Any]:
+    if isinstance(record, Target):
+        return as_table(record)
+    return {key: value for key, value in vars(record).items() if value not in (None, {})}
 
 
 def _read(properties: MutableMapping[str, str], kind: Any, where: str) -> Any:
@@ -137,16 +154,36 @@ def _texts(value: Any) -> list[str]:
     return [_checked(text, str) for text in _checked(value, list)]
 
 
-def _verdict(algorithm: Any, cost: Any, ruled_out: Any) -> Verdict:
+def _figures(value: Any) -> dict[str, float]:
+    return {key: _number(number) for key, number in value.items()}
+
+
+def _verdict(
+    algorithm: Any,
+    cost: Any = None,
+    ruled_out: Any = None,
+    breakdown: Any = None,
+    scratch_bytes: Any = 0,
+) -> Verdict:
     if cost is None:
         return Verdict(_checked(algorithm, str), None, _checked(ruled_out, str))
-    return Verdict(_checked(algorithm, str), _number(cost))
+    return Verdict(
+        _checked(algorithm, str),
+        _number(cost),
+        None,
+        _figures(breakdown or {}),
+        _count(scratch_bytes),
+    )
 
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "folded": _texts,
     "notes": _texts,
     "step": _count,
+    "strip_bytes": _count,
+    "scratch_bytes": _count,
+    "energy": _figures,
+    "machine": from_table,
     "seconds": _number,
     "candidates": lambda entries: [_verdict(**entry) for entry in entries],
     "threads": _count,

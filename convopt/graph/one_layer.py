@@ -6,7 +6,14 @@ from onnx import helper, numpy_helper
 
 
 def one_layer(
-    inputs: int, outputs: int, size: int, window: int, stride: int = 1, groups: int = 1
+    inputs: int,
+    outputs: int,
+    size: int,
+    window: int,
+    stride: int = 1,
+    groups: int = 1,
+    *,
+    relu: bool = False,
 ) -> onnx.ModelProto:
     shape = (outputs, inputs // groups, window, window)
     weights = (
@@ -16,14 +23,14 @@ def one_layer(
     conv = helper.make_node(
         "Conv",
         ["x", "weights"],
-        ["y"],
+        ["sums" if relu else "y"],
         "conv",
         group=groups,
         strides=[stride] * 2,
         pads=[window // 2] * 4,
     )
     graph = helper.make_graph(
-        [conv],
+        [conv, *[helper.make_node("Relu", ["sums"], ["y"])] * relu],
         "one layer",
         [helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, (1, inputs, size, size))],
         [helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, None)],

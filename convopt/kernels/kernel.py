@@ -72,6 +72,11 @@ class Kernel(ABC):
         """The most parts into which threads can divide the output channels."""
         return 1
 
+    @property
+    def operand_bits(self) -> int:
+        """The width of what it multiplies."""
+        return 8 * self.encoding.itemsize
+
     def packed_bytes(self, target: Target) -> int:
         return 0
 

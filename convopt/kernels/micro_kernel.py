@@ -16,7 +16,7 @@ import numpy as np
 
 from convopt.arithmetic.primitives import Array
 from convopt.codegen.code import Code, tile_sizes
-from convopt.codegen.values import Flag, Index, Pointer, Vector, ceil_div, least, most
+from convopt.codegen.values import Flag, Index, Pointer, Vector, ceil_div, least, most, round_up
 from convopt.kernels.encoding import FLOAT, Encoding
 from convopt.kernels.window import Span
 from convopt.targets import Target
@@ -128,8 +128,14 @@ class Panels:
     def tallest(self, vectors: int) -> int:
         return min(8, (self.target.registers - 1) // vectors - 1)
 
-    def slots(self, rows: int) -> int:
-        """Multiply-add slots that a product over `rows` occupies."""
+    def slots(self, rows: int, planes: int = 1) -> int:
+        """Multiply-add slots that the products over `rows` occupy, one for each of `planes`."""
+        if height := self.target.array_rows:
+            # Each block of weights is loaded in turn, and then the rows flow through it.
+            block_weights = round_up(self.depth // planes, height) * round_up(
+                self.channels, self.target.array_columns
+            )
+            return int(self.groups * planes * block_weights * max(rows, height))
         vector_slots = 0
         for vectors, run in self._runs():
             left = rows

@@ -1,32 +1,33 @@
 """What a layer has to do, counted. Cost models only put a price on it."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from operator import attrgetter
 from typing import Self
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Work:
     multiplies: float = 0  # multiply-adds that the algorithm needs
-    idle_multiplies: float = 0  # slots lost to unused lanes and short register tiles
+    idle_multiplies: float = (
+        0  # slots lost to unused lanes, short tiles or an array left part empty
+    )
     adds: float = 0  # other arithmetic: pooling and the epilogue
-    transform_adds: float = 0  # arithmetic in input and output transforms
-    cache_bytes: float = 0  # activations and scratch, moved within L2
-    memory_bytes: float = 0  # activations, moved beyond L2
-    weight_bytes: float = 0  # weights from beyond L2, each time that they are fetched
+    transform_adds: float = 0
+    transform_multiplies: float = 0
+    cache_bytes: float = 0  # moved within L2
+    shared_bytes: float = 0  # moved to and from L3
+    dram_bytes: float = 0
+    # What follows describes the work as a whole, and does not add up.
     scratch_bytes: float = 0  # held by one thread
     threads: float = 1  # in effect: all the work over the busiest thread's part
     steps: float = 0  # this layer's share of a schedule step
+    operand_bits: int = 32
 
     def __add__(self, other: Self) -> "Work":
-        """One piece of work after another."""
-        return Work(
-            **{name: getattr(self, name) + getattr(other, name) for name in _COUNTS},
-            scratch_bytes=max(self.scratch_bytes, other.scratch_bytes),
-        )
+        return Work(*[own + more for own, more in zip(_counts(self), _counts(other), strict=True)])
 
     def __mul__(self, times: float) -> "Work":
-        counts = {name: getattr(self, name) * times for name in _COUNTS}
-        return Work(**counts, scratch_bytes=self.scratch_bytes)
+        return Work(*[count * times for count in _counts(self)])
 
 
-_COUNTS = [field.name for field in fields(Work) if field.name not in ("scratch_bytes", "threads")]
+_counts = attrgetter(*Work.__slots__[: Work.__slots__.index("scratch_bytes")])

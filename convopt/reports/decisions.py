@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from convopt.compiled import CompiledModel
 from convopt.compiler.records import Layer
-from convopt.graph.decisions import ONNXRUNTIME
-from convopt.reports.text import WIDTH, duration, plural, printable, quantity, shape_text, table
+from convopt.graph.decisions import ONNXRUNTIME, Verdict
+from convopt.reports.text import WIDTH, duration, plural, quantity, shape_text, table
+from convopt.text import printable
 
 _SHORT_NAMES = {
     "AveragePool": "AvgPool",
@@ -47,6 +48,10 @@ def operation_text(layer: Layer) -> str:
 
 
 def summary(compiled: CompiledModel) -> str:
+    return "\n".join(labelled(label, text) for label, text in summary_lines(compiled).items())
+
+
+def summary_lines(compiled: CompiledModel) -> dict[str, str]:
     layers, provenance = compiled.layers, compiled.provenance
     sizes = Counter(layer.step for layer in layers)
     fused = Counter(op for layer in layers for op in layer.fused)
@@ -74,7 +79,16 @@ def summary(compiled: CompiledModel) -> str:
         )
         + (f", leaving out {plural(unpriced, 'layer')} handed to onnxruntime" if unpriced else ""),
     }
-    return "\n".join(labelled(label, text) for label, text in lines.items())
+    if seconds:
+        joules, scratch = (
+            sum(layer.estimated_joules for layer in layers),
+            max(layer.scratch_bytes for layer in layers),
+        )
+        lines["Energy"] = (
+            f"estimated {quantity(joules, 'J')} at 28 nm, which is {quantity(joules / seconds, 'W')}"
+        )
+        lines["Scratch"] = f"{scratch} bytes for each thread"
+    return lines
 
 
 def explanation(layer: Layer) -> str:
@@ -88,24 +102,42 @@ def explanation(layer: Layer) -> str:
         labelled("Decision", ": ".join(filter(None, [layer.algorithm, layer.reason]))),
         *(labelled("Note", note) for note in layer.notes),
     ]
+    if layer.estimated_seconds:
+        parts = ", ".join(
+            f"{part.removesuffix('_pj')} {quantity(value * 1e-12, 'J')}"
+            for part, value in layer.energy.items()
+        )
+        lines.append(labelled("Estimate", f"{duration(layer.estimated_seconds)}; {parts}"))
     if layer.moduli:
         lines.append(labelled("Moduli", ", ".join(map(str, layer.moduli))))
     if layer.candidates:
-        ranked = sorted(layer.candidates, key=lambda verdict: (verdict.cost is None, verdict.cost))
-        rows = [
-            (
-                "*" * (verdict.algorithm == layer.algorithm),
-                verdict.algorithm,
+        lines.append(f"  {'candidate':<12}{'cost':>10}  its parts, or why it was ruled out")
+        for verdict in ranked(layer):
+            mark, cost = (
+                "*" if verdict.algorithm == layer.algorithm else " ",
                 "" if verdict.cost is None else f"{verdict.cost:.4g}",
-                verdict.ruled_out or "",
             )
-            for verdict in ranked
-        ]
-        lines.append(table(("", "candidate", "cost", "ruled out"), rows, "<<><"))
+            lines.append(
+                labelled(
+                    f"{mark} {printable(verdict.algorithm):<12}{cost:>10}  ",
+                    breakdown_text(verdict) or "-",
+                )
+            )
     return "\n".join(lines)
 
 
+def ranked(layer: Layer) -> list[Verdict]:
+    return sorted(layer.candidates, key=lambda verdict: (verdict.cost is None, verdict.cost or 0))
+
+
+def breakdown_text(verdict: Verdict) -> str:
+    parts = [f"{part} {value:.3g}" for part, value in verdict.breakdown.items()]
+    scratch = [f"{verdict.scratch_bytes} bytes of scratch"] * bool(verdict.scratch_bytes)
+    return verdict.ruled_out or ", ".join(parts + scratch)
+
+
 def labelled(label: str, text: str) -> str:
+    label = label.ljust(10)
     return textwrap.fill(
-        printable(text), WIDTH, initial_indent=f"{label:<10}", subsequent_indent=" " * 10
+        printable(text), WIDTH, initial_indent=label, subsequent_indent=" " * len(label)
     )

@@ -4,12 +4,9 @@ from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len
 
+from convopt.text import printable
+
 WIDTH = 100
-
-
-def printable(text: str) -> str:
-    """A name from a model must not be able to steer the terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def shortened(text: str, width: int) -> str:

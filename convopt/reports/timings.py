@@ -1,13 +1,62 @@
 """Measured times, for a terminal."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from convopt.compiler.records import Layer
+from convopt.executors.profiling import StepTime
 from convopt.executors.program import Backend
 from convopt.graph.decisions import ONNXRUNTIME
 from convopt.reports.decisions import labelled
 from convopt.reports.text import duration, plural, table
 from convopt.timing import Timing
+
+
+@dataclass(frozen=True)
+class ProfileRow:
+    step: int | None
+    layers: tuple[str, ...]
+    what: str
+    seconds: float
+    estimated_seconds: float | None
+    macs: int
+    share: float
+
+
+def profile_rows(steps: Sequence[StepTime], layers: Sequence[Layer]) -> list[ProfileRow]:
+    by_name, total, rows = (
+        {layer.name: layer for layer in layers},
+        sum(step.seconds for step in steps),
+        [],
+    )
+    for names, what, seconds in steps:
+        members = [by_name[name] for name in names if name in by_name]
+        estimate = sum(layer.estimated_seconds or 0 for layer in members) or None
+        step, macs = members[0].step if members else None, sum(layer.macs for layer in members)
+        rows.append(ProfileRow(step, names, what, seconds, estimate, macs, seconds / (total or 1)))
+    return rows
+
+
+def profile_text(rows: Sequence[ProfileRow]) -> str:
+    """GMAC/s counts direct convolution's multiplies, so a fast algorithm can exceed the peak."""
+    cells = [
+        (
+            "" if row.step is None else str(row.step),
+            row.layers[0] if row.layers else "",
+            row.what,
+            f"{row.seconds * 1e6:.1f}",
+            f"{row.estimated_seconds * 1e6:.1f}" if row.estimated_seconds else "",
+            f"{row.macs / row.seconds / 1e9:.0f}" if row.macs and row.seconds else "",
+            f"{row.share:.1%}",
+        )
+        for row in rows
+    ]
+    return table(
+        ("step", "first layer", "kernels", "us", "est. us", "GMAC/s", "share"),
+        cells,
+        "><<>>>>",
+        (1, 2),
+    )
 
 
 def timing_text(

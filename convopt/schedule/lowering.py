@@ -43,7 +43,7 @@ def lower(
     steps = _chain_conversions(lowering.steps, results)
     read = {tensor.name for step in steps for tensor in step.inputs if tensor.name} | {*outputs}
     constants = {name: evaluation.facts[name] for name in read if lowering.is_constant(name)}
-    return Schedule(tuple(steps), tuple(inputs), tuple(outputs), constants)
+    return Schedule(tuple(steps), tuple(map(Tensor, inputs)), tuple(outputs), constants)
 
 
 class _Lowering:

@@ -44,7 +44,8 @@ class Plan:
 
 
 def make_plan(schedule: Schedule, inputs: Sequence[Fact], target: Target, threads: int) -> Plan:
-    facts = {**schedule.constants, **dict(zip(schedule.inputs, inputs, strict=True))}
+    facts = dict(schedule.constants)
+    facts.update((tensor.name, fact) for tensor, fact in zip(schedule.inputs, inputs, strict=True))
     steps: list[TiledChain | Call] = []
     roots: dict[Tensor, Tensor] = {}  # for a view, the tensor whose memory it shares
     lifetimes: dict[Tensor, Lifetime] = {}
@@ -67,7 +68,7 @@ def make_plan(schedule: Schedule, inputs: Sequence[Fact], target: Target, thread
             lifetimes[tensor] = Lifetime(prod(shape) * dtype.itemsize, len(steps), len(steps))
         steps.append(planned)
 
-    places = {Tensor(name): Place(1 + index) for index, name in enumerate(schedule.inputs)}
+    places = {tensor: Place(1 + index) for index, tensor in enumerate(schedule.inputs)}
     results: list[Fact] = []
     for name in schedule.outputs:
         root = roots.get(Tensor(name), Tensor(name))
@@ -93,7 +94,7 @@ def _size_chain(
         frames.append(frame)
         if stage.result.name != stage.source.name:
             facts[stage.result.name] = Fact(shape, np.dtype(stage.epilogue.dtype))
-    tiling = tile([stage.kernel for stage in chain.stages], frames, images, target, threads)
+    tiling = tile(chain, frames, images, target, threads)
     is_view = isinstance(stage.kernel, Conversion) and conversion_is_free(
         with_rank(shape, stage.layout.value)
     )

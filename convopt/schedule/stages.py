@@ -59,7 +59,13 @@ def stage_for(group: Group, evaluation: Evaluation, *, channels_last: bool = Fal
     stage = Stage(
         group.name, kernel, layout, rank, *tensors, writer.epilogue, writer.operands, parameters
     )
-    return with_algorithm(stage, group.decision.algorithm)
+    return _as_decided(stage, group)
+
+
+def _as_decided(stage: Stage, group: Group) -> Stage:
+    return with_algorithm(
+        replace(stage, strip_bytes=group.decision.strip_bytes), group.decision.algorithm
+    )
 
 
 def with_algorithm(stage: Stage, name: str | None) -> Stage:
@@ -133,7 +139,7 @@ def _integer_stage(group: Group, layer: IntegerLayer, evaluation: Evaluation) ->
     stage = Stage(
         group.name, kernel, layout, rank, *tensors, layer.epilogue, tuple(operands), parameters
     )
-    return with_algorithm(stage, group.decision.algorithm)
+    return _as_decided(stage, group)
 
 
 def convolution_of(node: ir.Node, weight_shape: Shape) -> Convolution:

@@ -12,6 +12,8 @@ from convopt.kernels.window import Frame
 from convopt.operators import Fact, Operation, Shape
 from convopt.schedule.layout import Layout, with_rank
 
+Recipe = tuple[tuple[Kernel, Epilogue], ...]
+
 
 class StaleSchedule(Exception):
     """New input shapes change more than sizes, such as what broadcasts: lower the graph again."""
@@ -37,6 +39,7 @@ class Stage:
     epilogue: Epilogue = field(default_factory=Epilogue)
     operands: tuple[Tensor, ...] = ()
     parameters: Parameters | None = None
+    strip_bytes: int | None = None  # on a chain's last stage: the most that its strips may take
 
     def geometry(self, facts: Mapping[str, Fact]) -> tuple[int, Frame, Shape]:
         """The number of images, the sizes of one, and the result's shape."""
@@ -71,6 +74,11 @@ class Chain:
     stages: tuple[Stage, ...]
 
     @property
+    def recipe(self) -> Recipe:
+        """All that its code depends on. Layers that are alike share their code."""
+        return tuple((stage.kernel, stage.epilogue) for stage in self.stages)
+
+    @property
     def has_native_form(self) -> bool:
         return all(stage.kernel.has_native_form for stage in self.stages)
 
@@ -101,6 +109,6 @@ Step = Chain | Call
 @dataclass(frozen=True, eq=False)
 class Schedule:
     steps: tuple[Step, ...]
-    inputs: tuple[str, ...]
+    inputs: tuple[Tensor, ...]
     outputs: tuple[str, ...]
     constants: Mapping[str, Fact]

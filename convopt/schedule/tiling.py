@@ -7,6 +7,7 @@ from math import gcd
 from convopt.codegen.values import ceil_div, round_up
 from convopt.kernels.kernel import FLOAT_BYTES, Kernel
 from convopt.kernels.window import Frame, Span
+from convopt.schedule.steps import Chain
 from convopt.schedule.strips import buffer_rows
 from convopt.targets import Target
 
@@ -35,12 +36,19 @@ class Tiling:
 
 
 def tile(
-    kernels: Sequence[Kernel], frames: Sequence[Frame], images: int, target: Target, threads: int
+    chain: Chain, frames: Sequence[Frame], images: int, target: Target, threads: int
 ) -> Tiling:
+    kernels = [stage.kernel for stage in chain.stages]
     last, rows = kernels[-1], frames[-1].out_rows
     bands, parts = _division(kernels, frames, target, threads // gcd(threads, images))
     band_rows = round_up(max(1, ceil_div(rows, bands)), last.row_multiple)
-    return Tiling(images, rows, band_rows, parts, _strip_rows(kernels, frames, band_rows, target))
+    if len(kernels) == 1:
+        return Tiling(images, rows, band_rows, parts, band_rows)
+    own = max(kernel.scratch_bytes(target) for kernel in kernels)
+    room = target.scratch_room(own + (chain.stages[-1].strip_bytes or target.l2_bytes // 4)) - own
+    return Tiling(
+        images, rows, band_rows, parts, _strip_rows(kernels, frames, band_rows, room, target)
+    )
 
 
 def strip_pitch(channels: int, target: Target) -> int:
@@ -88,14 +96,14 @@ def _division(
 
 
 def _strip_rows(
-    kernels: Sequence[Kernel], frames: Sequence[Frame], band_rows: int, target: Target
+    kernels: Sequence[Kernel], frames: Sequence[Frame], band_rows: int, room: int, target: Target
 ) -> int:
-    """The tallest strip whose buffers leave room in L2 for weights and passing rows."""
+    """Even strips, as tall as their buffers' `room` allows."""
     multiple = kernels[-1].row_multiple
     low, high = 1, band_rows // multiple
     while low < high:
         middle = (low + high + 1) // 2
-        if sum(buffer_bytes(kernels, frames, middle * multiple, target)) <= target.l2_bytes // 4:
+        if sum(buffer_bytes(kernels, frames, middle * multiple, target)) <= room:
             low = middle
         else:
             high = middle - 1

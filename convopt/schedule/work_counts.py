@@ -1,69 +1,158 @@
 """The work of each stage of a chain, as it would really be cut up and run."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
 
 from convopt.codegen.values import ceil_div
-from convopt.kernels.kernel import FLOAT_BYTES
+from convopt.kernels.kernel import FLOAT_BYTES, Kernel
 from convopt.kernels.window import Frame
 from convopt.kernels.work import Work
-from convopt.schedule.steps import Stage
-from convopt.schedule.strips import walk
-from convopt.schedule.tiling import buffer_bytes, tile
+from convopt.operators import Fact
+from convopt.schedule.steps import Chain, Stage
+from convopt.schedule.strips import Move, walk
+from convopt.schedule.tiling import Tiling, buffer_bytes, tile
 from convopt.targets import Target
 
-_USABLE_CACHE = 0.75
 
+@dataclass(frozen=True)
+class SizedChain:
+    chain: Chain
+    facts: Mapping[str, Fact]
+    target: Target
+    threads: int
+    model_bytes: int  # of all the model's weights, which decides how cold any of them are
 
-def count_work(
-    stages: Sequence[Stage], frames: Sequence[Frame], images: int, target: Target, threads: int
-) -> list[Work]:
-    kernels = [stage.kernel for stage in stages]
-    tiling = tile(kernels, frames, images, target, threads)
-    if not tiling.tasks:
-        return [Work() for _ in stages]
-    units = kernels[-1].channel_units(target)
-    largest_task = tiling.band_rows / max(tiling.rows, tiling.band_rows)
-    largest_task *= ceil_div(units, tiling.parts) / units / images
-    speed_up = max(1.0, 1 / (largest_task * ceil_div(tiling.tasks, threads)))
+    @cached_property
+    def frames(self) -> tuple[Frame, ...]:
+        return tuple(stage.geometry(self.facts)[1] for stage in self.chain.stages)
 
-    strips = [
-        moves for band in tiling.bands for moves in walk(kernels, frames, band, tiling.strip_rows)
-    ]
-    buffers = buffer_bytes(kernels, frames, tiling.strip_rows, target)
-    room = target.l2_bytes * _USABLE_CACHE
-    weights_stay = sum(buffers) + sum(kernel.packed_bytes(target) for kernel in kernels) <= room
-    fetches = min(threads, images * len(tiling.bands)) if weights_stay else images * len(strips)
+    @cached_property
+    def images(self) -> int:
+        return self.chain.stages[0].geometry(self.facts)[0]
 
-    works = []
-    for index, (stage, frame) in enumerate(zip(stages, frames, strict=True)):
-        kernel, work = stage.kernel, Work()
-        heights = Counter(moves[index].fresh.size for moves in strips)
-        for rows, times in heights.items():
+    @cached_property
+    def kernels(self) -> list[Kernel]:
+        return [stage.kernel for stage in self.chain.stages]
+
+    @cached_property
+    def tiling(self) -> Tiling:
+        return tile(self.chain, self.frames, self.images, self.target, self.threads)
+
+    @cached_property
+    def scratch_bytes(self) -> int:
+        return max(kernel.scratch_bytes(self.target) for kernel in self.kernels) + self._buffers
+
+    @cached_property
+    def works(self) -> list[Work]:
+        stages, tiling = self.chain.stages, self.tiling
+        if not tiling.tasks:
+            return [Work() for _ in stages]
+        units = self.kernels[-1].channel_units(self.target)
+        largest_task = (
+            min(1, tiling.band_rows / tiling.rows)
+            * ceil_div(units, tiling.parts)
+            / units
+            / self.images
+        )
+        speed_up = max(1.0, 1 / (largest_task * ceil_div(tiling.tasks, self.threads)))
+        return [
+            replace(
+                self._arithmetic(index) + self._traffic(index),
+                scratch_bytes=self.scratch_bytes,
+                threads=speed_up,
+                steps=1 / len(stages),
+                operand_bits=self.target.operand_bits or kernel.operand_bits,
+            )
+            for index, kernel in enumerate(self.kernels)
+        ]
+
+    @cached_property
+    def _buffers(self) -> int:
+        return sum(buffer_bytes(self.kernels, self.frames, self.tiling.strip_rows, self.target))
+
+    @cached_property
+    def _strips(self) -> list[list[Move]]:
+        bands, rows = self.tiling.bands, self.tiling.strip_rows
+        return [moves for band in bands for moves in walk(self.kernels, self.frames, band, rows)]
+
+    def _arithmetic(self, index: int) -> Work:
+        stage, frame, work = self.chain.stages[index], self.frames[index], Work()
+        channels = self.target.padded(stage.kernel.out_channels or frame.in_channels)
+        for rows, times in Counter(moves[index].fresh.size for moves in self._strips).items():
             if rows:
-                work += kernel.work(frame, rows, tiling.parts, target) * (times * images)
-        outputs = images * sum(rows * times for rows, times in heights.items()) * frame.out_columns
-        outputs *= kernel.out_channels or frame.in_channels
-        work += Work(
-            adds=outputs * stage.epilogue.cost,
-            weight_bytes=fetches * kernel.packed_bytes(target),
-            steps=1 / len(stages),
+                strip = stage.kernel.work(frame, rows, self.tiling.parts, self.target)
+                strip += Work(adds=rows * frame.out_columns * channels * stage.epilogue.cost)
+                work += strip * (times * self.images)
+        # Kernels count their own traffic as float32, and all of it as staying in L2.
+        narrowing = (self.target.operand_bits or 32) / 32
+        spilled = _missed(
+            stage.kernel.scratch_bytes(self.target) * narrowing, self.target.l2_bytes
+        ) * bool(self.target.l3_bytes)
+        refetched = self._beyond_l2(
+            work.shared_bytes * narrowing, stage.kernel.packed_bytes(self.target) * narrowing
+        )
+        cached = work.cache_bytes * narrowing
+        return (
+            replace(work, cache_bytes=cached * (1 - spilled), shared_bytes=cached * spilled)
+            + refetched
         )
 
-        read = images * frame.in_rows * frame.in_columns * frame.in_channels * FLOAT_BYTES
-        written = outputs * FLOAT_BYTES
+    def _traffic(self, index: int) -> Work:
+        stages, frame, target = self.chain.stages, self.frames[index], self.target
+        stage = stages[index]
+        read = self._bytes(
+            frame.in_rows * frame.in_columns * frame.in_channels, stage.kernel.encoding.dtype
+        )
+        outputs = (
+            frame.out_rows * frame.out_columns * (stage.kernel.out_channels or frame.in_channels)
+        )
+        written = self._bytes(outputs, stage.epilogue.dtype)
         residuals = written * sum(
             kind.per_pixel and kind.per_channel for kind in stage.epilogue.operands
         )
+
+        weights = [self._weight_bytes(each) for each in stages]
+        held = self._buffers + sum(weights) / self.tiling.parts
+        work = Work()
         for size, is_stored in (
             (read, index == 0),
             (written, stage is stages[-1]),
             (residuals, True),
         ):
-            # The larger a stored map, the less of it is still in L2 when it is read.
-            missed = min(1.0, size / threads / room) * is_stored
-            work += Work(memory_bytes=size * missed, cache_bytes=size * (1 - missed))
-        scratch = kernel.scratch_bytes(target) + sum(buffers[index : index + 1])
-        works.append(replace(work, scratch_bytes=scratch, threads=speed_up))
-    return works
+            missed = _missed(2 * size / self.threads if is_stored else held, target.l2_bytes)
+            work += Work(cache_bytes=size * (1 - missed)) + self._beyond_l2(
+                size * missed, size if is_stored else held
+            )
+
+        # Each thread fetches the weights that it uses, and again for each strip if they do not stay.
+        copies = min(self.threads, self.images * len(self.tiling.bands))
+        again = (self.images * len(self._strips) - copies) * _missed(held, target.l2_bytes)
+        model_bytes = self.model_bytes * (target.operand_bits or 32) / 32
+        cold = _missed(model_bytes / self.threads, target.l2_bytes)
+        work += Work(cache_bytes=weights[index] * copies * (1 - cold))
+        work += self._beyond_l2(weights[index] * copies * cold, max(model_bytes, weights[index]))
+        return work + self._beyond_l2(weights[index] * again, weights[index])
+
+    def _bytes(self, values: int, dtype: str) -> float:
+        return self.images * values * (self.target.operand_bits / 8 or np.dtype(dtype).itemsize)
+
+    def _weight_bytes(self, stage: Stage) -> float:
+        return (
+            stage.kernel.packed_bytes(self.target)
+            / FLOAT_BYTES
+            * (self.target.operand_bits or 32)
+            / 8
+        )
+
+    def _beyond_l2(self, moved: float, footprint: float) -> Work:
+        missed = _missed(footprint, self.target.l3_bytes)
+        return Work(shared_bytes=moved * (1 - missed), dram_bytes=moved * missed)
+
+
+def _missed(footprint: float, capacity: int) -> float:
+    """The share of data that has left a cache when it is wanted again. It starts at half full."""
+    return min(1.0, max(0.0, footprint / capacity - 0.5)) if capacity else 1.0

@@ -4,12 +4,13 @@ import os
 from pathlib import Path
 
 from convopt.errors import OptionError
+from convopt.targets.files import built_in, built_in_names, read_target
 from convopt.targets.host import host_target
-from convopt.targets.target import BUILT_IN, Target, read_target
+from convopt.targets.target import Target
 
 
 def target_names() -> list[str]:
-    return ["host", *sorted(path.stem for path in BUILT_IN.glob("*.toml"))]
+    return ["host", *built_in_names()]
 
 
 def find_target(target: str | os.PathLike[str] | Target) -> Target:
@@ -18,8 +19,8 @@ def find_target(target: str | os.PathLike[str] | Target) -> Target:
     if target == "host":
         return host_target()
     if target in target_names():
-        return read_target(BUILT_IN / f"{target}.toml")
-    if Path(target).suffix == ".toml":
+        return built_in(str(target))
+    if isinstance(target, str | os.PathLike) and Path(target).suffix == ".toml":
         return read_target(Path(target))
     raise OptionError(
         f"unknown target {str(target)!r}: give a .toml file or one of {', '.join(target_names())}"

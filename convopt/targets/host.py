@@ -4,15 +4,20 @@ import os
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 from llvmlite import binding as llvm
 
 from convopt.errors import OptionError
-from convopt.targets.target import BUILT_IN, Target, read_target
+from convopt.targets.files import built_in
+from convopt.targets.target import Target
 
 _WIDEST_FIRST = ("x86-64-v4", "x86-64-v3", "x86-64-v2", "cortex-a76", "cortex-a53")
+MOST_THREADS = 256
 _CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
+_CACHE_INDEXES = {"l1_bytes": 0, "l2_bytes": 2, "l3_bytes": 3}
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -24,6 +29,17 @@ def host_target() -> Target:
 def runs_here(target: Target) -> bool:
     architecture = llvm.get_process_triple().split("-")[0].replace("arm64", "aarch64")
     return target.architecture == architecture and _host_features().issuperset(target.features)
+
+
+def checked_threads(threads: Any, target: Target) -> int:
+    """None, or onnxruntime's 0, means the target's cores."""
+    if threads is None or threads == 0:
+        return min(target.cores, MOST_THREADS)
+    if not isinstance(threads, Integral) or not 1 <= int(threads) <= MOST_THREADS:
+        raise OptionError(
+            f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}"
+        )
+    return int(threads)
 
 
 def usable_cores() -> int:
@@ -41,10 +57,15 @@ def usable_cores() -> int:
 @cache
 def _host_processor() -> Target:
     for name in _WIDEST_FIRST:
-        base = read_target(BUILT_IN / f"{name}.toml")
+        base = built_in(name)
         if runs_here(base):
-            l1_bytes, l2_bytes = _cache_bytes(0, base.l1_bytes), _cache_bytes(2, base.l2_bytes)
-            return replace(base, name="host", l1_bytes=l1_bytes, l2_bytes=l2_bytes)
+            found = {
+                key: size for key, index in _CACHE_INDEXES.items() if (size := _cache_bytes(index))
+            }
+            sources = {**base.sources, **dict.fromkeys(["cores", *found], "read from this machine")}
+            return replace(
+                base, name="host", description=f"This machine, as {name}", sources=sources, **found
+            )
     raise OptionError(f"no built-in target runs on this CPU ({llvm.get_process_triple()})")
 
 
@@ -55,8 +76,7 @@ def _host_features() -> frozenset[str]:
     return frozenset({*present, "neon"})
 
 
-def _cache_bytes(index: int, default: int) -> int:
-    try:
+def _cache_bytes(index: int) -> Any:
+    with suppress(OSError, ValueError):
         return int((_CACHES / f"index{index}/size").read_text().strip().removesuffix("K")) * 1024
-    except (OSError, ValueError):
-        return default
+    return None

@@ -1,37 +1,42 @@
-"""A machine as a handful of numbers, read from a TOML file."""
+"""A machine as a handful of numbers."""
 
-import math
-import tomllib
-from dataclasses import dataclass, fields
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
-from convopt.errors import OptionError
-
-BUILT_IN = Path(__file__).parent
-_CHOICES: dict[str, tuple[object, ...]] = {
-    "architecture": ("x86_64", "aarch64"),
-    "lanes": (4, 8, 16),
-    "registers": (16, 32),
-}
+ASSUMED = "assumed"
 
 
 @dataclass(frozen=True)
 class Target:
+    """Rates are for one core, a second."""
+
     name: str
-    architecture: str
-    features: tuple[str, ...]  # as LLVM spells them
-    lanes: int  # float32 values in a vector
-    registers: int
+    architecture: str  # x86_64 or aarch64; an "accelerator" is only ever estimated
     cores: int
     l1_bytes: int
-    l2_bytes: int
-    # Rates are for one core, a second.
-    multiply_rate: float
+    l2_bytes: int  # a core's own
+    l3_bytes: int  # shared by all
+    multiply_rate: float  # in the micro-kernel or the array
+    depthwise_rate: float
     add_rate: float
+    transform_rate: float
     cache_bandwidth: float  # bytes from L2
-    memory_bandwidth: float  # bytes from beyond L2
+    shared_bandwidth: float  # from L3
+    dram_bandwidth: float
     step_seconds: float  # to start and end one step
+    description: str = ""
+    features: tuple[str, ...] = ()  # as LLVM spells them
+    lanes: int = 4  # float32 values in a vector
+    registers: int = 32
+    switch_margin: float = 0.01  # the share by which a change of algorithm has to win
+    array_rows: int = 0  # of a weight-stationary systolic array, if it has one
+    array_columns: int = 0
+    domain_efficiency: float = 1.0  # the share of its multiply rate left in a transform domain
+    operand_bits: int = 0  # what it computes in, whatever the model's types; 0 for as they are
+    gates_zeros: bool = False  # whether a zero weight saves the energy of its multiply
+    algorithms: tuple[str, ...] = ()  # the only ones that it can run; none for all
+    scratch_limit: int | None = None  # bytes for one thread, which blocks and strips shrink to fit
+    sources: Mapping[str, str] = field(default_factory=dict, compare=False)  # else it is assumed
 
     @property
     def has_fma(self) -> bool:
@@ -41,38 +46,5 @@ class Target:
         """`channels` rounded up to whole vectors."""
         return -(-channels // self.lanes) * self.lanes
 
-
-def read_target(path: Path) -> Target:
-    try:
-        table: dict[str, Any] = {"name": path.stem} | tomllib.loads(
-            path.read_text(encoding="utf-8-sig")
-        )
-    except (OSError, ValueError) as error:
-        raise OptionError(f"cannot read the target {path}: {error}") from error
-    kinds = {field.name: field.type for field in fields(Target)}
-    problems = [f"{key} is not a known key" for key in table if key not in kinds]
-    for key, kind in kinds.items():
-        if key not in table:
-            problems.append(f"{key} is missing")
-        elif expected := _unmet_expectation(key, kind, table[key]):
-            problems.append(f"{key} must be {expected}, not {table[key]!r}")
-    if problems:
-        raise OptionError(f"target {path}: {'; '.join(problems)}")
-    table["features"] = tuple(table["features"])
-    return Target(**table)
-
-
-def _unmet_expectation(key: str, kind: object, value: Any) -> str | None:
-    if key in _CHOICES:
-        met = type(value) is kind and value in _CHOICES[key]
-        expected = "one of " + ", ".join(map(str, _CHOICES[key]))
-    elif kind is str:
-        met, expected = isinstance(value, str), "text"
-    elif kind is int:
-        met, expected = type(value) is int and value > 0, "a positive whole number"
-    elif kind is float:
-        met, expected = type(value) in (int, float) and 0 < value < math.inf, "a positive number"
-    else:
-        met = isinstance(value, list) and all(isinstance(item, str) for item in value)
-        expected = "a list of names"
-    return None if met else expected
+    def scratch_room(self, wanted: int) -> int:
+        return wanted if self.scratch_limit is None else min(wanted, self.scratch_limit)

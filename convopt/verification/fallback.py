@@ -5,11 +5,10 @@ from typing import Any
 
 from convopt.algorithms import ALGORITHMS
 from convopt.compiled import CompiledModel
+from convopt.compiler.context import Bans
 from convopt.graph.importer import ModelSource
 from convopt.verification.report import Report
 from convopt.verification.verify import verify
-
-Bans = Mapping[str, Mapping[str, str]]  # by layer, the algorithms that it may not use and why
 
 
 def compile_verified(

@@ -21,17 +21,18 @@ from convopt.executors.executor import (
     aligned_bytes,
     new_results,
 )
+from convopt.executors.native.runtime_code import TIMESPEC
 from convopt.executors.native.step_code import (
     ALARM_SLOT,
     FIRST_REGION_SLOT,
     NULL_SLOT,
     Reference,
     emit_step,
-    recipe_of,
     step_arguments,
 )
 from convopt.executors.native.thread_pool import thread_pool
 from convopt.executors.numpy_executor import NumpySteps
+from convopt.executors.profiling import recording, step_time
 from convopt.operators import Fact
 from convopt.schedule.layout import with_rank
 from convopt.schedule.memory import ALIGNMENT
@@ -59,9 +60,9 @@ class NativeExecutor(Executor):
         self.in_numpy = NumpySteps(
             (step for step in schedule.steps if step not in native), ArrayMath()
         )
-        symbols = {chain: symbol_for(recipe_of(chain), target) for chain in chains}
+        symbols = {chain: symbol_for(chain.recipe, target) for chain in chains}
         generators = {
-            symbol: partial(emit_step, recipe_of(chain), symbol, target)
+            symbol: partial(emit_step, chain.recipe, symbol, target)
             for chain, symbol in symbols.items()
         }
         self._library = Library(object_code(generators, target))
@@ -91,7 +92,7 @@ class _Table(NamedTuple):
     """Consecutive chains, which one native call runs."""
 
     address: int
-    steps: int
+    steps: Sequence[TiledChain]
 
 
 class NativeRunner:
@@ -131,14 +132,30 @@ class NativeRunner:
                 if not isinstance(segment, _Table):
                     executor.in_numpy.run(segment, memory)
                 else:
-                    executor.pool.run(
-                        *segment, context, scratch, self._scratch_stride, executor.threads
-                    )
+                    self._run_table(segment, context, scratch)
         finally:
             executor.idle_workspaces.append(workspace)
         if context[ALARM_SLOT]:
             raise NotFinite
         return results if self._returns_results else memory.outputs(executor.schedule)
+
+    def _run_table(self, table: _Table, context: object, scratch: int) -> None:
+        executor, record = self._executor, recording.get()
+        arguments = (
+            table.address,
+            len(table.steps),
+            context,
+            scratch,
+            self._scratch_stride,
+            executor.threads,
+        )
+        if record is None:
+            executor.pool.run(*arguments)
+            return
+        clock = np.zeros(len(table.steps) + 1, TIMESPEC)
+        executor.pool.run(*arguments, clock.ctypes.data)
+        seconds = np.diff(clock["seconds"]) + 1e-9 * np.diff(clock["nanoseconds"])
+        record += map(step_time, table.steps, seconds.tolist())
 
     def _table(self, steps: Sequence[TiledChain]) -> _Table:
         executor, rows = self._executor, []
@@ -149,7 +166,7 @@ class NativeRunner:
             self._scratch_stride = max(self._scratch_stride, round_up(scratch, _PAGE))
             arguments = self._keep(np.array(numbers, np.int64))
             rows.append((executor.functions[step.chain], arguments, step.tiling.tasks))
-        return _Table(self._keep(np.array(rows, np.int64)), len(rows))
+        return _Table(self._keep(np.array(rows, np.int64)), steps)
 
     def _keep(self, array: Array) -> int:
         self._kept.append(array)

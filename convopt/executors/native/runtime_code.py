@@ -1,7 +1,7 @@
 """The generated runtime: running a table of steps, alone or with workers.
 
     void run(int64 *team, const int64 *steps, int64 count, void **context, void *scratch,
-             int64 scratch_stride, int64 threads)
+             int64 scratch_stride, int64 threads, struct timespec *clock)
     void work(int64 *team, int64 seat)
 
 A step is (function, arguments, tasks). Its tasks are dealt to the threads in runs, so that a
@@ -10,15 +10,18 @@ finished takes from the others. A step cannot end while a claimed task is unrepo
 has claimed one can trust the team's fields.
 """
 
+import numpy as np
 from llvmlite import ir
 
 from convopt.codegen.code import Code
 from convopt.codegen.system import Counter, denormals_flushed, pause
-from convopt.codegen.values import ADDRESS, I64, VOID, Index, Int, Pointer, ceil_div
+from convopt.codegen.values import ADDRESS, I32, I64, VOID, Index, Int, Pointer, ceil_div
 from convopt.executors.native.step_code import STEP_PARAMETERS
 from convopt.targets import Target
 
 STEP_FIELDS = 3
+TIMESPEC = np.dtype([("seconds", np.int64), ("nanoseconds", np.long)], align=True)
+_TIME_UTC = 1
 _SPINS = 4000  # before an idle worker goes to sleep; enough to bridge calls made back to back
 
 # The team, in words. Each counter has two cache lines to itself, as lines are fetched in pairs.
@@ -36,12 +39,14 @@ def worker_symbol(symbol: str) -> str:
 
 
 def emit_runtime(symbol: str, target: Target, module: ir.Module) -> None:
-    _emit_run(Code(module, symbol, [ADDRESS, ADDRESS, I64, ADDRESS, ADDRESS, I64, I64], target))
+    _emit_run(
+        Code(module, symbol, [ADDRESS, ADDRESS, I64, ADDRESS, ADDRESS, I64, I64, I64], target)
+    )
     _emit_work(Code(module, worker_symbol(symbol), [ADDRESS, I64], target))
 
 
 def _emit_run(code: Code) -> None:
-    team, steps, count, context, scratch, stride, threads = code.parameters
+    team, steps, count, context, scratch, stride, threads, clock = code.parameters
     team, running = team.to(I64), Counter(code, team.to(I64) + _RUNNING)
     with code.when(threads > 1):
         for field, value in (
@@ -53,6 +58,7 @@ def _emit_run(code: Code) -> None:
             (team + field).write(value)
         running.write(threads)
     with denormals_flushed(code):
+        _stamp(code, clock, 0)
         for index in code.range(0, count):
             step = steps.to(I64) + index * STEP_FIELDS
             tasks = (step + 2).read()
@@ -62,9 +68,20 @@ def _emit_run(code: Code) -> None:
                     _call(code, step, task, context, scratch)
             with code.when(shared):
                 _share(code, team, step, tasks, threads)
+            _stamp(code, clock, index + 1)
     with code.when(threads > 1):
         running.write(0)
     code.finish()
+
+
+def _stamp(code: Code, clock: Int, index: Index) -> None:
+    """When profiling, note the time before the first step and after each."""
+    module = code.builder.module
+    timespec_get = module.globals.get("timespec_get") or ir.Function(
+        module, ir.FunctionType(I32, [I64, I32]), "timespec_get"
+    )
+    with code.when(clock > 0):
+        code.builder.call(timespec_get, [(clock + index * TIMESPEC.itemsize).llvm, I32(_TIME_UTC)])
 
 
 def _share(code: Code, team: Pointer, step: Pointer, tasks: Int, threads: Int) -> None:

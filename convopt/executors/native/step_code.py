@@ -22,7 +22,7 @@ from convopt.kernels.task import Map, Sink, Task
 from convopt.kernels.window import Frame, Span
 from convopt.schedule.memory import ALIGNMENT
 from convopt.schedule.plan import TiledChain
-from convopt.schedule.steps import Chain, Stage, Tensor
+from convopt.schedule.steps import Recipe, Stage, Tensor
 from convopt.schedule.strips import NOTHING, Move, advance
 from convopt.schedule.tiling import buffer_bytes, strip_pitch
 from convopt.targets import Target
@@ -30,18 +30,11 @@ from convopt.targets import Target
 STEP_PARAMETERS = [ADDRESS, I64, ADDRESS, ADDRESS]
 ALARM_SLOT, NULL_SLOT, FIRST_REGION_SLOT = range(3)
 
-Recipe = tuple[tuple[Kernel, Epilogue], ...]
-
 
 class Reference(NamedTuple):
     slot: Index
     offset: Index  # bytes
     image_stride: Index = 0  # elements; 0 where one image is broadcast to all
-
-
-def recipe_of(chain: Chain) -> Recipe:
-    """All that a chain's code depends on. Layers that are alike share their code."""
-    return tuple((stage.kernel, stage.epilogue) for stage in chain.stages)
 
 
 def step_arguments(

@@ -11,8 +11,8 @@ from convopt.codegen.object_cache import object_code, symbol_for
 from convopt.executors.executor import aligned_bytes
 from convopt.executors.native.runtime_code import emit_runtime, team_words, worker_symbol
 from convopt.targets import host_target
+from convopt.targets.host import MOST_THREADS
 
-MOST_THREADS = 256
 _Address, _Number = ctypes.c_void_p, ctypes.c_int64
 
 
@@ -23,7 +23,7 @@ class ThreadPool:
         objects = object_code({symbol: partial(emit_runtime, symbol, target)}, target)
         self._library = Library(objects, worker_symbol(symbol))
         run_type = ctypes.CFUNCTYPE(
-            None, _Address, _Address, _Number, _Address, _Address, _Number, _Number
+            None, _Address, _Address, _Number, _Address, _Address, _Number, _Number, _Address
         )
         self._run = run_type(self._library.address(symbol))
         self._work = ctypes.CFUNCTYPE(None, _Address, _Number)(
@@ -35,11 +35,18 @@ class ThreadPool:
             os.register_at_fork(after_in_child=self._start_afresh)
 
     def run(
-        self, steps: int, count: int, context: object, scratch: int, stride: int, threads: int
+        self,
+        steps: int,
+        count: int,
+        context: object,
+        scratch: int,
+        stride: int,
+        threads: int,
+        clock: int = 0,
     ) -> None:
         # While another run has the workers, the cores are busy anyway: this one goes alone.
         if threads == 1 or self._stopping or not self._in_use.acquire(blocking=False):
-            self._run(None, steps, count, context, scratch, stride, 1)
+            self._run(None, steps, count, context, scratch, stride, 1, clock)
             return
         try:
             while len(self._workers) < threads - 1:
@@ -47,7 +54,7 @@ class ThreadPool:
             for _, bell in self._workers[: threads - 1]:
                 if bell.locked():
                     bell.release()
-            self._run(self._team_address, steps, count, context, scratch, stride, threads)
+            self._run(self._team_address, steps, count, context, scratch, stride, threads, clock)
         finally:
             self._in_use.release()
 

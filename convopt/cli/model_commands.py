@@ -1,4 +1,4 @@
-"""The commands. Each takes a plain or a compiled file."""
+"""The commands that take a model, plain or compiled."""
 
 import sys
 from collections.abc import Sequence
@@ -12,6 +12,8 @@ import click
 import convopt
 from convopt.cli.options import takes_backend, takes_inputs, takes_json, takes_model
 from convopt.errors import OptionError, naming
+from convopt.files import replacing
+from convopt.text import printable
 
 if TYPE_CHECKING:
     from convopt.compiled import CompiledModel
@@ -50,7 +52,6 @@ def compile(
 ) -> None:
     """Write the annotated model, and print the decisions."""
     from convopt.reports.decisions import labelled, layer_table, summary
-    from convopt.reports.text import printable
     from convopt.reports.verification import verdict_text
 
     if inputs and not verify:
@@ -73,18 +74,37 @@ def compile(
 @command
 @click.option("--layer", "pattern", metavar="GLOB", help="Explain these layers in full.")
 @takes_json
-def inspect(model: Path, pattern: str | None, as_json: bool, **options: Any) -> None:
+@click.option("--csv", "as_csv", is_flag=True, help="Write CSV.")
+@click.option(
+    "--html", type=click.Path(path_type=Path), help="Write a self-contained page to this file."
+)
+def inspect(
+    model: Path, pattern: str | None, as_json: bool, as_csv: bool, html: Path | None, **options: Any
+) -> None:
     """Show each layer's decision."""
     from convopt.compiler.records import matches
-    from convopt.reports.data import decisions_json
+    from convopt.reports.data import decisions_csv, decisions_json
     from convopt.reports.decisions import explanation, layer_table, summary
 
+    if as_json and as_csv:
+        raise OptionError("choose one of --json and --csv")
     compiled = convopt.compile(model, **options)
     layers = [layer for layer in compiled.layers if matches(layer.name, pattern or "*")]
     if pattern and not layers:
         raise OptionError(f"no layer matches {pattern!r}")
+    if html:
+        from convopt.pareto import pareto_front
+        from convopt.reports.page import report_page
+
+        with replacing(html) as file:
+            front = pareto_front(compiled, options["cost_model"])
+            file.write(report_page(model.name, compiled, layers, front).encode())
     if as_json:
         click.echo(decisions_json(compiled, layers))
+    elif as_csv:
+        click.echo(decisions_csv(layers), nl=False)
+    elif html:
+        click.echo(f"{summary(compiled)}\nWrote     {printable(str(html))}")
     elif pattern:
         click.echo("\n\n".join(map(explanation, layers)))
     else:
@@ -142,7 +162,7 @@ def run(
 ) -> None:
     """Run the model once."""
     from convopt.feeds import write_outputs
-    from convopt.reports.text import printable, shape_text
+    from convopt.reports.text import shape_text
 
     compiled = convopt.compile(model, **options)
     feeds, session = _feeds(compiled, inputs), compiled.session(backend, options["threads"])
@@ -169,16 +189,24 @@ def run(
     show_default=True,
     help="To spend on each side.",
 )
+@click.option("--profile", is_flag=True, help="Show each step's time beside its estimate.")
 @takes_backend
 @takes_json
 def bench(
-    model: Path, inputs: Sequence[str], seconds: float, backend: str, as_json: bool, **options: Any
+    model: Path,
+    inputs: Sequence[str],
+    seconds: float,
+    profile: bool,
+    backend: str,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Time the model beside onnxruntime, in alternating rounds."""
+    from convopt.executors import profiling
     from convopt.executors.handover import OnnxRuntime
     from convopt.feeds import completed_feeds
     from convopt.reports.data import to_json
-    from convopt.reports.timings import timing_text
+    from convopt.reports.timings import profile_rows, profile_text, timing_text
     from convopt.timing import time_alternately
     from convopt.verification.comparison import compare
 
@@ -195,6 +223,10 @@ def bench(
     }
     error = compare(*(call() for call in calls.values())).relative
     timings = time_alternately(calls, seconds)
+    steps = (
+        profiling.profile(calls["convopt"], min(timings["convopt"].runs, 100)) if profile else []
+    )
+    rows = profile_rows(steps, compiled.layers)
     if as_json:
         ratio = timings["onnxruntime"].median / timings["convopt"].median
         seconds_of = {name: asdict(timing) for name, timing in timings.items()}
@@ -206,11 +238,15 @@ def bench(
                     "speed_up": ratio,
                     "error": error,
                     **seconds_of,
+                    "steps": list(map(asdict, rows)),
                 }
             )
         )
     else:
-        click.echo(timing_text(timings, ours.backend, compiled.layers, error))
+        click.echo(
+            f"{profile_text(rows)}\n\n" * profile
+            + timing_text(timings, ours.backend, compiled.layers, error)
+        )
 
 
 def _feeds(compiled: "CompiledModel", specs: Sequence[str]) -> dict[str, Any]:

@@ -1,0 +1,160 @@
+"""The ways to run the model's layers, one step at a time, each with its price."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+
+from convopt.algorithms import ALGORITHMS, Algorithm, plainest
+from convopt.compiler.context import Context
+from convopt.compiler.pricing import Member, Pricing
+from convopt.compiler.records import Candidate, Estimate, matches
+from convopt.errors import OptionError
+from convopt.graph.decisions import Verdict
+from convopt.schedule.stages import algorithm_refusal, link_refusal, with_algorithm
+from convopt.schedule.steps import Stage
+
+_LONGEST_CHAIN = 3
+_STRIP_SHARES = (
+    4,
+    8,
+    2,
+)  # a chain's strips take one of these fractions of L2; the first wins a tie
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """One step: consecutive layers, each with its algorithm."""
+
+    members: tuple[Member, ...]
+    pricing: Pricing
+
+    @cached_property
+    def candidates(self) -> list[Candidate]:
+        return self.pricing.candidates(self.members)
+
+    @cached_property
+    def costs(self) -> list[float]:
+        return list(map(self.pricing.cost, self.candidates))
+
+    @cached_property
+    def estimates(self) -> list[Estimate]:
+        return list(map(self.pricing.estimate, self.candidates))
+
+    @property
+    def scratch_bytes(self) -> int:
+        return int(self.candidates[0].work.scratch_bytes)
+
+    @property
+    def fits(self) -> bool:
+        return self.pricing.target.scratch_room(self.scratch_bytes) == self.scratch_bytes
+
+
+def forced_algorithms(members: Sequence[Member], context: Context) -> dict[str, str]:
+    """By layer. A later pattern overrides an earlier one, and each must take effect somewhere."""
+    forced: dict[str, str] = {}
+    for pattern, algorithm in context.options.forced.items():
+        refusals = {
+            group.name: _refusal(stage, algorithm, context)
+            for group, stage in members
+            if isinstance(stage.kernel, Algorithm) and matches(group.name, pattern)
+        }
+        if not refusals:
+            raise OptionError(
+                f"{algorithm} applies to no layer: no convolution matches {pattern!r}"
+            )
+        if all(refusals.values()):
+            examples: dict[str | None, str] = {}
+            for name, refusal in refusals.items():
+                examples.setdefault(refusal, name)
+            reasons = "; ".join(f"on {name!r}, {refusal}" for refusal, name in examples.items())
+            matching = "" if pattern == "*" else f" that matches {pattern!r}"
+            raise OptionError(f"{algorithm} applies to no layer{matching}: {reasons}")
+        forced |= {name: algorithm for name, refusal in refusals.items() if not refusal}
+    return forced
+
+
+def choices_alone(member: Member, forced: str | None, context: Context) -> list[Choice]:
+    """The layer as a step of its own. Every algorithm's verdict goes into its decision."""
+    group, stage = member
+    if not isinstance(stage.kernel, Algorithm):
+        return [Choice((member,), context.pricing)]
+    bans = context.bans.get(group.name, {})
+    while forced is not None and forced in bans:
+        safer = ALGORITHMS[forced].safer
+        forced = plainest(stage.kernel.convolution).name if safer == "direct" else safer
+
+    choices, group.decision.candidates = {}, []
+    for name, kind in ALGORITHMS.items():
+        why_not = _refusal(stage, name, context) or bans.get(name)
+        if not why_not and kind.reservation and name != forced:
+            why_not = f"used only when forced: {kind.reservation}"
+        choice = (
+            None if why_not else Choice(((group, with_algorithm(stage, name)),), context.pricing)
+        )
+        verdict = Verdict(name, ruled_out=why_not) if choice is None else _verdict(name, choice)
+        group.decision.candidates.append(verdict)
+        if choice is not None and (name == forced if forced else verdict.cost is not None):
+            choices[name] = choice
+    if not choices:
+        reasons = {verdict.ruled_out for verdict in group.decision.candidates}
+        culprit = (
+            f"cost model {context.cost_model.name!r} forbids"
+            if _FORBIDDEN in reasons
+            else f"target {context.target.name!r} rules out"
+        )
+        raise OptionError(f"{culprit} every algorithm for layer {group.name!r}")
+    return list(choices.values())
+
+
+def chains_from(alone: Sequence[list[Choice]], context: Context) -> Iterator[Choice]:
+    """Chains that start with the first of some layers that were proposed to run together."""
+    shortlists = [_shortlist(choices, context) for choices in alone[:_LONGEST_CHAIN]]
+    for length in range(2, len(shortlists) + 1):
+        for *front, (group, last) in product(*shortlists[:length]):
+            if any(
+                link_refusal(*writer, *reader)
+                for writer, reader in zip(front, [*front[1:], (group, last)], strict=True)
+            ):
+                continue
+            heights = set()
+            for share in _STRIP_SHARES:
+                stage = replace(last, strip_bytes=context.target.l2_bytes // share)
+                choice = Choice((*front, (group, stage)), context.pricing)
+                if choice.fits and choice.scratch_bytes not in heights:
+                    heights.add(choice.scratch_bytes)
+                    yield choice
+
+
+_FORBIDDEN = "forbidden by the cost model"
+
+
+def _verdict(name: str, choice: Choice) -> Verdict:
+    if not choice.fits:
+        return Verdict(
+            name,
+            ruled_out=f"needs {choice.scratch_bytes} bytes of scratch, which is over the limit",
+        )
+    if choice.costs[0] == math.inf:
+        return Verdict(name, ruled_out=_FORBIDDEN)
+    breakdown = choice.pricing.breakdown(choice.candidates[0])
+    parts = {part: float(f"{value:.4g}") for part, value in breakdown.items() if value}
+    return Verdict(name, choice.costs[0], None, parts, choice.scratch_bytes)
+
+
+def _refusal(stage: Stage, name: str, context: Context) -> str | None:
+    if refusal := algorithm_refusal(stage, name):
+        return refusal
+    allowed = context.target.algorithms
+    return f"{context.target.name} cannot run it" if allowed and name not in allowed else None
+
+
+def _shortlist(choices: list[Choice], context: Context) -> list[Member]:
+    """Pricing every combination of algorithms in every chain would take too long."""
+    best = [min(choices, key=lambda choice: choice.costs[0])]
+    if context.options.power_budget is not None:
+        best.append(min(choices, key=lambda choice: choice.estimates[0].joules or 0))
+    if context.target.scratch_limit is not None:
+        best.append(min(choices, key=lambda choice: choice.scratch_bytes))
+    return [choice.members[0] for choice in dict.fromkeys(best)]

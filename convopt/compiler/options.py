@@ -1,0 +1,63 @@
+"""The options of a compilation, checked."""
+
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from numbers import Real
+from typing import Any
+
+from convopt.algorithms import ALGORITHMS
+from convopt.compiler.records import CostModel
+from convopt.errors import OptionError
+from convopt.targets import Target
+
+
+@dataclass(frozen=True)
+class Options:
+    input_shapes: Mapping[str, Sequence[int]] | None = None
+    target: str | os.PathLike[str] | Target | None = None
+    threads: int | None = None
+    cost_model: str | CostModel | None = None
+    algorithm: str | Mapping[str, str] | None = None
+    disable: Iterable[str] = ()
+    passes: Iterable[Any] = ()
+    sram_limit: int | None = None
+    power_budget: float | None = None
+    dump_after: str | None = None
+
+    def __post_init__(self) -> None:
+        for key in ("disable", "passes"):
+            value = getattr(self, key)
+            object.__setattr__(
+                self, key, (value,) if isinstance(value, str) else tuple(value or ())
+            )
+        for key in ("sram_limit", "power_budget"):
+            value = getattr(self, key)
+            if value is not None and not (isinstance(value, Real) and 0 <= float(value) < math.inf):
+                raise OptionError(f"{key} must be a number, zero or more, not {value!r}")
+        if not isinstance(self.input_shapes or {}, Mapping):
+            raise OptionError(
+                f"input_shapes must map names to shapes, not be {self.input_shapes!r}"
+            )
+        if not isinstance(self.algorithm or {}, str | Mapping):
+            raise OptionError(
+                f"algorithm must be a name, or map globs to names, not be {self.algorithm!r}"
+            )
+        for name in self.forced.values():
+            if name not in ALGORITHMS:
+                raise OptionError(
+                    f"unknown algorithm {name!r}: choose from {', '.join(ALGORITHMS)}"
+                )
+
+    @property
+    def any_given(self) -> bool:
+        values = (getattr(self, field.name) for field in fields(self))
+        return any(
+            value is not None and value is not False and value not in ((), {}) for value in values
+        )
+
+    @property
+    def forced(self) -> Mapping[str, str]:
+        """Globs of layer names, each with the algorithm that those layers must use."""
+        return {"*": self.algorithm} if isinstance(self.algorithm, str) else self.algorithm or {}

@@ -1,0 +1,102 @@
+"""The best way through the layers: a shortest path whose edges are choices of step."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from convopt.algorithms import ALGORITHMS
+from convopt.compiler.choices import Choice
+from convopt.errors import OptionError
+from convopt.progress import track
+
+Edges = Sequence[Sequence[Choice]]  # for each layer in order, the steps that can start with it
+Price = Callable[[Choice], Sequence[float]]  # one for each of its layers
+
+
+class _Path(NamedTuple):
+    total: float
+    steps: int
+    last_price: float  # of its last convolution
+    choice: Choice | None
+    before: "_Path | None"
+
+    @property
+    def rank(self) -> tuple[float, int]:
+        """Rounding must not decide a tie: fewer steps do."""
+        return float(f"{self.total:.12g}"), self.steps
+
+
+def cheapest(edges: Edges, price: Price, margin: float) -> list[Choice]:
+    """A change of algorithm costs `margin` of the cheaper of the two convolutions beside it."""
+    # The best path to each layer, for each family of algorithm that it may end with.
+    paths: list[dict[str | None, _Path]] = [{} for _ in range(len(edges) + 1)]
+    paths[0][None] = _Path(0.0, 0, 0.0, None, None)
+    for start, choices in enumerate(track(edges, "Choosing steps")):
+        for choice in choices:
+            # A forced algorithm stands even where the cost model forbids it.
+            prices = [0.0 if each == math.inf else each for each in price(choice)]
+            for family, before in paths[start].items():
+                total, last_price = before.total + sum(prices), before.last_price
+                for (_, stage), own in zip(choice.members, prices, strict=True):
+                    if kind := ALGORITHMS.get(stage.kernel.name):
+                        total += margin * min(abs(own), abs(last_price)) * (kind.family() != family)
+                        family, last_price = kind.family(), own
+                path, rivals = (
+                    _Path(total, before.steps + 1, last_price, choice, before),
+                    paths[start + len(prices)],
+                )
+                if family not in rivals or path.rank < rivals[family].rank:
+                    rivals[family] = path
+    path, chosen = min(paths[-1].values(), key=lambda path: path.rank), []
+    while path.choice and path.before:
+        chosen.append(path.choice)
+        path = path.before
+    return chosen[::-1]
+
+
+def fastest_within(edges: Edges, watts: float) -> list[Choice]:
+    """Minimise seconds + weight * (joules - watts * seconds), at the least weight that fits."""
+
+    def solve(weight: float, allowed: float) -> list[Choice]:
+        def price(choice: Choice) -> list[float]:
+            return [
+                (1 - weight) * each.seconds + weight * ((each.joules or 0) / allowed - each.seconds)
+                for each in choice.estimates
+            ]
+
+        return cheapest(edges, price, margin=0)
+
+    best = solve(0, 1)
+    if _power(best) <= watts:
+        return best
+    # Dinkelbach's iteration: what gains most against the power so far has a lower one, if any does.
+    while (lower := _power(attempt := solve(1, _power(best)))) < _power(best) * (1 - 1e-9):
+        best = attempt
+        if not lower:
+            break
+    if _power(best) > watts:
+        raise OptionError(
+            f"no schedule fits a power budget of {watts:g} W: the nearest that one does is {_rounded_up(_power(best))} W (an estimate)"
+        )
+    low, high = 0.0, 1.0
+    for _ in range(24):
+        attempt = solve((low + high) / 2, watts)
+        if _power(attempt) > watts:
+            low = (low + high) / 2
+        else:
+            high, best = (low + high) / 2, min(best, attempt, key=_seconds)
+    return best
+
+
+def _seconds(choices: Sequence[Choice]) -> float:
+    return sum(each.seconds for choice in choices for each in choice.estimates)
+
+
+def _power(choices: Sequence[Choice]) -> float:
+    joules = sum(each.joules or 0 for choice in choices for each in choice.estimates)
+    return joules / _seconds(choices) if _seconds(choices) else 0.0
+
+
+def _rounded_up(value: float) -> str:
+    step = 10 ** (math.floor(math.log10(value)) - 2)
+    return f"{math.ceil(value / step) * step:.3g}"

@@ -1,0 +1,54 @@
+"""Timing each step of real runs."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from convopt.kernels.passthrough import Conversion
+from convopt.schedule.plan import TiledChain
+from convopt.schedule.steps import Call
+
+
+class StepTime(NamedTuple):
+    layers: tuple[str, ...]  # none for a change of layout
+    what: str
+    seconds: float
+
+
+# While it holds a list, executors add each step's time to that.
+recording: ContextVar[list[StepTime] | None] = ContextVar("recording", default=None)
+
+
+def profile(run: Callable[[], object], runs: int) -> list[StepTime]:
+    """Each step's median over `runs`, after one to warm up."""
+    run()
+    records: list[list[StepTime]] = [[] for _ in range(runs)]
+    for record in records:
+        token = recording.set(record)
+        try:
+            run()
+        finally:
+            recording.reset(token)
+    return [
+        times[0]._replace(seconds=statistics.median(each.seconds for each in times))
+        for times in zip(*records, strict=False)
+    ]
+
+
+def step_time(step: TiledChain | Call, seconds: float) -> StepTime:
+    if isinstance(step, Call):
+        return StepTime((step.layer,), f"{step.operation.op_type} in NumPy", seconds)
+    stages = step.chain.stages
+    layers = tuple(stage.layer for stage in stages if not isinstance(stage.kernel, Conversion))
+    return StepTime(layers, " > ".join(stage.kernel.name for stage in stages), seconds)
+
+
+@contextmanager
+def timed(describe: Callable[[float], StepTime]) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    if (record := recording.get()) is not None:
+        record.append(describe(time.perf_counter() - start))

@@ -1,0 +1,59 @@
+"""Timing one step by itself, with the caches as a real run would leave them.
+
+Before each go, one step reads as many bytes as the model has weights, which makes this step's
+weights as cold as they would be, and another writes its input afresh, as the layer before would.
+"""
+
+from functools import cache
+
+import numpy as np
+
+from convopt.arithmetic.primitives import Array
+from convopt.executors.native.executor import NativeExecutor
+from convopt.executors.profiling import profile
+from convopt.kernels.passthrough import Elementwise
+from convopt.kernels.pooling import GlobalAveragePool
+from convopt.operators import Fact
+from convopt.schedule.layout import Layout
+from convopt.schedule.plan import make_plan
+from convopt.schedule.steps import Chain, Schedule, Stage, Tensor
+from convopt.schedule.work_counts import SizedChain
+
+_BALLAST_CHANNELS = 128
+_MOST_BALLAST = 96 << 20  # beyond any last-level cache that one core can use
+_RUNS = 7
+
+
+def time_step(step: SizedChain) -> float:
+    chain, first = step.chain, step.chain.stages[0]
+    pixels = max(1, min(step.model_bytes, _MOST_BALLAST) // (4 * _BALLAST_CHANNELS * step.threads))
+    ballast = Tensor("\0ballast", Layout.NWC)
+    arrays = {
+        ballast: _ones()[: step.threads * _BALLAST_CHANNELS * pixels].reshape(
+            step.threads, _BALLAST_CHANNELS, -1
+        )
+    }
+    pool = GlobalAveragePool(_BALLAST_CHANNELS)
+    steps = [Chain((Stage("", pool, Layout.NWC, 3, ballast, Tensor("\0mean", Layout.NWC)),))]
+
+    random = np.random.default_rng(0)
+    for tensor in chain.inputs:
+        fact = step.facts[tensor.name]
+        arrays[tensor] = random.uniform(1, 2, fact.shape).astype(fact.dtype)
+    if not first.kernel.encoding.is_integer and first.source not in chain.inputs[1:]:
+        origin = first.source._replace(name="\0origin")
+        arrays[origin] = arrays.pop(first.source)
+        copy = Elementwise(None if first.layout is Layout.PLAIN else first.kernel.in_channels)
+        steps.append(Chain((Stage("", copy, first.layout, first.rank, origin, first.source),)))
+
+    schedule = Schedule((*steps, chain), tuple(arrays), (), {})
+    facts = [Fact(array.shape, array.dtype) for array in arrays.values()]
+    run = NativeExecutor(schedule, step.target, step.threads).runner(
+        make_plan(schedule, facts, step.target, step.threads)
+    )
+    return profile(lambda: run(list(arrays.values())), _RUNS)[-1].seconds
+
+
+@cache
+def _ones() -> Array:
+    return np.ones(_MOST_BALLAST // 4, np.float32)

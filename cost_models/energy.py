@@ -1,0 +1,37 @@
+"""Picojoules at 28 nm, from work counts. It leaves out leakage, clocks and instruction fetch."""
+
+from convopt import Candidate, Estimate, Target
+
+from .latency import Latency
+
+# Taken to be for 32-bit operands. A multiplier grows with the square of its width, an adder in line.
+_MULTIPLY_ADD_PJ = 1.0
+_ADD_PJ = 0.1
+_SRAM_PJ_A_BYTE = 5.0
+_DRAM_PJ_A_BYTE = 160.0  # assumed: 20 pJ a bit
+
+
+class Energy:
+    name = "energy"
+
+    def cost(self, candidate: Candidate, target: Target) -> float:
+        return sum(picojoules(candidate, target).values())
+
+    def estimate(self, candidate: Candidate, target: Target) -> Estimate:
+        parts = picojoules(candidate, target)
+        return Estimate(Latency().cost(candidate, target), sum(parts.values()) * 1e-12, parts)
+
+
+def picojoules(candidate: Candidate, target: Target) -> dict[str, float]:
+    work, width = candidate.work, candidate.work.operand_bits / 32
+    multiply, add = _MULTIPLY_ADD_PJ * width**2, _ADD_PJ * width
+    # A transform fills in the zeros of a kernel, unless all of it is zero.
+    in_domain = work.transform_adds + work.transform_multiplies > 0
+    gated = candidate.zero_share(whole_kernels=in_domain) if target.gates_zeros else 0
+    return {
+        "multiply_pj": work.multiplies * (1 - gated) * multiply,
+        "add_pj": work.adds * add,
+        "transform_pj": work.transform_multiplies * multiply + work.transform_adds * add,
+        "sram_pj": (work.cache_bytes + work.shared_bytes) * _SRAM_PJ_A_BYTE,
+        "dram_pj": work.dram_bytes * _DRAM_PJ_A_BYTE,
+    }
