@@ -23,7 +23,8 @@ def winograd() -> None:
         for name in ("latency", "energy"):
             cost = costs(model, "winograd-unit", name)
             print(
-                f"Winograd unit, {channels} channels, {name}: direct over F(2,3) is {cost['direct'] / cost['winograd_f2']:.2f}"
+                f"Winograd unit, {channels} channels, {name}: "
+                f"direct over F(2,3) is {cost['direct'] / cost['winograd_f2']:.2f}"
             )
 
 
@@ -69,7 +70,8 @@ def mobilenet() -> None:
         for disabled in ([*epilogues, "fuse_vertical"], ["fuse_vertical"], [])
     ]
     print(
-        f"MobileNetV2, cortex-a55: Conv+BN+ReLU saves {1 - joules[1] / joules[0]:.0%} of the energy, and chains {1 - joules[2] / joules[1]:.0%} of the rest"
+        f"MobileNetV2, cortex-a55: Conv+BN+ReLU saves {1 - joules[1] / joules[0]:.0%} of the "
+        f"energy, and chains {1 - joules[2] / joules[1]:.0%} of the rest"
     )
 
     layers, seconds = convopt.compile(network.path, target="edge-tpu").layers, Counter()
@@ -83,7 +85,8 @@ def mobilenet() -> None:
     total = Point.of(layers)
     split = ", ".join(f"{kind} {part / total.seconds:.0%}" for kind, part in seconds.items())
     print(
-        f"MobileNetV2, edge-tpu: {total.seconds * 1e3:.2f} ms at {total.joules / total.seconds:.2f} W; {split}"
+        f"MobileNetV2, edge-tpu: {total.seconds * 1e3:.2f} ms at "
+        f"{total.joules / total.seconds:.2f} W; {split}"
     )
 
 

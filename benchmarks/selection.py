@@ -51,7 +51,9 @@ def main(layers: int, threads: int, target: str, seed: int) -> None:
     regrets: dict[str, list[float]] = {name: [] for name in models}
     for _, layer in zip(range(layers), random_layers(random), strict=False):
         model_bytes = int(random.choice([10, 25, 80])) << 20
-        candidates = candidates_of(one_layer(*layer, relu=True), machine, threads, model_bytes)
+        candidates = candidates_of(
+            one_layer(*layer, activation="Relu"), machine, threads, model_bytes
+        )
         seconds = np.array([time_step(candidate.step) for candidate in candidates])
         for index in np.tile(np.flatnonzero(seconds < _CLOSE * seconds.min()), _ROUNDS - 1):
             seconds[index] = min(seconds[index], time_step(candidates[index].step))
@@ -64,11 +66,13 @@ def main(layers: int, threads: int, target: str, seed: int) -> None:
         if regrets["latency"][-1] > 0.1:
             chosen, best = candidates[picks["latency"]], candidates[seconds.argmin()]
             click.echo(
-                f"{layer}: {chosen.algorithm} takes {regrets['latency'][-1]:.0%} longer than {best.algorithm}"
+                f"{layer}: {chosen.algorithm} takes {regrets['latency'][-1]:.0%} longer than "
+                f"{best.algorithm}"
             )
     for name, values in regrets.items():
         click.echo(
-            f"{name}: {np.mean(values):.1%} slower than the best on average, {max(values):.0%} at worst"
+            f"{name}: {np.mean(values):.1%} slower than the best on average, "
+            f"{max(values):.0%} at worst"
         )
     sys.exit(
         int(np.mean(regrets["latency"]) > MEAN_TARGET or max(regrets["latency"]) > WORST_TARGET)

@@ -38,12 +38,7 @@ def compile(
     `more` are the other fields of `Options`.
     """
     options = Options(input_shapes, target, threads, cost_model, algorithm, disable, **more)
-    compile_with = partial(_open, model, options, options.any_given)
-    if not verify:
-        return compile_with({})
-    from convopt.verification.fallback import compile_verified
-
-    return compile_verified(compile_with, model, None if verify is True else verify)
+    return _open(model, options, options.any_given, verify)
 
 
 def load(model: ModelSource) -> CompiledModel:
@@ -74,12 +69,35 @@ class InferenceSession(Session):
     ) -> None:
         if threads is None and sess_options is not None:
             threads = max(0, sess_options.intra_op_num_threads)
-        options = Options(**compile_options)
-        compiled = _open(path_or_bytes, replace(options, threads=threads), options.any_given, {})
+        compiled = open_to_run(path_or_bytes, threads, **compile_options)
         super().__init__(compiled.model, compiled.evaluation, compiled.backend(backend, threads))
 
 
-def _open(source: ModelSource, options: Options, decide_again: bool, bans: Bans) -> CompiledModel:
+def open_to_run(
+    source: ModelSource,
+    threads: int | None = None,
+    verify: bool | Mapping[str, Any] = False,
+    **compile_options: Any,
+) -> CompiledModel:
+    """Like `compile`, except that a thread count alone leaves a compiled file's decisions standing."""
+    options = Options(**compile_options)
+    return _open(source, replace(options, threads=threads), options.any_given, verify)
+
+
+def _open(
+    source: ModelSource, options: Options, decide_again: bool, verify: bool | Mapping[str, Any]
+) -> CompiledModel:
+    compile_with = partial(_compile_once, source, options, decide_again)
+    if verify is False or verify is None:
+        return compile_with({})
+    from convopt.verification.fallback import compile_verified
+
+    return compile_verified(compile_with, source, None if verify is True else verify)
+
+
+def _compile_once(
+    source: ModelSource, options: Options, decide_again: bool, bans: Bans
+) -> CompiledModel:
     with naming(source_name(source)):
         model = import_model(source)
         earlier = None if was_edited(model.graph) else read_annotations(model)

@@ -52,10 +52,8 @@ FITTING_LAYERS = (
     (32, 48, 32, 5, 1, 1),
     (32, 32, 40, 7, 1, 1),
 )
-_MODEL_BYTES = (
-    8 << 20,
-    64 << 20,
-)  # one whose weights stay in a last-level cache, and one whose cannot
+# Weights that stay in a last-level cache or cannot, each with a light or a heavy epilogue.
+_SETTINGS = ((8 << 20, "Relu"), (8 << 20, "Sigmoid"), (24 << 20, "Relu"), (64 << 20, "Relu"))
 _HOPELESS = 4  # times the best estimate; how wrong such a candidate's price is does not matter
 
 
@@ -131,8 +129,10 @@ def fit(target: Target, samples: Sequence[tuple[Candidate, float]]) -> Target:
 def _fitting_candidates(target: Target) -> Iterator[Candidate]:
     latency = plugin(COST_MODELS, "latency")
     for layer in track(FITTING_LAYERS, "Timing layers"):
-        for model_bytes in _MODEL_BYTES:
-            candidates = candidates_of(one_layer(*layer, relu=True), target, 1, model_bytes)
+        for model_bytes, activation in _SETTINGS:
+            candidates = candidates_of(
+                one_layer(*layer, activation=activation), target, 1, model_bytes
+            )
             costs = [latency.cost(candidate, target) for candidate in candidates]
             yield from (
                 each

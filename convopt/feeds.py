@@ -52,6 +52,10 @@ def completed_feeds(
     compiled: CompiledModel, feeds: Mapping[str, Any] | None, seed: int = 0
 ) -> dict[str, Any]:
     """`feeds`, checked, with noise at the costing shape for each input that they leave out."""
+    if not isinstance(feeds, Mapping | None):
+        raise InputError(
+            f"the feed must map input names to arrays, not be a {type(feeds).__name__}"
+        )
     generator, arrays = np.random.default_rng(seed), dict(feeds or {})
     for name in map(name_of, compiled.model.graph.inputs):
         if name in arrays:
@@ -79,13 +83,17 @@ def write_outputs(path: Path, arrays: Mapping[str, Any]) -> None:
         name: array.astype(str) if array.dtype == object else array
         for name, array in arrays.items()
     }
-    if path.suffix == ".npy" and len(tensors) > 1:
+    if path.suffix in (".npy", ".pb") and len(tensors) > 1:
         raise OptionError(
             f"{path} can hold one array, but there are {len(tensors)} outputs: use .npz"
         )
     with replacing(path) as file:
         if path.suffix == ".npy":
             np.save(file, *tensors.values())
+            return
+        if path.suffix == ".pb":
+            ((name, array),) = arrays.items()
+            file.write(onnx.numpy_helper.from_array(array, name).SerializeToString())
             return
         # np.savez takes names as keywords, so would mistake an output called "file".
         with zipfile.ZipFile(file, "w") as archive:

@@ -31,7 +31,7 @@ def time_alternately(
             call()
             now = time.perf_counter()
             end = now + seconds / rounds
-            while now < end:
+            while now < end or not samples[name]:
                 start = now
                 call()
                 now = time.perf_counter()

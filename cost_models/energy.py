@@ -4,7 +4,8 @@ from convopt import Candidate, Estimate, Target
 
 from .latency import Latency
 
-# Taken to be for 32-bit operands. A multiplier grows with the square of its width, an adder in line.
+# Taken to be for 32-bit operands. A multiplier grows with the square of its width, an adder in
+# line.
 _MULTIPLY_ADD_PJ = 1.0
 _ADD_PJ = 0.1
 _SRAM_PJ_A_BYTE = 5.0
@@ -32,6 +33,6 @@ def picojoules(candidate: Candidate, target: Target) -> dict[str, float]:
         "multiply_pj": work.multiplies * (1 - gated) * multiply,
         "add_pj": work.adds * add,
         "transform_pj": work.transform_multiplies * multiply + work.transform_adds * add,
-        "sram_pj": (work.cache_bytes + work.shared_bytes) * _SRAM_PJ_A_BYTE,
+        "sram_pj": (work.cache_bytes + work.reread_bytes + work.shared_bytes) * _SRAM_PJ_A_BYTE,
         "dram_pj": work.dram_bytes * _DRAM_PJ_A_BYTE,
     }

@@ -3,7 +3,7 @@
 from convopt import Candidate, Estimate, Target
 
 # Fetching overlaps with multiplying, but never wholly: this share of the shorter still shows.
-_EXPOSED = 0.25
+_EXPOSED = 0.45
 
 
 class Latency:

@@ -78,7 +78,9 @@ def _check_scratch(edges: Sequence[list[Choice]], context: Context) -> None:
     if stuck:
         worst = max(stuck, key=lambda choice: choice.scratch_bytes)
         raise OptionError(
-            f"no schedule fits an SRAM limit of {context.target.scratch_limit} bytes: the nearest that one does is {worst.scratch_bytes}, for {worst.candidates[0].algorithm} on {worst.candidates[0].layer.name!r}"
+            f"no schedule fits an SRAM limit of {context.target.scratch_limit} bytes: the nearest "
+            f"that one does is {worst.scratch_bytes}, "
+            f"for {worst.candidates[0].algorithm} on {worst.candidates[0].layer.name!r}"
         )
 
 

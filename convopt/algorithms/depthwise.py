@@ -40,9 +40,13 @@ class Depthwise(Algorithm, Sliding):
         return (1 + self.window.taps) * target.padded(self.in_channels) * FLOAT_BYTES
 
     def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
-        taps = rows * frame.out_columns * self.window.taps
-        multiplies = taps * self.in_channels
-        return Work(multiplies, idle_multiplies=taps * target.padded(self.in_channels) - multiplies)
+        multiplies = rows * frame.out_columns * self.window.taps * self.in_channels
+        return Work(
+            multiplies,
+            idle_multiplies=0
+            if target.array_rows
+            else self.slots(frame, rows, target) - multiplies,
+        )
 
     def prepare(self, parameters: Parameters) -> Array:
         """[bias and taps, channels]."""

@@ -16,8 +16,8 @@ from convopt.targets import Target
 
 # For a tap, the address of what each row of a tile reads.
 Locator = Callable[[Index], list[Pointer]]
-# Finding one pixel of one tap takes about as long as this many vector operations.
-_LOCATING_COST = 3
+# Finding one pixel of one tap takes as long as this many multiplies, but runs beside them.
+_LOCATING_SLOTS = 7
 _TILE_MULTIPLE = 120  # every height of a full register tile divides it
 
 
@@ -33,8 +33,11 @@ class Direct(Product):
             * self.channel_units(target)
             * (not self._is_flat and not target.array_rows)
         )
+        exposed = max(
+            0.5, _LOCATING_SLOTS - self.convolution.group_inputs * self.panels(target).vectors
+        )
         return self.product_work(pixels, target) + Work(
-            idle_multiplies=lookups * _LOCATING_COST * target.lanes
+            idle_multiplies=lookups * exposed * target.lanes
         )
 
     def compute(self, math: ArrayMath, slab: Slab, prepared: Parameters) -> Array:

@@ -24,6 +24,7 @@ _TILE_MULTIPLE = 24  # the usual heights of a register tile divide it
 @dataclass(frozen=True)
 class Im2col(Product):
     name = "im2col"
+    loop_nests = 2
 
     def scratch_bytes(self, target: Target) -> int:
         return (self._block(target) * self._patch + target.lanes) * FLOAT_BYTES

@@ -40,8 +40,11 @@ class Product(Algorithm):
 
     def product_work(self, rows: int, target: Target, planes: int = 1) -> Work:
         multiplies = rows * self.depth * self.out_channels
+        panels = self.panels(target)
         return Work(
-            multiplies, idle_multiplies=self.panels(target).slots(rows, planes) - multiplies
+            multiplies,
+            panels.slots(rows, planes) - multiplies,
+            reread_bytes=panels.reread_bytes(rows, planes),
         )
 
     def refetched_bytes(self, passes: int, target: Target) -> int:

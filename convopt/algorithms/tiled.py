@@ -33,6 +33,8 @@ _MOST_WEIGHTS = 1 << 28  # once transformed
 
 @dataclass(frozen=True)
 class Tiled(Product):
+    loop_nests = 3
+
     @property
     @abstractmethod
     def transform(self) -> Transform: ...
@@ -86,13 +88,10 @@ class Tiled(Product):
                 multiplies, idle_multiplies=2 * tiles * self.depth * outputs - multiplies
             )
         else:
-            blocks, inputs = ceil_div(tiles, self._loops(target).block), inputs * parts
-            products = self.product_work(tiles // blocks, target, transform.planes) * (
-                blocks - tiles % blocks
-            )
-            products += self.product_work(tiles // blocks + 1, target, transform.planes) * (
-                tiles % blocks
-            )
+            size, inputs = self._loops(target).even_block(tiles), inputs * parts
+            blocks = ceil_div(tiles, size)
+            products = self.product_work(size, target, transform.planes) * (blocks - 1)
+            products += self.product_work(tiles - (blocks - 1) * size, target, transform.planes)
             products += Work(shared_bytes=self.refetched_bytes(blocks, target))
         adds, multiplies = (
             tiles * (inputs * transform.forward_cost + outputs * transform.backward_cost)

@@ -1,11 +1,12 @@
 """The native form of the tiled skeleton.
 
 Scratch holds one tile between the two passes of a transform, then a block of transformed tiles as
-[tile, plane, piece, channel], then one panel's products as [tile, plane, channel]. A depthwise
+[plane, tile, piece, channel], then one panel's products as [tile, plane, channel]. A depthwise
 layer shares nothing between channels, so it takes one vector of one tile all the way through.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -17,8 +18,11 @@ from convopt.kernels.kernel import FLOAT_BYTES
 from convopt.kernels.micro_kernel import Panel, Panels
 from convopt.kernels.task import Task
 from convopt.kernels.window import Span
+from convopt.kernels.work import missed
 
 _LARGEST_BLOCK_BYTES = 8 << 20
+_MOST_TILES = 57
+_WRITE_PENALTY = 3  # a scattered write beyond L2, in sequential reads
 
 
 @dataclass(frozen=True)
@@ -28,25 +32,43 @@ class TiledLoops:
     pieces: Pieces
     panels: Panels
 
-    @property
+    @cached_property
     def block(self) -> int:
-        """The most tiles transformed at once. Weights that stay in L2 need no large block."""
+        """The most tiles transformed at once: whatever moves the fewest bytes beyond L2."""
         if self.convolution.is_depthwise:
             return 1
-        share = self.panels.size * FLOAT_BYTES / self.panels.target.l2_bytes
-        wanted = 24 if share <= 1 / 3 else 12 if share <= 2 / 3 else 30 if share <= 4 else 54
-        tile_bytes = (self._tile_pitch + self._product_pitch) * FLOAT_BYTES
+        target, height = self.panels.target, self.panels.tallest(self.panels.vectors)
+        best = min(range(height, _MOST_TILES, height), key=self.spilled_bytes)
         room = (
-            self.panels.target.scratch_room(_LARGEST_BLOCK_BYTES)
-            - self.transform.staged * self._lanes * FLOAT_BYTES
+            target.scratch_room(_LARGEST_BLOCK_BYTES) // FLOAT_BYTES
+            - self.transform.staged * self._lanes
         )
-        return max(1, min(wanted, room // tile_bytes))
+        return max(1, min(best, room // (self._tile_size + self.transform.planes * self._lanes)))
+
+    def even_block(self, tiles: Index) -> Index:
+        """Each block costs a pass over all the weights, so the last should not be a sliver."""
+        size = ceil_div(tiles, ceil_div(tiles, self.block))
+        return least(round_up(size, self.panels.tallest(self.panels.vectors)), self.block)
+
+    def spilled_bytes(self, block: int) -> float:
+        """For each tile: a block takes one pass over the weights, and each panel one over the block."""
+        l2_bytes, weights = self.panels.target.l2_bytes, self.panels.size * FLOAT_BYTES
+        scratch = block * self._tile_size * FLOAT_BYTES
+        inputs = self.transform.planes * self._tile_pitch * FLOAT_BYTES
+        passes = _WRITE_PENALTY + self.panels.count
+        return (
+            missed(weights + scratch, l2_bytes) * weights / block
+            + missed(scratch + min(weights, scratch), l2_bytes) * inputs * passes
+        )
 
     @property
     def scratch_size(self) -> int:
-        return self.transform.staged * self._lanes + self.block * (
-            self._tile_pitch + self._product_pitch
-        )
+        inputs = self.transform.planes * self._plane_pitch
+        return self.transform.staged * self._lanes + inputs + self.block * self._product_pitch
+
+    @property
+    def _tile_size(self) -> int:
+        return self.transform.planes * self._tile_pitch + self._product_pitch
 
     @property
     def _lanes(self) -> int:
@@ -59,13 +81,13 @@ class TiledLoops:
     # An odd number of vectors between planes, and between tiles, spreads them over the cache.
 
     @property
-    def _plane_pitch(self) -> int:
+    def _tile_pitch(self) -> int:
         used = (len(self.pieces) - 1) * self._piece_pitch + round_up(self._piece_pitch, self._lanes)
         return int(round_up(used, self._lanes) | self._lanes)
 
     @property
-    def _tile_pitch(self) -> int:
-        return self.transform.planes * self._plane_pitch | self._lanes
+    def _plane_pitch(self) -> int:
+        return self.block * self._tile_pitch | self._lanes
 
     @property
     def _product_pitch(self) -> int:
@@ -74,7 +96,7 @@ class TiledLoops:
     def emit(self, task: Task, bias: Pointer, weights: Pointer) -> None:
         code, (height, width) = task.code, self.transform.outputs
         inputs = self._staging(task) + self.transform.staged * code.lanes
-        products = inputs + self.block * self._tile_pitch
+        products = inputs + self.transform.planes * self._plane_pitch
         across = ceil_div(task.frame.out_columns, width)
         tiles = Span(task.rows.begin // height, ceil_div(task.rows.end, height)).scaled(across)
 
@@ -89,9 +111,7 @@ class TiledLoops:
                     self._backward(task, *corner(tile), products, panel, bias)
             return
 
-        # Blocks of even size, since each costs a pass over all the weights.
-        size = ceil_div(tiles.size, ceil_div(tiles.size, self.block))
-        size = least(round_up(size, self.panels.tallest(self.panels.vectors)), self.block)
+        size = self.even_block(tiles.size)
         for start in code.range(*tiles, size):
             count = least(size, tiles.end - start)
             for tile in code.range(0, count):
@@ -190,6 +210,7 @@ class TiledLoops:
             ):
                 if is_float:
                     poison[0] = code.fma(sum(values[1:], values[0]), 0.0, poison[0])
+                sink.at(y * frame.out_columns + width).prefetch(width)
                 sink.at(y * frame.out_columns).put_tile(
                     [value + shift for value in values], width, mask, columns
                 )
@@ -220,6 +241,13 @@ class _RowReader:
             source.at(y * width + self.left, self.channel),
             y.within(self.bottom).select(width, 0),
         )
+        step = self.loops.transform.outputs[1] * across.stride
+        for x in range(
+            self.loops.transform.inputs[1] * across.stride - step,
+            self.loops.transform.inputs[1] * across.stride,
+            across.stride,
+        ):
+            (first + (x + step) * source.pitch).prefetch()  # what the next tile adds
         addresses = [
             (self.left + x).within(columns).select(first + x * source.pitch, padding)
             for x in range(0, self.loops.transform.inputs[1] * across.stride, across.stride)

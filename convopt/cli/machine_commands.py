@@ -45,7 +45,8 @@ def calibrate(output: Path, target: str) -> None:
         fitted = replace(fitted, name=output.stem)
         file.write(as_toml(fitted).encode())
     click.echo(
-        f"{target_figures(fitted)}\n\nFit       estimates are {error:.0%} from the timings, on average"
+        f"{target_figures(fitted)}\n\nFit       estimates are {error:.0%} from the timings, "
+        "on average"
     )
     click.echo(printable(f"Wrote     {output}; use it with --target {output}"))
 

@@ -18,7 +18,7 @@ class _Commands(click.Group):
             progress.tracker.set(_progress_bar)
         try:
             return super().invoke(context)
-        except ConvoptError as error:
+        except (ConvoptError, MemoryError) as error:
             click.echo(f"convopt: {printable(str(error))}", err=True)
             context.exit(2)
 

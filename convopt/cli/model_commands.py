@@ -139,7 +139,7 @@ def verify(
     from convopt.reports.data import verification_json
     from convopt.reports.verification import verification_text
 
-    compiled = convopt.compile(model, **options)
+    compiled = _open_to_run(model, options)
     feeds = _feeds(compiled, inputs)
     report = convopt.verify(
         compiled, feeds, against or model, backend=backend, threads=options["threads"], seed=seed
@@ -154,7 +154,7 @@ def verify(
     "-o",
     "--output",
     type=click.Path(path_type=Path),
-    help="Where to save the outputs, as .npz; or one, as .npy.",
+    help="Where to save the outputs, as .npz; or one, as .npy or .pb.",
 )
 @takes_backend
 def run(
@@ -164,7 +164,7 @@ def run(
     from convopt.feeds import write_outputs
     from convopt.reports.text import shape_text
 
-    compiled = convopt.compile(model, **options)
+    compiled = _open_to_run(model, options)
     feeds, session = _feeds(compiled, inputs), compiled.session(backend, options["threads"])
     arrays = dict(
         zip((entry.name for entry in session.get_outputs()), session.run(None, feeds), strict=True)
@@ -184,7 +184,7 @@ def run(
 @takes_inputs
 @click.option(
     "--seconds",
-    type=click.FloatRange(0, min_open=True),
+    type=click.FloatRange(0, 3600, min_open=True),
     default=2.0,
     show_default=True,
     help="To spend on each side.",
@@ -210,7 +210,7 @@ def bench(
     from convopt.timing import time_alternately
     from convopt.verification.comparison import compare
 
-    compiled = convopt.compile(model, **options)
+    compiled = _open_to_run(model, options)
     feeds, ours = (
         completed_feeds(compiled, _feeds(compiled, inputs)),
         compiled.session(backend, options["threads"]),
@@ -247,6 +247,12 @@ def bench(
             f"{profile_text(rows)}\n\n" * profile
             + timing_text(timings, ours.backend, compiled.layers, error)
         )
+
+
+def _open_to_run(model: Path, options: dict[str, Any]) -> "CompiledModel":
+    from convopt.api import open_to_run
+
+    return open_to_run(model, **options)
 
 
 def _feeds(compiled: "CompiledModel", specs: Sequence[str]) -> dict[str, Any]:

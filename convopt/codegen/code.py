@@ -29,6 +29,8 @@ from convopt.codegen.values import (
 )
 from convopt.targets import Target
 
+_HOT_TURNS = 1000
+
 
 class Code(Math):
     """A Python loop over `range`, `tiles` or `vectors` runs once, and emits the loop."""
@@ -50,21 +52,30 @@ class Code(Math):
     # Control flow
 
     def range(
-        self, start: Index, stop: Index, step: Index = 1, carry: list[Any] | None = None
+        self,
+        start: Index,
+        stop: Index,
+        step: Index = 1,
+        carry: list[Any] | None = None,
+        *,
+        hot: bool = False,
     ) -> Iterator[Index]:
-        """A counted loop. What the body leaves in `carry` reaches the next turn, and the end."""
+        """A counted loop. What the body leaves in `carry` reaches the next turn, and the end.
+
+        LLVM gives registers to a `hot` loop first. Unprompted, it may spill sums to keep constants.
+        """
         if all(isinstance(bound, int) for bound in (start, stop, step)) and start + step >= stop:
             yield from range(start, stop, step)
             return
         carry = [] if carry is None else carry
         state = [self.integer(start), *carry]
-        for _ in self.repeat(state, lambda: state[0] < stop):
+        for _ in self.repeat(state, lambda: state[0] < stop, hot=hot):
             carry[:] = state[1:]
             yield state[0]
             state[:] = [state[0] + step, *carry]
         carry[:] = state[1:]
 
-    def repeat(self, carry: list[Any], condition: Any) -> Iterator[None]:
+    def repeat(self, carry: list[Any], condition: Any, *, hot: bool = False) -> Iterator[None]:
         """A while loop. `condition()` is emitted before the first turn and after each."""
         builder = self.builder
         carry[:] = initial = [self.integer(value) for value in carry]
@@ -76,7 +87,9 @@ class Code(Math):
         carry[:] = entering = [self._phi(value, before) for value in initial]
         yield
         carry[:] = final = [self.integer(value) for value in carry]
-        builder.cbranch(condition().llvm, body, after)
+        latch = builder.cbranch(condition().llvm, body, after)
+        if hot:
+            latch.set_weights([_HOT_TURNS, 1])
         last = builder.block
         builder.position_at_end(after)
         carry[:] = leaving = [self._phi(value, before) for value in initial]
@@ -129,6 +142,12 @@ class Code(Math):
             return None
         numbers = ir.VectorType(I32, self.lanes)(list(range(self.lanes)))
         return Vector(self.builder, numbers) < self.vector(least(count, self.lanes), I32)
+
+    def all_lanes_unforeseen(self) -> Flag:
+        """A mask of every lane, which LLVM cannot know to be so."""
+        ones = self.table(np.ones(self.lanes, np.int8), I8)
+        ones.llvm.global_constant = False
+        return ones.load(self.lanes) > 0
 
     def stack(self, count: int, element: ir.Type = F32) -> Pointer:
         with self.builder.goto_block(self.function.entry_basic_block):

@@ -67,7 +67,8 @@ class Number(Value):
 
     def _emit(self, on_integers: str, on_floats: str, left: Any, right: Any) -> Self:
         instruction = getattr(self.builder, on_floats if self.is_float else on_integers)
-        return self.like(instruction(self.coerce(left), self.coerce(right)))
+        flags = ["nsw"] * (isinstance(self, Int) and on_integers in ("add", "sub", "mul"))
+        return self.like(instruction(self.coerce(left), self.coerce(right), flags=flags))
 
     def _compare(self, relation: str, other: Any) -> Flag:
         if not self.is_float:

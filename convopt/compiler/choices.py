@@ -124,7 +124,10 @@ def chains_from(alone: Sequence[list[Choice]], context: Context) -> Iterator[Cho
                 choice = Choice((*front, (group, stage)), context.pricing)
                 if choice.fits and choice.scratch_bytes not in heights:
                     heights.add(choice.scratch_bytes)
-                    yield choice
+                    pairs = zip(choice.costs, alone, strict=False)
+                    # Only a forced layer has no choice that the cost model allows.
+                    if all(cost < math.inf or own[0].costs[0] == math.inf for cost, own in pairs):
+                        yield choice
 
 
 _FORBIDDEN = "forbidden by the cost model"

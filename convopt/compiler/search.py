@@ -76,7 +76,8 @@ def fastest_within(edges: Edges, watts: float) -> list[Choice]:
             break
     if _power(best) > watts:
         raise OptionError(
-            f"no schedule fits a power budget of {watts:g} W: the nearest that one does is {_rounded_up(_power(best))} W (an estimate)"
+            f"no schedule fits a power budget of {watts:g} W: "
+            f"the nearest that one does is {_rounded_up(_power(best))} W (an estimate)"
         )
     low, high = 0.0, 1.0
     for _ in range(24):

@@ -22,8 +22,12 @@ class StepTime(NamedTuple):
 recording: ContextVar[list[StepTime] | None] = ContextVar("recording", default=None)
 
 
-def profile(run: Callable[[], object], runs: int) -> list[StepTime]:
-    """Each step's median over `runs`, after one to warm up."""
+def profile(
+    run: Callable[[], object],
+    runs: int,
+    summary: Callable[[list[float]], float] = statistics.median,
+) -> list[StepTime]:
+    """A summary of each step's times over `runs`, after one to warm up."""
     run()
     records: list[list[StepTime]] = [[] for _ in range(runs)]
     for record in records:
@@ -33,7 +37,7 @@ def profile(run: Callable[[], object], runs: int) -> list[StepTime]:
         finally:
             recording.reset(token)
     return [
-        times[0]._replace(seconds=statistics.median(each.seconds for each in times))
+        times[0]._replace(seconds=summary([each.seconds for each in times]))
         for times in zip(*records, strict=False)
     ]
 

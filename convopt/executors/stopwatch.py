@@ -51,7 +51,7 @@ def time_step(step: SizedChain) -> float:
     run = NativeExecutor(schedule, step.target, step.threads).runner(
         make_plan(schedule, facts, step.target, step.threads)
     )
-    return profile(lambda: run(list(arrays.values())), _RUNS)[-1].seconds
+    return profile(lambda: run(list(arrays.values())), _RUNS, min)[-1].seconds
 
 
 @cache

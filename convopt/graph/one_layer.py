@@ -13,7 +13,7 @@ def one_layer(
     stride: int = 1,
     groups: int = 1,
     *,
-    relu: bool = False,
+    activation: str | None = None,
 ) -> onnx.ModelProto:
     shape = (outputs, inputs // groups, window, window)
     weights = (
@@ -23,14 +23,14 @@ def one_layer(
     conv = helper.make_node(
         "Conv",
         ["x", "weights"],
-        ["sums" if relu else "y"],
+        ["sums" if activation else "y"],
         "conv",
         group=groups,
         strides=[stride] * 2,
         pads=[window // 2] * 4,
     )
     graph = helper.make_graph(
-        [conv, *[helper.make_node("Relu", ["sums"], ["y"])] * relu],
+        [conv, helper.make_node(activation, ["sums"], ["y"])] if activation else [conv],
         "one layer",
         [helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, (1, inputs, size, size))],
         [helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, None)],

@@ -71,7 +71,7 @@ def sample_shapes(graph: ir.Graph, given: Mapping[str, Sequence[int]]) -> dict[s
         if name in given:
             shape = given[name]
             if not isinstance(shape, Iterable) or not all(
-                isinstance(size, Integral) and size >= 0 for size in shape
+                isinstance(size, Integral) and 0 <= int(size) < 2**31 for size in shape
             ):
                 raise OptionError(f"the shape of {name!r} must be whole numbers, not {shape!r}")
             if not fits(shape, declared):

@@ -30,6 +30,7 @@ class Kernel(ABC):
     # Whether it can take its input, and give its output, a strip at a time.
     reads_strips: ClassVar[bool] = True
     writes_strips: ClassVar[bool] = True
+    loop_nests: ClassVar[int] = 1  # each is code that a step has to fetch
     has_native_form: ClassVar[bool] = True
 
     @property

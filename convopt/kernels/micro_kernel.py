@@ -19,9 +19,11 @@ from convopt.codegen.code import Code, tile_sizes
 from convopt.codegen.values import Flag, Index, Pointer, Vector, ceil_div, least, most, round_up
 from convopt.kernels.encoding import FLOAT, Encoding
 from convopt.kernels.window import Span
+from convopt.kernels.work import missed
 from convopt.targets import Target
 
 _FLOATS_IN_LINE = 16
+_TILE_SLOTS, _STORE_SLOTS = 16, 2  # to start and end a tile, and to store one of its vectors
 _SUMS_TO_HIDE_LATENCY = 8  # two pipes, four cycles
 
 
@@ -77,11 +79,13 @@ class Multiply:
         """Add `count` products to `sums`, with the panel's weights from k = `start` on."""
         panel, code = self.panel, self.panel.code
         weights, ahead = panel.weights + start * panel.width, self.ahead + start * self.pace
-        for k in code.range(0, count, carry=sums):
+        for k in code.range(0, count, carry=sums, hot=True):
             columns = panel.load(weights + k * panel.width)
-            (ahead + k * self.pace).prefetch()
-            if panel.width > 2 * _FLOATS_IN_LINE:
-                (ahead + k * self.pace + _FLOATS_IN_LINE).prefetch()
+            # A short tile may be the only one, and must then fetch the whole of the next panel.
+            for line in range(
+                ceil_div(panel.width, _FLOATS_IN_LINE * (1 if len(rows) < panel.tallest else 2))
+            ):
+                (ahead + k * self.pace + line * _FLOATS_IN_LINE).prefetch()
             for row, address in enumerate(rows):
                 activation = encoding.decode((address + k).broadcast(code.lanes))
                 for index, column in enumerate(columns, row * panel.vectors):
@@ -143,8 +147,32 @@ class Panels:
                 tiles, left = divmod(left, height)
                 # Each k loads a vector of weights and a value for each row, two a cycle.
                 bound = max(height * vectors, height + vectors + 1, _SUMS_TO_HIDE_LATENCY)
-                vector_slots += run.size * tiles * bound
-        return vector_slots * self.groups * self.depth * self.target.lanes
+                ends = planes * (
+                    _TILE_SLOTS
+                    + _STORE_SLOTS
+                    * height
+                    * vectors
+                    * (1 + (self.channels % self.target.lanes > 0))
+                )
+                vector_slots += run.size * tiles * (bound * self.depth + ends)
+        return vector_slots * self.groups * self.target.lanes
+
+    def reread_bytes(self, rows: int, planes: int = 1) -> float:
+        """Fetched from L2 again, behind the multiplies: weights by each tile, rows by each panel."""
+        depth, target = self.depth // planes, self.target
+        weights = (
+            missed(depth * self.width * 4, target.l1_bytes)
+            * self.size
+            * (ceil_div(rows, self.tallest(self.vectors)) - 1)
+        )
+        activations = (
+            missed(depth * rows * 4, target.l1_bytes)
+            * self.groups
+            * self.depth
+            * rows
+            * (self.count - 1)
+        )
+        return 0 if target.array_rows or not rows else float(4 * (weights + activations))
 
     def pack(self, matrices: Array) -> list[Array]:
         """From [groups, depth, channels]."""

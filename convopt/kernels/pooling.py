@@ -32,9 +32,7 @@ class Pool(Sliding):
         return self.pool_window
 
     def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
-        return Work(
-            adds=2 * rows * frame.out_columns * target.padded(self.channels) * self.window.taps
-        )
+        return Work(adds=self.slots(frame, rows, target))
 
 
 @dataclass(frozen=True)

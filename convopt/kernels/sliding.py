@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from convopt.arithmetic.primitives import Array, ArrayMath, Lanes, Math
+from convopt.codegen.code import tile_sizes
 from convopt.codegen.values import Flag, Index, Pointer, Vector, ceil_div, least
 from convopt.kernels.kernel import Kernel
 from convopt.kernels.slab import Slab
@@ -21,6 +22,9 @@ from convopt.targets import Target
 # Reads one of a channel's parameters: 0 is the bias, and the taps' weights follow.
 Lookup = Callable[[Index], Lanes]
 WIDEST_WINDOW = 128  # the taps of one row are unrolled
+
+
+_LOAD_SLOTS, _STORE_SLOTS, _LATENCY_SLOTS = 2, 2, 4
 
 
 class Sliding(Kernel):
@@ -43,6 +47,16 @@ class Sliding(Kernel):
     def channel_units(self, target: Target) -> int:
         return int(ceil_div(self.in_channels, target.lanes))
 
+    def slots(self, frame: Frame, rows: int, target: Target) -> int:
+        """Lane-cycles of the multiply pipes: for the taps, or for loading them if that is slower."""
+        across, left, slots = self.window.columns, frame.out_columns, 0
+        for width in tile_sizes(_widest_tile(target)):
+            tiles, left = divmod(left, width)
+            loads = min(across.inputs_for(width), width * across.taps) + across.taps
+            row = max(width * across.taps, _LOAD_SLOTS * loads, _LATENCY_SLOTS * across.taps)
+            slots += tiles * (self.window.rows.taps * row + _STORE_SLOTS * width)
+        return slots * rows * target.padded(self.in_channels)
+
     def compute(self, math: ArrayMath, slab: Slab, prepared: Any) -> Array:
         def parameter(index: int) -> Lanes:
             return prepared[index]
@@ -57,28 +71,40 @@ class Sliding(Kernel):
         )
 
     def emit(self, task: Task) -> None:
-        code, frame = task.code, task.frame
+        code, frame, down = task.code, task.frame, self.window.rows
         channels = task.share(self.channel_units(code.target)).scaled(code.lanes)
         channels = Span(channels.begin, least(channels.end, self.in_channels))
         whole = self.in_channels % code.lanes == 0
         padding = self.encoding.padding(code, code.lanes, self.fill)
-        widest = 7 if code.target.registers >= 32 else 4
+        widest = _widest_tile(code.target)
         for row in code.range(*task.rows):
+            top = row * down.stride - frame.pad_top
+            tap_rows = down.taps_within(top, Span(0, frame.in_rows))
             for column, width in code.tiles(0, frame.out_columns, widest):
+                sink = task.sink.at(row * frame.out_columns + column)
                 for channel, mask in code.vectors(*channels, whole=whole):
-                    tile = Span(column, column + width)
-                    totals = self._slide(task, row, tile, width, channel, mask, padding)
+                    totals = self._slide(task, top, tap_rows, column, width, channel, mask, padding)
+                    self._prefetch(task, top, column + width, width, channel)
                     for index in range(width):
                         if (divisor := self.divisor(frame, row, column + index)) is not None:
                             totals[index] = totals[index] / code.vector(divisor)
-                    sink = task.sink.at(row * frame.out_columns + column, channel)
-                    sink.put_tile(totals, width, mask)
+                    sink.at(0, channel).put_tile(totals, width, mask)
+
+    def _prefetch(self, task: Task, top: Index, column: Index, width: int, channel: Index) -> None:
+        """The pixels that a tile is the first to read. Hardware loses track of so many streams."""
+        frame, (down, across) = task.frame, self.window.axes
+        left = column * across.stride - frame.pad_left + (across.reach - across.stride)
+        for row in range(max(0, down.reach - down.stride), down.reach):
+            first = task.source.at((top + row) * frame.in_columns + left, channel)
+            for offset in range(width * min(across.stride, 4)):
+                (first + offset * task.source.pitch).prefetch()
 
     def _slide(
         self,
         task: Task,
-        row: Index,
-        tile: Span,
+        top: Index,
+        tap_rows: Span,
+        column: Index,
         width: int,
         channel: Index,
         mask: Flag | None,
@@ -86,14 +112,13 @@ class Sliding(Kernel):
     ) -> list[Vector]:
         """One vector of channels, for a few neighbouring outputs."""
         code, frame, (down, across) = task.code, task.frame, self.window.axes
-        top = row * down.stride - frame.pad_top
-        left = tile.begin * across.stride - frame.pad_left
+        left = column * across.stride - frame.pad_left
         # Every output of the tile exists, so only its outermost columns can be padding.
         surely_inside = range(across.overhang[0], across.inputs_for(width) - across.overhang[1])
         parameters = task.weights + channel * (1 + self.window.taps)
         totals = [code.vector(self.initial(lambda index: parameters.load(code.lanes)))] * width
 
-        for tap_row in code.range(*down.taps_within(top, Span(0, frame.in_rows)), carry=totals):
+        for tap_row in code.range(*tap_rows, carry=totals):
             first = task.source.at(
                 (top + tap_row * down.dilation) * frame.in_columns + left, channel
             )
@@ -115,3 +140,7 @@ class Sliding(Kernel):
                     value = pixel(index * across.stride + tap * across.dilation)
                     totals[index] = self.take(code, totals[index], value, parameter, 1 + tap)
         return totals
+
+
+def _widest_tile(target: Target) -> int:
+    return 7 if target.registers >= 32 else 4

@@ -42,6 +42,17 @@ class Sink:
         output = Map(self.output.at(pixel, channel), self.output.pitch)
         return replace(self, output=output, operands=tuple(operands))
 
+    def prefetch(self, pixels: int) -> None:
+        """Start fetching one line of each of some pixels, so that their stores need not wait."""
+        residuals = [
+            operand
+            for kind, operand in zip(self.epilogue.operands, self.operands, strict=True)
+            if kind.per_pixel and kind.per_channel
+        ]
+        for each in (self.output, *residuals):
+            for pixel in range(pixels):
+                each.at(pixel).prefetch()
+
     def put(self, value: Vector, mask: Flag | None, pixel: Index = 0, channel: Index = 0) -> None:
         lanes, operands = self.code.lanes, []
         for kind, operand in zip(self.epilogue.operands, self.operands, strict=True):
@@ -50,6 +61,9 @@ class Sink:
                 address.load(lanes, mask) if kind.per_channel else address.broadcast(lanes)
             )
         result = self.epilogue.apply(self.code, value, operands).convert(self.output.origin.element)
+        if mask is not None and self.epilogue.dtype in ("int8", "uint8"):
+            # LLVM 22 writes four bytes for a narrowed store whose mask it knows to be one lane.
+            mask &= self.code.all_lanes_unforeseen()
         self.output.at(pixel, channel).store(result, mask)
 
     def put_tile(

@@ -15,12 +15,13 @@ class Work:
     transform_adds: float = 0
     transform_multiplies: float = 0
     cache_bytes: float = 0  # moved within L2
+    reread_bytes: float = 0  # fetched from L2 again, while multiplies go on
     shared_bytes: float = 0  # moved to and from L3
     dram_bytes: float = 0
     # What follows describes the work as a whole, and does not add up.
     scratch_bytes: float = 0  # held by one thread
     threads: float = 1  # in effect: all the work over the busiest thread's part
-    steps: float = 0  # this layer's share of a schedule step
+    steps: float = 0  # its share of starting a step, and one for each loop nest beyond the first
     operand_bits: int = 32
 
     def __add__(self, other: Self) -> "Work":
@@ -31,3 +32,8 @@ class Work:
 
 
 _counts = attrgetter(*Work.__slots__[: Work.__slots__.index("scratch_bytes")])
+
+
+def missed(footprint: float, capacity: int) -> float:
+    """The share of data that has left a cache when it is wanted again. It starts at half full."""
+    return min(1.0, max(0.0, footprint / capacity - 0.5)) if capacity else 1.0

@@ -85,7 +85,8 @@ def summary_lines(compiled: CompiledModel) -> dict[str, str]:
             max(layer.scratch_bytes for layer in layers),
         )
         lines["Energy"] = (
-            f"estimated {quantity(joules, 'J')} at 28 nm, which is {quantity(joules / seconds, 'W')}"
+            f"estimated {quantity(joules, 'J')} at 28 nm, "
+            f"which is {quantity(joules / seconds, 'W')}"
         )
         lines["Scratch"] = f"{scratch} bytes for each thread"
     return lines

@@ -84,9 +84,9 @@ def _cells(row: StepRow) -> list[str]:
         row.error_to_float64,
         row.reference_error_to_float64,
     )
-    mark = (
-        "ort" if row.engine == ONNXRUNTIME else {True: "ok", False: "FAIL", None: "-"}[row.passed]
-    )
+    mark = {True: "ok", False: "FAIL", None: "ort" if row.engine == ONNXRUNTIME else "-"}[
+        row.passed
+    ]
     name = row.failed_layer or row.layers[-1]
     return [str(row.step), name, *alone, *map(_brief, others), mark]
 

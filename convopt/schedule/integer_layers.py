@@ -49,13 +49,18 @@ class IntegerLayer:
         return Parameters(weights.reshape(*weights.shape, *[1] * (4 - weights.ndim)), bias)
 
     def integers(self, weights: Array) -> Integers:
-        """The bound is reached when every input is at the end that its weight's sign favours."""
+        encoding = Encoding(self.x.zero.dtype.name, int(self.x.zero.item()))
+        return Integers(
+            encoding, int(self.bounds(weights).max()), float(weights.any((2, 3)).mean())
+        )
+
+    def bounds(self, weights: Array) -> Array:
+        """By channel. A sum reaches its bound with each input at the end that its weight favours."""
         limits, zero = np.iinfo(self.x.zero.dtype), int(self.x.zero.item())
         rows = weights.reshape(len(weights), -1)
         up, down = np.maximum(rows, 0).sum(1, np.int64), np.maximum(-rows, 0).sum(1, np.int64)
         above, below = limits.max - zero, zero - limits.min
-        bound = int(np.maximum(up * above + down * below, up * below + down * above).max())
-        return Integers(Encoding(limits.dtype.name, zero), bound, float(weights.any((2, 3)).mean()))
+        return np.asarray(np.maximum(up * above + down * below, up * below + down * above))
 
     @property
     def multipliers(self) -> Array:
@@ -145,6 +150,11 @@ def _from_qdq(group: Group, evaluation: Evaluation) -> IntegerLayer | None:
         if tensor.zero.dtype != np.int32 or tensor.zero.any() or not in_sum_units:
             return None
         layer = replace(layer, bias=evaluation.constant(tensor.value))
+
+    # The graph's own sums are floats, which cannot wrap. A nearly dead channel has a huge bias.
+    weights_less_zero, offsets = layer.parameters.weights, layer.parameters.bias
+    if (np.abs(offsets, dtype=np.int64) + layer.bounds(weights_less_zero)).max() >= 2**31:
+        return None
 
     # Quantising keeps order, so a clamp before it is a clamp after it.
     ends, value = np.array([-np.inf, np.inf], np.float32), group.head.outputs[0]

@@ -82,6 +82,15 @@ def _division(
     row_units = ceil_div(frames[-1].out_rows, last.row_multiple)
     channel_units = last.channel_units(target) if len(kernels) == 1 else 1
 
+    # Threads that write parts of one cache line take it from each other.
+    channel_units = (
+        min(
+            channel_units,
+            (last.out_channels or 1) // (16 if (last.out_channels or 1) % 16 == 0 else 64),
+        )
+        or 1
+    )
+
     def burden(bands: int) -> float:
         """The busiest thread's share, and a little for what threads fetch twice."""
         parts = ways // bands

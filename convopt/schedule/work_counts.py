@@ -10,7 +10,7 @@ import numpy as np
 from convopt.codegen.values import ceil_div
 from convopt.kernels.kernel import FLOAT_BYTES, Kernel
 from convopt.kernels.window import Frame
-from convopt.kernels.work import Work
+from convopt.kernels.work import Work, missed
 from convopt.operators import Fact
 from convopt.schedule.steps import Chain, Stage
 from convopt.schedule.strips import Move, walk
@@ -64,7 +64,7 @@ class SizedChain:
                 self._arithmetic(index) + self._traffic(index),
                 scratch_bytes=self.scratch_bytes,
                 threads=speed_up,
-                steps=1 / len(stages),
+                steps=1 / len(stages) + kernel.loop_nests - 1,
                 operand_bits=self.target.operand_bits or kernel.operand_bits,
             )
             for index, kernel in enumerate(self.kernels)
@@ -89,7 +89,7 @@ class SizedChain:
                 work += strip * (times * self.images)
         # Kernels count their own traffic as float32, and all of it as staying in L2.
         narrowing = (self.target.operand_bits or 32) / 32
-        spilled = _missed(
+        spilled = missed(
             stage.kernel.scratch_bytes(self.target) * narrowing, self.target.l2_bytes
         ) * bool(self.target.l3_bytes)
         refetched = self._beyond_l2(
@@ -123,18 +123,19 @@ class SizedChain:
             (written, stage is stages[-1]),
             (residuals, True),
         ):
-            missed = _missed(2 * size / self.threads if is_stored else held, target.l2_bytes)
-            work += Work(cache_bytes=size * (1 - missed)) + self._beyond_l2(
-                size * missed, size if is_stored else held
+            share = missed(2 * size / self.threads if is_stored else held, target.l2_bytes)
+            work += Work(cache_bytes=size * (1 - share)) + self._beyond_l2(
+                size * share, size if is_stored else held
             )
 
-        # Each thread fetches the weights that it uses, and again for each strip if they do not stay.
+        # Each thread fetches the weights that it uses, and again for each strip if they do not
+        # stay.
         copies = min(self.threads, self.images * len(self.tiling.bands))
-        again = (self.images * len(self._strips) - copies) * _missed(held, target.l2_bytes)
+        again = (self.images * len(self._strips) - copies) * missed(held, target.l2_bytes)
         model_bytes = self.model_bytes * (target.operand_bits or 32) / 32
-        cold = _missed(model_bytes / self.threads, target.l2_bytes)
+        cold = missed(model_bytes / self.threads, target.l2_bytes)
         work += Work(cache_bytes=weights[index] * copies * (1 - cold))
-        work += self._beyond_l2(weights[index] * copies * cold, max(model_bytes, weights[index]))
+        work += self._beyond_l2(weights[index] * copies * cold, model_bytes + weights[index])
         return work + self._beyond_l2(weights[index] * again, weights[index])
 
     def _bytes(self, values: int, dtype: str) -> float:
@@ -149,10 +150,5 @@ class SizedChain:
         )
 
     def _beyond_l2(self, moved: float, footprint: float) -> Work:
-        missed = _missed(footprint, self.target.l3_bytes)
-        return Work(shared_bytes=moved * (1 - missed), dram_bytes=moved * missed)
-
-
-def _missed(footprint: float, capacity: int) -> float:
-    """The share of data that has left a cache when it is wanted again. It starts at half full."""
-    return min(1.0, max(0.0, footprint / capacity - 0.5)) if capacity else 1.0
+        share = missed(footprint, self.target.l3_bytes)
+        return Work(shared_bytes=moved * (1 - share), dram_bytes=moved * share)

@@ -63,6 +63,12 @@ def compare(ours: Any, reference: Any) -> Comparison:
     )
 
 
+def says_nothing(reference: Any) -> bool:
+    """Whether it is all NaN or infinity, with which any fault would agree."""
+    is_float = isinstance(reference, np.ndarray) and reference.dtype.kind == "f"
+    return is_float and reference.size > 0 and not np.isfinite(reference).any()
+
+
 def _ordinal(floats: Array) -> Array:
     """Each float's place among all floats of its type, counted from zero."""
     bits = floats.view(f"i{floats.itemsize}")

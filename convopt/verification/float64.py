@@ -53,6 +53,8 @@ def _run(node: ir.Node, arrays: list[Array | None]) -> list[Array]:
         return operation.run(arrays)
     x, weights, bias = [*arrays, None, None][:3]
     assert x is not None
+    if not x.size:
+        raise Unsupported
     if node.op_type == "Conv" and weights is not None:
         kernel = Direct(convolution_of(node, weights.shape))
         weights = weights.reshape(*weights.shape, *[1] * (4 - weights.ndim))

@@ -11,10 +11,10 @@ from convopt.compiled import CompiledModel
 from convopt.executors.program import Backend, Program
 from convopt.graph.decisions import CONVOPT
 from convopt.graph.groups import Group
-from convopt.graph.nodes import is_standard, name_of, sole_reader
+from convopt.graph.nodes import is_standard, name_of, sole_reader, values_read
 from convopt.operators.quantised import dequantize
 from convopt.schedule.integer_layers import IntegerLayer, integer_layer
-from convopt.verification.comparison import Comparison, compare
+from convopt.verification.comparison import Comparison, compare, says_nothing
 from convopt.verification.float64 import in_float64
 from convopt.verification.reference import Reference, run_as_qlinear_conv
 from convopt.verification.report import DEFAULT_TOLERANCE, StepRow, tolerance_for
@@ -48,15 +48,14 @@ class StepJudge:
             decision.engine or CONVOPT,
             name_of(result),
         )
-        if row.engine != CONVOPT:
-            accumulated = self._against_reference(self.real_run, result)
-            return replace(
-                row, accumulated=accumulated, note="run by onnxruntime: not a check of convopt"
-            )
         nodes = [node for group in step for node in group.nodes]
-        row = self._judged(row, step, nodes)
+        row = (
+            self._judged(row, step, nodes)
+            if row.engine == CONVOPT
+            else self._handed_over(row, step[0])
+        )
         if row.passed is False:
-            row = replace(row, failed_layer=self._culprit(row, step))
+            row = replace(row, failed_layer=self._wrong_alone(row, step[:-1]) or step[-1].name)
         return row
 
     def saturated_input(self, node: ir.Node) -> ir.Value | None:
@@ -80,6 +79,18 @@ class StepJudge:
             self.compiled.model, self.compiled.evaluation, self.backend, nodes, wanted
         )
         return program.run(self._inputs(nodes, alone))
+
+    def _handed_over(self, row: StepRow, group: Group) -> StepRow:
+        """Agreement here says nothing of convopt. But a fold, or another model, can still differ."""
+        accumulated = self._against_reference(self.real_run, group.result)
+        row = replace(row, accumulated=accumulated, note="run by onnxruntime")
+        if accumulated is None or accumulated.relative <= DEFAULT_TOLERANCE:
+            return row
+        alone = self._against_reference(
+            self.run(group.nodes, [group.result], alone=True), group.result
+        )
+        differs = alone is not None and alone.relative > tolerance_for(self.spread(row.tensor))
+        return replace(row, alone=alone, passed=False if differs else None)
 
     def _judged(self, row: StepRow, step: Sequence[Group], nodes: Sequence[ir.Node]) -> StepRow:
         outputs, last = (
@@ -108,17 +119,29 @@ class StepJudge:
             spread=self.spread(name),
         )
         if values[name].dtype.kind != "f":
-            return self._as_integers(row, last, layer, values)
+            return self._as_integers(row, step, values)
 
-        if any(row.algorithms):
+        if alone.relative == 0 and says_nothing(values[name]):
+            return replace(row, note="the reference has no finite value here")
+        tolerance = tolerance_for(0 if values[name].itemsize > 2 else self.spread(name))
+        if any(row.algorithms) or alone.relative > tolerance:
             truth = in_float64(self.reference.tensors[name], self._inputs(nodes, alone=True))
             if truth is not None:
                 ours, theirs = (
                     compare(side[name], truth).relative for side in (values, self.reference.values)
                 )
                 row = replace(row, error_to_float64=ours, reference_error_to_float64=theirs)
-        tolerance = tolerance_for(0 if values[name].itemsize > 2 else self.spread(name))
         if (before := self.saturated_input(nodes[-1])) is None:
+            if (
+                row.error_to_float64 is not None
+                and row.error_to_float64 <= tolerance < alone.relative
+            ):
+                return replace(
+                    row,
+                    passed=True,
+                    tolerance=tolerance,
+                    note="onnxruntime is the one that departs from float64",
+                )
             return replace(row, passed=alone.relative <= tolerance, tolerance=tolerance)
         inner = self._against_reference(self.run(nodes[:-1], [before], alone=True), before)
         passed = alone.absolute <= tolerance and (inner is None or inner.relative <= tolerance)
@@ -126,26 +149,29 @@ class StepJudge:
         return replace(row, passed=passed, tolerance=tolerance, alone=inner or alone, note=note)
 
     def _as_integers(
-        self, row: StepRow, last: Group, layer: IntegerLayer | None, values: Mapping[str, Any]
+        self, row: StepRow, step: Sequence[Group], values: Mapping[str, Any]
     ) -> StepRow:
         assert row.alone is not None
+        last, alone, row = step[-1], row.alone, replace(row, tolerance=0.0)
+        layer = integer_layer(last, self.compiled.evaluation)
         if layer is None or not last.prologue:
-            return replace(row, passed=row.alone.identical == 1, tolerance=0.0)
-        nodes = (
-            [node for node in self.compiled.model.graph if node in last.nodes]
-            if len(row.layers) > 1
-            else last.nodes
-        )
-        inputs = self.run(nodes, [last.result], alone=True) if len(row.layers) > 1 else values
-        x = inputs[name_of(layer.x.value)]
-        exact = compare(inputs[name_of(last.result)], run_as_qlinear_conv(last.head, layer, x))
+            return replace(row, passed=alone.identical == 1)
+        exact = dict(values)
+        for group in step:
+            each = integer_layer(group, self.compiled.evaluation)
+            assert each is not None
+            exact[name_of(group.result)] = run_as_qlinear_conv(
+                group.head, each, exact[name_of(each.x.value)]
+            )
+        identical = compare(values[row.tensor], exact[row.tensor]).identical
+        # One quantum in the first layer of a chain may become several, so each is held to one
+        # alone.
+        near = self._wrong_alone(row, step) is None if len(step) > 1 else alone.absolute <= 1
         note = (
-            f"{exact.identical:.0%} identical to QLinearConv; the reference, computed in float, "
+            f"{identical:.0%} identical to QLinearConv; the reference, computed in float, "
             "may be one quantum off"
         )
-        return replace(
-            row, passed=exact.identical == 1 and row.alone.absolute <= 1, tolerance=0.0, note=note
-        )
+        return replace(row, passed=identical == 1 and near, note=note)
 
     def _against_float_model(
         self, row: StepRow, last: Group, layer: IntegerLayer, nodes: Sequence[ir.Node]
@@ -166,24 +192,20 @@ class StepJudge:
             note="dequantised, against the float model",
         )
 
-    def _culprit(self, row: StepRow, step: Sequence[Group]) -> str:
-        """In a fused step, the first layer that is wrong when run alone too."""
-        for group in step[:-1]:
-            if (
-                self._judged(
-                    replace(row, passed=None, layers=(group.name,)), [group], group.nodes
-                ).passed
-                is False
-            ):
+    def _wrong_alone(self, row: StepRow, groups: Sequence[Group]) -> str | None:
+        """The first of some fused layers that is wrong when run by itself."""
+        for group in groups:
+            fresh = replace(row, passed=None, tensor=name_of(group.result))
+            if self._judged(fresh, [group], group.nodes).passed is False:
                 return group.name
-        return step[-1].name
+        return None
 
     def spread(self, name: str) -> float:
         return compare(self.reference.optimised[name], self.reference.values[name]).relative
 
     def _inputs(self, nodes: Sequence[ir.Node], alone: bool) -> dict[str, Any]:
         made, inputs = {value for node in nodes for value in node.outputs}, {}
-        for value in {value for node in nodes for value in node.inputs if value is not None} - made:
+        for value in {value for node in nodes for value in values_read(node)} - made:
             name = name_of(value)
             if alone and self._matches(value) and self._is_usable(name):
                 inputs[name] = self.reference.values[name]
@@ -193,11 +215,10 @@ class StepJudge:
 
     def _is_usable(self, name: str) -> bool:
         """Another model's tensor of the same name may be of another shape or type."""
-        theirs, fact = self.reference.values[name], self.compiled.evaluation.facts[name]
-        shape = np.shape(self.real_run[name]) if name in self.real_run else np.shape(theirs)
-        return isinstance(theirs, np.ndarray) and (theirs.dtype, theirs.shape) == (
-            fact.dtype,
-            shape,
+        theirs = self.reference.values[name]
+        ours = self.real_run.get(name, theirs)
+        return all(
+            getattr(ours, key, None) == getattr(theirs, key, None) for key in ("dtype", "shape")
         )
 
     def _against_reference(self, values: Mapping[str, Any], value: ir.Value) -> Comparison | None:
@@ -209,14 +230,27 @@ class StepJudge:
         )
 
     def _matches(self, value: ir.Value | None) -> bool:
-        """Some optimisers fold a BatchNormalization, yet keep the name of the value before it."""
+        """Whether the reference has this tensor, and not just another under its name.
+
+        An optimiser may fold a BatchNormalization yet keep the name of the value before it, and a
+        quantiser drops a Relu and gives its name to the value before that.
+        """
         if (
             value is None
             or value.name not in self.reference.values
             or value.name not in self.reference.tensors
         ):
             return False
-        theirs = sole_reader(self.reference.tensors[name_of(value)])
-        return not (theirs and is_standard(theirs, "BatchNormalization")) or any(
-            is_standard(node, "BatchNormalization") for node in value.consumers()
+        twin = self.reference.tensors[name_of(value)]
+
+        def read_by(each: ir.Value, op_type: str) -> bool:
+            return any(is_standard(node, op_type) for node in each.consumers())
+
+        was_folded = (
+            sole_reader(twin)
+            and read_by(twin, "BatchNormalization")
+            and not read_by(value, "BatchNormalization")
+        )
+        return not was_folded and read_by(value, "QuantizeLinear") <= read_by(
+            twin, "QuantizeLinear"
         )

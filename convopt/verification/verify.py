@@ -5,9 +5,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from convopt.api import compile, load
+from convopt.api import load, open_to_run
 from convopt.compiled import CompiledModel
-from convopt.errors import ModelError, naming
+from convopt.errors import InputError, ModelError, naming
 from convopt.executors.program import Program
 from convopt.feeds import completed_feeds
 from convopt.graph.decisions import ONNXRUNTIME, was_edited
@@ -15,7 +15,7 @@ from convopt.graph.groups import Group, groups_of, steps_of
 from convopt.graph.importer import ModelSource, import_model, source_name
 from convopt.graph.nodes import is_standard, name_of
 from convopt.progress import track
-from convopt.verification.comparison import compare
+from convopt.verification.comparison import compare, says_nothing
 from convopt.verification.reference import Reference, is_random, seed_random_nodes
 from convopt.verification.report import OutputRow, Report, tolerance_for
 from convopt.verification.steps import SQUASHING, StepJudge, float_twin
@@ -34,7 +34,14 @@ def verify(
     **compile_options: Any,
 ) -> Report:
     """Compare `model` with itself, or with `against`. Inputs left out of `feeds` are noise."""
-    compiled = model if isinstance(model, CompiledModel) else compile(model, **compile_options)
+    if isinstance(model, CompiledModel) and not compile_options:
+        compiled = model
+    else:
+        compiled = open_to_run(
+            model.to_onnx() if isinstance(model, CompiledModel) else model,
+            threads,
+            **compile_options,
+        )
     source = (
         against
         if against is not None
@@ -48,7 +55,7 @@ def verify(
     graph, runner = compiled.model.graph, compiled.backend(backend, threads)
     steps = steps_of(groups_of(graph))
 
-    feeds = completed_feeds(compiled, feeds, seed)
+    given, feeds = feeds, completed_feeds(compiled, feeds, seed)
     outputs = dict(
         zip(
             map(name_of, graph.outputs),
@@ -58,6 +65,11 @@ def verify(
     )
     with naming(source_name(source)):
         reference = _reference(source, graph, feeds, steps)
+    for name in outputs:
+        if len(given or ()) < len(feeds) and says_nothing(reference.values[name]):
+            raise InputError(
+                f"on noise, output {name!r} is never finite: give real inputs with --input"
+            )
     stored = [value for step in steps for value in step[-1].nodes[-1].outputs if value.uses()]
     real_run = Program(compiled.model, compiled.evaluation, runner, graph, stored).run(dict(feeds))
     judge = StepJudge(compiled, runner, reference, {**real_run, **outputs})
@@ -145,5 +157,12 @@ def _output_row(
             filter(None, [note, "the tolerance is ten times onnxruntime's own spread"])
         )
     return OutputRow(
-        name, None if by_steps_alone else passed, comparison, spread, tolerance_for(spread), note
+        name,
+        None
+        if by_steps_alone or (passed and says_nothing(judge.reference.values[name]))
+        else passed,
+        comparison,
+        spread,
+        tolerance_for(spread),
+        note,
     )

@@ -203,6 +203,34 @@ def test_verify_holds_integer_steps_to_the_bit(form):
     assert all(row.passed and row.tolerance == 0 for row in report.rows)
 
 
+@pytest.mark.parametrize("algorithm", ["direct", "winograd_f2"])
+@pytest.mark.parametrize("channels", [1, 2, 17])
+def test_narrow_results_are_stored_within_their_buffer(algorithm, channels):
+    graph, scale, zero = Graph(), np.float32(0.01), np.uint8(128)
+    weights = any_bytes(graph.random, np.uint8, channels, 3, 3, 3)
+    graph.QLinearConv(
+        graph.input(1, 3, 8, 10, dtype=np.uint8), scale, zero, weights, scale, zero, 4 * scale, zero
+    )
+    model = graph.model()
+    with guarded():
+        actual = convopt.compile(model, algorithm=algorithm).session().run(None, noise(model))
+    np.testing.assert_array_equal(actual, run_reference(model, noise(model)))
+
+
+def test_a_bias_that_would_wrap_leaves_the_layer_in_float():
+    graph, scale = Graph(), np.float32(1e-4)
+    x = graph.DequantizeLinear(graph.input(1, 8, 4, 4, dtype=np.uint8), scale)
+    weights = graph.DequantizeLinear(np.full((2, 8, 1, 1), 127, np.int8), scale)
+    bias = graph.DequantizeLinear(np.full(2, 2**31 - 99, np.int32), scale * scale)
+    graph.QuantizeLinear(graph.Conv(x, weights, bias), 0.2, np.uint8(128))
+    model = graph.model()
+    compiled = convopt.compile(model)
+    assert not any(layer.convolution.integers for layer in compiled.layers if layer.convolution)
+    np.testing.assert_array_equal(
+        compiled.session().run(None, noise(model)), run_reference(model, noise(model))
+    )
+
+
 def test_a_dequantised_value_with_two_readers():
     graph, scale, zero = Graph(), np.float32(0.1), np.int8(-3)
     x = graph.DequantizeLinear(graph.input(1, 8, 6, 6, dtype=np.int8), scale, zero)

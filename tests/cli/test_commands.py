@@ -1,3 +1,4 @@
+import csv
 import json
 import shutil
 from pathlib import Path
@@ -74,6 +75,59 @@ def test_verify_gates_a_pipeline():
     assert json.loads(convopt("verify model.onnx --json").stdout)["passed"] is True
     shutil.copy(RESNET, "other.onnx")
     assert "FAILED" in convopt("verify model.onnx --against other.onnx", exit_code=1).stdout
+
+
+def test_a_thread_count_leaves_the_decisions_standing_when_running():
+    convopt("compile model.onnx --algorithm stem=fft")
+    report = json.loads(convopt("verify model.convopt.onnx --threads 1 --json").stdout)
+    assert report["rows"][0]["algorithms"][0] == "fft"
+
+
+def test_csv_keeps_names_as_text():
+    graph = Graph()
+    graph.conv(graph.input(1, 4, 5, 5), 4, 4, name='=SUM(1,2)"\n')
+    onnx.save(graph.model(), "model.onnx")
+    (row,) = csv.DictReader(convopt("inspect model.onnx --csv").stdout.splitlines())
+    assert (row["name"], row["output_shape"], row["macs"]) == ("'=SUM(1,2)\"\\n", "1x4x5x5", "3600")
+    assert float(row["multiply_pj"]) > 0
+
+
+def test_dump_after_shows_the_graph_between_passes():
+    before, after = (
+        convopt(f"inspect model.onnx --dump-after {name}").stdout
+        for name in ("simplify", "fuse_epilogues")
+    )
+    assert "= BatchNormalization(" in before
+    assert "= BatchNormalization(" not in after
+    assert "epilogue_of=stem" in after
+
+
+def test_constraints_take_units():
+    compiled = json.loads(
+        convopt("inspect model.onnx --json --sram-limit 8KB --power-budget 9000mW").stdout
+    )
+    assert compiled["machine"]["scratch_limit"] == 8192
+    assert "within 9 W" in compiled["layers"][0]["reason"]
+    assert "is not like 8192" in convopt("inspect model.onnx --sram-limit lots", exit_code=2).stderr
+
+
+@pytest.mark.parametrize("backend", ["native", "numpy"])
+def test_a_profile_covers_every_convolution(backend):
+    steps = json.loads(
+        convopt(f"bench model.onnx --profile --seconds 0.02 --json --backend {backend}").stdout
+    )["steps"]
+    layers = json.loads(convopt("inspect model.onnx --json").stdout)["layers"]
+    assert sum(step["macs"] for step in steps) == sum(layer["macs"] for layer in layers)
+    assert sum(step["share"] for step in steps) == pytest.approx(1)
+    assert all(step["seconds"] > 0 and step["estimated_seconds"] for step in steps if step["macs"])
+
+
+def test_calibrate_writes_a_target_that_others_take(monkeypatch):
+    monkeypatch.setattr("convopt.calibration.FITTING_LAYERS", [(16, 16, 12, 1, 1, 1)])
+    convopt("calibrate -o mine.toml")
+    assert "fitted by convopt calibrate" in convopt("targets mine.toml").stdout
+    assert "for mine," in convopt("inspect model.onnx --target mine.toml").stdout
+    assert "edge-tpu" in convopt("targets").stdout
 
 
 def test_bench_times_both_sides():

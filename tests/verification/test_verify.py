@@ -55,6 +55,43 @@ def test_steps_that_onnxruntime_ran_are_not_agreement():
     ]
 
 
+def test_a_fault_in_a_step_that_onnxruntime_ran_is_still_named():
+    def model():
+        graph = Graph()
+        x = graph.conv(graph.input(1, 4, 5, 5), 4, 4)
+        graph.conv(
+            graph.LRN(
+                graph.Einsum(x, graph.normal(5), equation="nchw,w->nchw", name="foreign"), size=3
+            ),
+            4,
+            4,
+        )
+        return graph.model()
+
+    assert (
+        convopt.verify(with_wrong_weight(model(), "foreign"), against=model()).first_failure
+        == "foreign"
+    )
+
+
+def test_float64_decides_where_onnxruntime_is_the_inexact_one():
+    graph = Graph()
+    x = graph.Conv(
+        graph.input(1, 8, 9, 9), graph.normal(4, 8, 1, 1, scale=0.1), np.full(4, -15, np.float32)
+    )
+    graph.Mul(graph.Sigmoid(x), 255.0)
+    (row,) = convopt.verify(graph.model()).rows
+    assert row.passed
+    assert row.error_to_float64 < 1e-5 < 1e-4 < row.reference_error_to_float64
+
+
+def test_an_output_that_is_all_nan_is_no_agreement():
+    graph = Graph()
+    graph.conv(graph.Sqrt(graph.conv(graph.input(1, 8, 5, 5), 8, 8)), 8, 8)
+    with pytest.raises(convopt.ConvoptError, match="never finite"):
+        convopt.verify(graph.model())
+
+
 def saturated_detector():
     graph = Graph()
     x = graph.conv(graph.input(1, 8, 12, 12), 8, 8)
