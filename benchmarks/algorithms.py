@@ -55,7 +55,7 @@ def measure(
         feeds = completed_feeds(compiled, None)
         calls[name] = partial(compiled.session(threads=1).run, None, feeds)
         errors[name] = convopt.verify(compiled, feeds).rows[0].error_to_float64
-    calls["onnxruntime"] = partial(OnnxRuntime(model.SerializeToString(), 1).run, None, feeds)
+    calls["onnxruntime"] = partial(OnnxRuntime(model, 1).run, None, feeds)
     timings = time_alternately(calls, seconds=0.15, rounds=3)
     return {
         name: (timings["onnxruntime"].median / timings[name].median, error)

@@ -40,7 +40,7 @@ def measure(
     network: Network, threads: int, seconds: float, extras: set[str]
 ) -> tuple[dict[str, float], bool]:
     """Print one row. Returns each rival's time over convopt's, and whether the targets are met."""
-    compiled, path = convopt.compile(network.path, threads=threads), str(network.path)
+    compiled, path = convopt.compile(network.path, threads=threads), network.path
     feeds = completed_feeds(compiled, None)
     calls = {
         "convopt": partial(compiled.session("native", threads).run, None, feeds),

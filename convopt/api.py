@@ -12,10 +12,11 @@ from convopt.compiler.context import Bans
 from convopt.compiler.options import Options
 from convopt.compiler.pipeline import decide
 from convopt.compiler.records import CostModel
-from convopt.errors import ModelError, naming
-from convopt.executors.session import Session
+from convopt.errors import ModelError, NeedsShapeError, naming
 from convopt.graph.decisions import read_annotations, was_edited
 from convopt.graph.importer import ModelSource, import_model, source_name
+from convopt.graph.interface import freeze_overridable
+from convopt.session import Session
 from convopt.targets import Target
 
 
@@ -69,8 +70,44 @@ class InferenceSession(Session):
     ) -> None:
         if threads is None and sess_options is not None:
             threads = max(0, sess_options.intra_op_num_threads)
-        compiled = open_to_run(path_or_bytes, threads, **compile_options)
-        super().__init__(compiled.model, compiled.evaluation, compiled.backend(backend, threads))
+        self._waiting = None
+        try:
+            super().__init__(
+                open_to_run(path_or_bytes, threads, **compile_options), backend, threads
+            )
+        except NeedsShapeError:
+            # Unchanged client code gives no shapes, but its first feed will.
+            self._waiting = path_or_bytes, backend, threads, compile_options
+            model = import_model(path_or_bytes)
+            freeze_overridable(model.graph)
+            self._describe(model)
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: object = None,
+    ) -> list[Any]:
+        if (waiting := self._waiting) is not None:
+            source, backend, threads, options = waiting
+            shapes = {
+                name: array.shape
+                for name, array in self._checker.checked(input_feed).items()
+                if hasattr(array, "shape")
+            }
+            self._prepare(
+                open_to_run(source, threads, **{**options, "input_shapes": shapes}),
+                backend,
+                threads,
+            )
+            self._waiting = None
+        return super().run(output_names, input_feed)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._waiting is None:
+            return super().__reduce__()
+        source, backend, threads, options = self._waiting
+        return partial(InferenceSession, backend=backend, threads=threads, **options), (source,)
 
 
 def open_to_run(

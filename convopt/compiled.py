@@ -4,19 +4,21 @@ import os
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx_ir as ir
 
 from convopt.compiler.records import Layer, layer_record
 from convopt.executors.program import Backend
-from convopt.executors.session import Session
-from convopt.files import replacing
 from convopt.graph.decisions import CONVOPT, Provenance
 from convopt.graph.fused_form import fuse
 from convopt.graph.groups import groups_of
+from convopt.graph.importer import HAD_EXTERNAL_DATA
 from convopt.graph.shapes import Evaluation
+from convopt.graph.writer import write_model
 from convopt.schedule.stages import stage_for
+from convopt.session import Session
 from convopt.targets import checked_threads, host_target, runs_here
 from convopt.verification.report import Report
 
@@ -62,11 +64,18 @@ class CompiledModel:
         )
 
     def save(self, path: str | os.PathLike[str], fused: bool = False) -> None:
-        with replacing(Path(path)) as file:
-            file.write(self.to_onnx(fused).SerializeToString())
+        """Weights go into a second file if the source's did, or if they exceed 2 GB."""
+        write_model(self.to_onnx(fused), Path(path), self.model.meta.get(HAD_EXTERNAL_DATA, False))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Weights go one by one, since protobuf cannot serialise over 2 GB."""
+        proto = self.to_onnx()
+        weights = [tensor.SerializeToString() for tensor in proto.graph.initializer]
+        proto.graph.ClearField("initializer")
+        return _unpickle, (proto.SerializeToString(), weights)
 
     def session(self, backend: str = "native", threads: int | None = None) -> Session:
-        return Session(self.model, self.evaluation, self.backend(backend, threads))
+        return Session(self, backend, threads)
 
     def backend(self, name: str, threads: int | None) -> Backend:
         """Code is for the target just compiled for, if this CPU can run that; else for this CPU."""
@@ -77,3 +86,12 @@ class CompiledModel:
             else replace(host, scratch_limit=costed.scratch_limit)
         )
         return Backend(name, target, checked_threads(threads, host))
+
+
+def _unpickle(graph: bytes, weights: list[bytes]) -> CompiledModel:
+    from convopt.api import load
+
+    proto = onnx.ModelProto.FromString(graph)
+    for tensor in weights:
+        proto.graph.initializer.add().ParseFromString(tensor)
+    return load(proto)

@@ -12,6 +12,10 @@ class ModelError(ConvoptError):
     """A model cannot be read, or contradicts itself."""
 
 
+class NeedsShapeError(ModelError):
+    """No shape that convopt guessed for a dynamic input works."""
+
+
 class OptionError(ConvoptError):
     """An option names something unknown, or asks for something impossible."""
 

@@ -14,6 +14,7 @@ from convopt.compiled import CompiledModel
 from convopt.errors import InputError, OptionError
 from convopt.executors.signature import FeedChecker
 from convopt.files import replacing
+from convopt.graph.interface import required_inputs
 from convopt.graph.nodes import name_of
 
 
@@ -57,7 +58,7 @@ def completed_feeds(
             f"the feed must map input names to arrays, not be a {type(feeds).__name__}"
         )
     generator, arrays = np.random.default_rng(seed), dict(feeds or {})
-    for name in map(name_of, compiled.model.graph.inputs):
+    for name in map(name_of, required_inputs(compiled.model.graph)):
         if name in arrays:
             continue
         fact = compiled.evaluation.facts.get(name)
@@ -72,7 +73,8 @@ def completed_feeds(
             raise InputError(
                 f"input {name!r} is not one that noise can stand in for: give it with --input"
             )
-    return FeedChecker(compiled.model.graph).checked(arrays)
+    checked = FeedChecker(compiled.model.graph).checked(arrays)
+    return {name: checked[name] for name in arrays}
 
 
 def write_outputs(path: Path, arrays: Mapping[str, Any]) -> None:

@@ -1,11 +1,11 @@
 """Give each layer a layout, so that the fewest values are converted between NCHW and NHWC.
 
 Convolutions and pools need NHWC. The model's inputs and outputs, and operators that care about
-the order of elements, need ONNX's own. Element-wise layers and Concat take either. A tensor is
-converted once, whichever of its readers need that, so the best choice is a minimum cut.
+the order of elements, need ONNX's own. Most others take either. A tensor is converted once,
+whichever of its readers need that, so the best choice is a minimum cut.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Mapping
 from math import prod
 
 import networkx as nx
@@ -13,14 +13,14 @@ import onnx_ir as ir
 
 from convopt.compiler.context import Context
 from convopt.graph.groups import Group, groups_of
-from convopt.graph.nodes import is_standard, name_of, values_read
+from convopt.graph.nodes import name_of, operation_of, permutation, values_read
 from convopt.graph.shapes import Evaluation
-from convopt.operators import Fact
-from convopt.schedule.epilogues import is_elementwise
-from convopt.schedule.layout import Layout, conversion_is_free
-from convopt.schedule.stages import averages_pixels, stage_for
+from convopt.schedule.layout import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Layout, conversion_is_free
+from convopt.schedule.patterns import pattern_of
+from convopt.schedule.stages import stage_for
 
 NCHW, NHWC = "NCHW", "NHWC"
+Users = dict[Hashable, None]  # each a layout, or a layer that is free to choose
 
 
 class AssignLayouts:
@@ -29,31 +29,25 @@ class AssignLayouts:
     def run(self, graph: ir.Graph, context: Context) -> None:
         evaluation = context.evaluation
         sides = {group: _side(group, evaluation) for group in groups_of(graph)}
-        users: dict[str, dict[Hashable, None]] = {
+        users: dict[str, Users] = {
             name_of(value): {NCHW: None} for value in (*graph.inputs, *graph.outputs)
         }
         for group, side in sides.items():
-            read = [value for node in group.nodes for value in values_read(node)]
-            for value in (
-                () if is_standard(group.head, "Shape") else (*read, *group.nodes[-1].outputs)
-            ):
-                users.setdefault(name_of(value), {})[side] = None
-
-        network: nx.DiGraph[Hashable] = nx.DiGraph()
-        network.add_nodes_from((NCHW, NHWC))
-        for name, sharing in users.items():
-            fact = evaluation.facts.get(name)
-            if len(sharing) > 1 and fact and _is_map(fact) and not sharing.keys() <= {NCHW, NHWC}:
-                # One edge to cut, however many users differ. A free conversion still breaks ties.
-                size = 1 if conversion_is_free(fact.shape) else 16 * prod(fact.shape)
-                network.add_edge((name, "in"), (name, "out"), capacity=size)
-                network.add_edges_from((user, (name, "in")) for user in sharing)
-                network.add_edges_from(((name, "out"), user) for user in sharing)
-        _, (_, channels_last) = nx.minimum_cut(network, NCHW, NHWC)
+            for name in _tensors_touched(group, evaluation):
+                users.setdefault(name, {})[side] = None
+        channels_last = _minimum_cut(users, evaluation)
 
         for group, side in sides.items():
             output = evaluation.facts.get(name_of(group.result))
-            if side in channels_last:
+            if _renames_axes(group, evaluation):
+                is_nhwc = any(
+                    channels_last & users[name].keys()
+                    for name in map(name_of, _renamed(group))
+                    if name in users
+                )
+            else:
+                is_nhwc = side in channels_last
+            if is_nhwc:
                 group.decision.layout = NHWC
             elif output and len(output.shape) == 4 and output.value is None:
                 group.decision.layout = NCHW
@@ -61,17 +55,54 @@ class AssignLayouts:
 
 def _side(group: Group, evaluation: Evaluation) -> Hashable:
     """The layout that a layer needs, or the layer itself if it is free to choose."""
-    head, output = group.head, evaluation.facts.get(name_of(group.result))
-    if head in evaluation.foreign or output is None:
+    head = group.head
+    if head in evaluation.foreign:
         return NCHW
-    if is_elementwise(head) or is_standard(head, "Concat"):
-        return group if _is_map(output) else NCHW
-    stage = stage_for(group, evaluation)
-    needs_nhwc = (
-        stage.layout is not Layout.PLAIN if stage else averages_pixels(head, evaluation.facts)
+    stage, pattern = stage_for(group, evaluation), pattern_of(group, evaluation)
+    if stage is not None and stage.kernel.name != "elementwise":
+        return NCHW if stage.layout is Layout.PLAIN else NHWC
+    operator = (pattern.operation if pattern else operation_of(head)).operator
+    is_free = operator.any_layout and (
+        evaluation.of(group.result).is_map or evaluation.of(head.inputs[0]).is_map
     )
-    return NHWC if needs_nhwc else NCHW
+    return group if is_free else NCHW
 
 
-def _is_map(fact: Fact) -> bool:
-    return len(fact.shape) in (3, 4) and fact.dtype == "float32" and fact.value is None
+def _renames_axes(group: Group, evaluation: Evaluation) -> bool:
+    """A Transpose between the layouts, which is a view if the map beside it is in NHWC."""
+    is_such = permutation(group.head) in (*TO_CHANNELS_LAST, *TO_CHANNELS_FIRST)
+    return is_such and group.head not in evaluation.foreign and evaluation.of(group.result).is_map
+
+
+def _renamed(group: Group) -> list[ir.Value | None]:
+    """Those of its two tensors that may be maps. With three axes, either may."""
+    order = permutation(group.head)
+    return [group.head.inputs[0]] * (order in TO_CHANNELS_LAST) + [group.result] * (
+        order in TO_CHANNELS_FIRST
+    )
+
+
+def _tensors_touched(group: Group, evaluation: Evaluation) -> Iterator[str]:
+    if group.head in evaluation.foreign or operation_of(group.head).operator.reads_data:
+        values = [
+            *(value for node in group.nodes for value in values_read(node)),
+            *group.nodes[-1].outputs,
+        ]
+        untouched = _renamed(group) if _renames_axes(group, evaluation) else []
+        yield from (name_of(value) for value in values if value not in untouched)
+
+
+def _minimum_cut(users: Mapping[str, Users], evaluation: Evaluation) -> set[Hashable]:
+    """NHWC, and the layers that take it."""
+    network: nx.DiGraph[Hashable] = nx.DiGraph()
+    network.add_nodes_from((NCHW, NHWC))
+    for name, sharing in users.items():
+        fact = evaluation.facts.get(name)
+        if len(sharing) > 1 and fact and fact.is_map and not sharing.keys() <= {NCHW, NHWC}:
+            # One edge to cut, however many users differ. A free conversion still breaks ties.
+            size = 1 if conversion_is_free(fact.shape) else 16 * prod(fact.shape)
+            network.add_edge((name, "in"), (name, "out"), capacity=size)
+            network.add_edges_from((user, (name, "in")) for user in sharing)
+            network.add_edges_from(((name, "out"), user) for user in sharing)
+    _, (_, channels_last) = nx.minimum_cut(network, NCHW, NHWC, flow_func=nx.flow.edmonds_karp)
+    return set(channels_last)

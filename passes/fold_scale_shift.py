@@ -26,7 +26,7 @@ from convopt.graph.nodes import (
     operation_of,
     sole_reader,
 )
-from convopt.operators.arithmetic import scale_and_shift
+from convopt.operators.normalisation import scale_and_shift
 
 
 class Affine(NamedTuple):

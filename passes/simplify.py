@@ -1,15 +1,28 @@
-"""Inline functions, fold constants, and drop what does nothing.
+"""Inline functions, fold constants, take the branch of a decided If, and drop what does nothing.
 
 A value is folded only if it is the same on every run, so nothing that depends on a dynamic
-dimension is frozen at the costing shape. Random operators are not convopt's, so are never folded.
+dimension is frozen at the costing shape. Never folded: random operators, quantisation, which other
+runtimes must still find, and a constant that would be far larger than what it is made from.
 """
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
 
+from convopt.arithmetic.primitives import Array
 from convopt.compiler.context import Context
-from convopt.graph.nodes import add_constant, bypass, constant_of, is_standard, name_nodes, name_of
+from convopt.executors.handover import run_on_constants
+from convopt.graph.nodes import (
+    Names,
+    add_constant,
+    bypass,
+    constant_of,
+    is_random,
+    is_standard,
+    name_nodes,
+    name_of,
+)
+from convopt.operators.operation import LARGEST_GROWTH
 
 
 class Simplify:
@@ -19,14 +32,23 @@ class Simplify:
         if context.model.functions:
             InlinePass()(context.model)
             RemoveUnusedOpsetsPass()(context.model)
+        learnt_more = True
+        while learnt_more:
             name_nodes(graph)
-        RemoveUnusedNodesPass()(context.model)
-        for node in graph:
-            if _does_nothing(node):
-                _remove(graph, node)
-        context.graph_changed()
-        for node in graph:
-            _fold(graph, node, context)
+            RemoveUnusedNodesPass()(context.model)
+            context.graph_changed()
+            learnt_more = False
+            for node in list(graph):
+                if _fold(graph, node, context):
+                    learnt_more |= node in context.evaluation.foreign
+                elif (
+                    is_standard(node, "If")
+                    and (condition := constant_of(node.inputs[0])) is not None
+                ):
+                    _take_branch(graph, node, "then_branch" if condition.all() else "else_branch")
+                    learnt_more = True
+                elif _does_nothing(node):
+                    _remove(graph, node)
         RemoveUnusedNodesPass()(context.model)
         context.graph_changed()
 
@@ -49,15 +71,72 @@ def _remove(graph: ir.Graph, node: ir.Node) -> None:
         bypass(node, source)
 
 
-def _fold(graph: ir.Graph, node: ir.Node, context: Context) -> None:
-    facts = [context.evaluation.facts.get(name_of(value)) for value in node.outputs]
-    arrays = [fact.constant for fact in facts if fact is not None and fact.constant is not None]
-    if is_standard(node, "QuantizeLinear", "DequantizeLinear"):
-        return  # they mark the weights of an integer layer, here and for other runtimes
-    if len(arrays) < len(facts) or any(value.is_graph_output() for value in node.outputs):
-        return
+def _fold(graph: ir.Graph, node: ir.Node, context: Context) -> bool:
+    if is_standard(node, "QuantizeLinear", "DequantizeLinear") or any(
+        value.is_graph_output() for value in node.outputs
+    ):
+        return False
+    arrays = _constant_outputs(node, context)
+    sizes = [array.size for value in node.inputs if (array := constant_of(value)) is not None]
+    if not arrays or (
+        node.inputs and sum(array.size for array in arrays) > LARGEST_GROWTH + sum(sizes)
+    ):
+        return False
     for value, array in zip(node.outputs, arrays, strict=True):
         value.replace_all_uses_with(
             add_constant(graph, name_of(value), np.array(array, order="C", copy=None))
         )
+    graph.remove(node, safe=True)
+    return True
+
+
+def _constant_outputs(node: ir.Node, context: Context) -> list[Array]:
+    evaluation = context.evaluation
+    if node not in evaluation.foreign:
+        arrays = [array for array in map(evaluation.constant, node.outputs) if array is not None]
+        return arrays if len(arrays) == len(node.outputs) else []
+    # onnxruntime computes what convopt cannot, where the result is known to be modest.
+    facts = [evaluation.facts.get(name_of(value)) for value in node.outputs]
+    inputs = [constant_of(value) for value in node.inputs if value is not None]
+    sizes = [array.size for array in inputs if array is not None]
+    if (
+        len(sizes) < len(inputs)
+        or is_random(node)
+        or is_standard(node, "If", "Loop", "Scan")
+        or not all(facts)
+    ):
+        return []
+    if sum(np.prod(fact.shape, dtype=float) for fact in facts if fact) > LARGEST_GROWTH + sum(
+        sizes
+    ):
+        return []
+    return run_on_constants(context.model, node)
+
+
+def _take_branch(graph: ir.Graph, node: ir.Node, which: str) -> None:
+    branch = node.attributes[which].as_graph()
+    results, nodes, constants = (
+        list(branch.outputs),
+        list(branch),
+        list(branch.initializers.values()),
+    )
+    branch.outputs.clear()
+    branch.initializers.clear()
+    branch.remove(nodes)
+    # What the other branch reads is no longer read.
+    for other in node.attributes.values():
+        for inner in other.as_graph().all_nodes():
+            inner.resize_inputs(0)
+    node.attributes.clear()
+
+    names = Names.of_values(graph)
+    for value in (*constants, *(value for inner in nodes for value in inner.outputs if value.name)):
+        value.name = names.fresh(name_of(value))
+    for value in constants:
+        graph.register_initializer(value)
+    for result, output in zip(results, node.outputs, strict=True):
+        same = ir.val(output.name, type=output.type, shape=output.shape)
+        output.replace_all_uses_with(same, replace_graph_outputs=True)
+        nodes.append(ir.node("Identity", [result], outputs=[same], name=node.name))
+    graph.insert_before(node, nodes)
     graph.remove(node, safe=True)

@@ -29,4 +29,8 @@ class BitTrueMath(ArrayMath):
     def total(self, rows: Array) -> Array:
         return np.asarray(np.add.accumulate(rows)[-1])
 
-    at_least, at_most, maximum, exp = Math.at_least, Math.at_most, Math.maximum, Math.exp
+    def spread(self, x: Lanes) -> Lanes:
+        return np.asarray(x, np.float32) if isinstance(x, float) else x
+
+    at_least, at_most, maximum = Math.at_least, Math.at_most, Math.maximum
+    exp, log, power = Math.exp, Math.log, Math.power

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 from operator import add as plus
+from operator import mul as times
 
 from convopt.arithmetic.primitives import Lanes, Math
 
@@ -17,6 +18,7 @@ Function = Callable[..., Lanes]
 class Formula:
     function: Function
     cost: int  # vector instructions, roughly
+    any_type: bool  # it is as exact on other types as on float32
     is_operator: bool  # of ONNX, and not just an instruction of epilogues
 
 
@@ -24,87 +26,117 @@ FORMULAS: dict[str, Formula] = {}
 
 
 def formula(
-    op_type: str, cost: int = 1, is_operator: bool = True
+    op_type: str, cost: int = 1, any_type: bool = False, is_operator: bool = True
 ) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        FORMULAS[op_type] = Formula(function, cost, is_operator)
+        FORMULAS[op_type] = Formula(function, cost, any_type, is_operator)
         return function
 
     return register
 
 
-@formula("Add")
-@formula("Sum")
+@formula("Add", any_type=True)
+@formula("Sum", any_type=True)
 def add(math: Math, *terms: Lanes) -> Lanes:
     return reduce(plus, terms)
 
 
-@formula("Sub")
+@formula("Mean", cost=2, any_type=True)
+def mean(math: Math, *terms: Lanes) -> Lanes:
+    return add(math, *terms) / float(len(terms))
+
+
+@formula("Sub", any_type=True)
 def subtract(math: Math, a: Lanes, b: Lanes) -> Lanes:
     return a - b
 
 
-@formula("Mul")
+@formula("Mul", any_type=True)
 def multiply(math: Math, a: Lanes, b: Lanes) -> Lanes:
     return a * b
 
 
-@formula("Div", cost=4)
+@formula("Div", cost=4, any_type=True)
 def divide(math: Math, a: Lanes, b: Lanes) -> Lanes:
     return a / b
 
 
-@formula("Neg")
-def negate(math: Math, x: Lanes) -> Lanes:
-    return -x
+@formula("Max", cost=3, any_type=True)
+def maximum(math: Math, *values: Lanes) -> Lanes:
+    return reduce(math.maximum, map(math.spread, values))
 
 
-@formula("Abs")
-def absolute(math: Math, x: Lanes) -> Lanes:
-    return math.absolute(x)
+@formula("Min", cost=3, any_type=True)
+def minimum(math: Math, *values: Lanes) -> Lanes:
+    return reduce(math.minimum, map(math.spread, values))
 
 
-@formula("Sqrt", cost=6)
-def square_root(math: Math, x: Lanes) -> Lanes:
-    return math.sqrt(x)
-
-
-@formula("Relu")
-def relu(math: Math, x: Lanes) -> Lanes:
-    return math.at_least(x, 0)
-
-
-@formula("Clip", cost=2)
+@formula("Clip", cost=2, any_type=True)
 def clip(math: Math, x: Lanes, min: Lanes = None, max: Lanes = None) -> Lanes:
     if min is not None:
         x = math.at_least(x, min)
     return x if max is None else math.at_most(x, max)
 
 
-@formula("PRelu", cost=2)
-@formula("LeakyRelu", cost=2)
-def leaky_relu(math: Math, x: Lanes, alpha: Lanes = 0.01) -> Lanes:
-    return math.where(x < 0, x * alpha, x)
+@formula("Neg", any_type=True)
+def negate(math: Math, x: Lanes) -> Lanes:
+    return -x
 
 
-@formula("HardSigmoid", cost=3)
-def hard_sigmoid(math: Math, x: Lanes, alpha: float = 0.2, beta: float = 0.5) -> Lanes:
-    return clip(math, math.fma(x, alpha, beta), 0.0, 1.0)
+@formula("Abs", any_type=True)
+def absolute(math: Math, x: Lanes) -> Lanes:
+    return math.absolute(x)
 
 
-@formula("HardSwish", cost=4)
-def hard_swish(math: Math, x: Lanes) -> Lanes:
-    return x * hard_sigmoid(math, x, 1 / 6, 0.5)
+@formula("Floor", any_type=True)
+def floor(math: Math, x: Lanes) -> Lanes:
+    return math.floor(x)
 
 
-@formula("Sigmoid", cost=16)
-def sigmoid(math: Math, x: Lanes) -> Lanes:
-    return 1.0 / (math.exp(-x) + 1.0)
+@formula("Ceil", any_type=True)
+def ceil(math: Math, x: Lanes) -> Lanes:
+    return -math.floor(-x)
 
 
-@formula("Swish", cost=18)
-def swish(math: Math, x: Lanes, alpha: float = 1.0) -> Lanes:
-    return x * sigmoid(math, x * alpha)
+@formula("Round", any_type=True)
+def round_to_even(math: Math, x: Lanes) -> Lanes:
+    return math.round(x)
+
+
+@formula("Reciprocal", cost=4, any_type=True)
+def reciprocal(math: Math, x: Lanes) -> Lanes:
+    return 1.0 / x
+
+
+@formula("Sqrt", cost=6, any_type=True)
+def square_root(math: Math, x: Lanes) -> Lanes:
+    return math.sqrt(x)
+
+
+def square(math: Math, x: Lanes) -> Lanes:
+    return x * x
+
+
+@formula("Pow", cost=6, any_type=True)
+def power(math: Math, x: Lanes, y: Lanes) -> Lanes:
+    if isinstance(y, float) and y in (1, 2, 3, 4):
+        return reduce(times, [x] * int(y))
+    return (
+        math.sqrt(x)
+        if isinstance(y, float) and y == 0.5
+        else math.power(math.spread(x), math.spread(y))
+    )
+
+
+@formula("Exp", cost=14, any_type=True)
+def exponential(math: Math, x: Lanes) -> Lanes:
+    """Squaring reaches the very ends of float32's range, which `exp` alone stops short of."""
+    return square(math, math.exp(x * 0.5))
+
+
+@formula("Log", cost=20, any_type=True)
+def logarithm(math: Math, x: Lanes) -> Lanes:
+    return math.log(x)
 
 
 @formula("Requantize", cost=7, is_operator=False)

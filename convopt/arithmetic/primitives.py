@@ -1,7 +1,8 @@
 """The few operations, beyond + - * / and comparisons, that shared arithmetic is built from."""
 
 from abc import ABC, abstractmethod
-from math import log
+from collections.abc import Sequence
+from math import inf, log, nan
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,6 +13,7 @@ Lanes: TypeAlias = Any  # a NumPy array, a generated vector, or a float that fil
 
 # Adding 1.5 * 2**23 rounds to a whole number, and leaves that number in the low bits.
 _ROUNDER = 1.5 * 2**23 + 127
+_SQRT_HALF_BITS = 0x3F3504F3
 _LN2_HIGH = 0.693359375  # few bits, so that its multiples are exact
 # A fit of exp(r) for |r| <= ln(2) / 2 to a relative error of 1e-7, highest power first.
 _EXP_POLYNOMIAL = (0.008290315, 0.04189793, 0.16667636, 0.4999915, 0.9999997, 1.0)
@@ -32,8 +34,14 @@ class Math(ABC):
     def absolute(self, x: Lanes) -> Lanes: ...
 
     @abstractmethod
-    def as_exponent(self, x: Lanes) -> Lanes:
-        """The float whose exponent field is the low bits of `x`."""
+    def floor(self, x: Lanes) -> Lanes: ...
+
+    @abstractmethod
+    def to_bits(self, x: Lanes) -> Lanes:
+        """The int32 that is stored as this float32 is."""
+
+    @abstractmethod
+    def from_bits(self, x: Lanes) -> Lanes: ...
 
     @abstractmethod
     def to_float(self, x: Lanes) -> Lanes: ...
@@ -41,6 +49,10 @@ class Math(ABC):
     @abstractmethod
     def round(self, x: Lanes) -> Lanes:
         """The nearest whole number, and of two the even one."""
+
+    def spread(self, x: Lanes) -> Lanes:
+        """A float as lanes, for arithmetic that needs more of it than + - x."""
+        return x
 
     def at_least(self, x: Lanes, low: Lanes) -> Lanes:
         """Compared this way round, a NaN in `x` stays NaN, in one instruction."""
@@ -53,16 +65,46 @@ class Math(ABC):
         """NaN if either is."""
         return self.where(b != b, b, self.at_least(a, b))
 
+    def minimum(self, a: Lanes, b: Lanes) -> Lanes:
+        return self.where(b != b, b, self.at_most(a, b))
+
     def exp(self, x: Lanes) -> Lanes:
         """exp(x) as 2**n * exp(r). It is 0 below -87.7 and infinite above 88.4."""
         x = self.at_most(self.at_least(x, -88.0), 89.0)
         rounded = self.fma(x, 1 / log(2), _ROUNDER)
         n = rounded - _ROUNDER
         r = self.fma(n, _LN2_HIGH - log(2), self.fma(n, -_LN2_HIGH, x))
-        total: Lanes = _EXP_POLYNOMIAL[0]
-        for coefficient in _EXP_POLYNOMIAL[1:]:
-            total = self.fma(total, r, coefficient)
-        return total * self.as_exponent(rounded)
+        return self.polynomial(_EXP_POLYNOMIAL, r) * self.from_bits(self.to_bits(rounded) << 23)
+
+    def log(self, x: Lanes) -> Lanes:
+        """log(x) as n log(2) + log(m), where x = 2**n * m and m lies within a factor of sqrt(2) of 1."""
+        n = (self.to_bits(x) - _SQRT_HALF_BITS) >> 23
+        m = self.from_bits(self.to_bits(x) - (n << 23))
+        ordinary = self.fma(
+            self.to_float(n), log(2), self.log_of_ratio((m - 1.0) / (m + 1.0), terms=5)
+        )
+        return self.where(
+            x > 0, self.where(x < inf, ordinary, x), self.where(x >= 0, -inf, x * nan)
+        )
+
+    def log_of_ratio(self, s: Lanes, terms: int) -> Lanes:
+        """log((1 + s) / (1 - s)), for a small s."""
+        return s * self.polynomial([2 / (2 * n + 1) for n in reversed(range(terms))], s * s)
+
+    def power(self, x: Lanes, y: Lanes) -> Lanes:
+        size = self.exp(y * self.log(self.absolute(x)))
+        half = y * 0.5
+        signed = self.where(
+            self.floor(y) != y, nan, self.where(self.floor(half) != half, -size, size)
+        )
+        return self.where((y != 0) & (x != 1), self.where(x < 0, signed, size), 1.0)
+
+    def polynomial(self, coefficients: Sequence[float], x: Lanes) -> Lanes:
+        """Highest power first."""
+        total: Lanes = coefficients[0]
+        for coefficient in coefficients[1:]:
+            total = self.fma(total, x, coefficient)
+        return total
 
 
 class ArrayMath(Math):
@@ -84,7 +126,7 @@ class ArrayMath(Math):
         return np.asarray(rows.sum(0))
 
     def to_float(self, x: Lanes) -> Lanes:
-        return x.astype(np.float32)
+        return np.asarray(x, np.float32)
 
     def round(self, x: Lanes) -> Lanes:
         return np.rint(x)
@@ -98,8 +140,14 @@ class ArrayMath(Math):
     def absolute(self, x: Lanes) -> Lanes:
         return np.abs(x)
 
-    def as_exponent(self, x: Lanes) -> Lanes:
-        return (x.view(np.uint32) << 23).view(np.float32)
+    def floor(self, x: Lanes) -> Lanes:
+        return np.floor(x)
+
+    def to_bits(self, x: Lanes) -> Lanes:
+        return x.view(np.int32)
+
+    def from_bits(self, x: Lanes) -> Lanes:
+        return x.view(np.float32)
 
     def at_least(self, x: Lanes, low: Lanes) -> Lanes:
         return np.maximum(x, low)
@@ -112,3 +160,9 @@ class ArrayMath(Math):
 
     def exp(self, x: Lanes) -> Lanes:
         return np.exp(x)
+
+    def log(self, x: Lanes) -> Lanes:
+        return np.log(x)
+
+    def power(self, x: Lanes, y: Lanes) -> Lanes:
+        return np.power(x, y)

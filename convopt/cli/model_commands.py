@@ -202,6 +202,8 @@ def bench(
     **options: Any,
 ) -> None:
     """Time the model beside onnxruntime, in alternating rounds."""
+    from onnx_ir.serde import serialize_model
+
     from convopt.executors import profiling
     from convopt.executors.handover import OnnxRuntime
     from convopt.feeds import completed_feeds
@@ -209,6 +211,7 @@ def bench(
     from convopt.reports.timings import profile_rows, profile_text, timing_text
     from convopt.timing import time_alternately
     from convopt.verification.comparison import compare
+    from convopt.verification.reference import reference_model
 
     compiled = _open_to_run(model, options)
     feeds, ours = (
@@ -216,7 +219,7 @@ def bench(
         compiled.session(backend, options["threads"]),
     )
     threads = ours.backend.threads
-    theirs = OnnxRuntime(str(model), threads)
+    theirs = OnnxRuntime(serialize_model(reference_model(model, compiled)), threads)
     calls = {
         "convopt": partial(ours.run, None, feeds),
         "onnxruntime": partial(theirs.run, None, feeds),

@@ -1,5 +1,6 @@
 """The options that commands share, and their translation to the API's keywords."""
 
+import json
 import string
 from collections.abc import Callable
 from pathlib import Path
@@ -27,6 +28,21 @@ def _algorithms(
     context: click.Context, parameter: click.Parameter, specs: tuple[str, ...]
 ) -> dict[str, str]:
     return {pattern or "*": name for pattern, _, name in (spec.rpartition("=") for spec in specs)}
+
+
+def _values(
+    context: click.Context, parameter: click.Parameter, specs: tuple[str, ...]
+) -> dict[str, Any]:
+    values = {}
+    for spec in specs:
+        name, _, text = spec.rpartition("=")
+        try:
+            values[name] = json.loads(
+                f"[{text}]" if "," in text and "[" not in text else text.lower()
+            )
+        except ValueError:
+            raise click.BadParameter(f"{spec!r} is not like sr=16000 or scales=0.5,1,2") from None
+    return values
 
 
 def _amount(kind: type, example: str, units: dict[str, float]) -> Callable[..., Any]:
@@ -95,6 +111,22 @@ takes_model = _stacked(
         help="Take the fastest schedule whose estimated power fits.",
     ),
     click.option("--dump-after", metavar="PASS", help="Print the graph as this pass leaves it."),
+    click.option(
+        "--fix-input",
+        multiple=True,
+        callback=_values,
+        metavar="NAME=VALUE",
+        help="Make an input a constant.",
+    ),
+    click.option(
+        "--io-layout",
+        type=click.Choice(["nchw", "nhwc"], case_sensitive=False),
+        help="Of the image inputs and outputs.",
+    ),
+    click.option(
+        "--keep-overridable", is_flag=True, help="Keep weights that are also inputs as inputs."
+    ),
+    click.option("--strict", is_flag=True, help="Fail, rather than hand anything to onnxruntime."),
     click.option("--disable", multiple=True, metavar="PASS", help="Leave out a pass."),
     click.option("--pass", "passes", multiple=True, metavar="PASS", help="Run a pass of your own."),
 )

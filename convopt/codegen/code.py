@@ -143,6 +143,9 @@ class Code(Math):
         numbers = ir.VectorType(I32, self.lanes)(list(range(self.lanes)))
         return Vector(self.builder, numbers) < self.vector(least(count, self.lanes), I32)
 
+    def pointer(self, address: Int, element: ir.Type) -> Pointer:
+        return Pointer(self.builder, self.builder.inttoptr(address.llvm, ADDRESS), element)
+
     def all_lanes_unforeseen(self) -> Flag:
         """A mask of every lane, which LLVM cannot know to be so."""
         ones = self.table(np.ones(self.lanes, np.int8), I8)
@@ -186,16 +189,22 @@ class Code(Math):
         return self._lanewise("fabs", x)
 
     def to_float(self, x: Lanes) -> Lanes:
-        return x.convert(F32)
+        return self.vector(x).convert(F32)
 
     def round(self, x: Lanes) -> Lanes:
         return self._lanewise("roundeven", x)
 
-    def as_exponent(self, x: Lanes) -> Lanes:
-        bits = self.builder.bitcast(x.llvm, ir.VectorType(I32, self.lanes))
-        return x.like(
-            self.builder.bitcast(self.builder.shl(bits, constant(bits.type, 23)), x.llvm.type)
-        )
+    def spread(self, x: Lanes) -> Lanes:
+        return self.vector(x)
+
+    def floor(self, x: Lanes) -> Lanes:
+        return self._lanewise("floor", x)
+
+    def to_bits(self, x: Lanes) -> Lanes:
+        return x.like(self.builder.bitcast(x.llvm, ir.VectorType(I32, self.lanes)))
+
+    def from_bits(self, x: Lanes) -> Lanes:
+        return x.like(self.builder.bitcast(x.llvm, ir.VectorType(F32, self.lanes)))
 
     def _lanewise(self, name: str, *arguments: Lanes) -> Vector:
         vectors = [self.vector(argument).llvm for argument in arguments]

@@ -87,6 +87,7 @@ def _generator_version() -> str:
         "codegen",
         "executors",
         "kernels",
+        "operators",
         "schedule",
         "targets",
     ):

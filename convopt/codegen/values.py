@@ -152,6 +152,9 @@ class Vector(Number):
     def __rtruediv__(self, other: Any) -> Self:
         return self._emit("sdiv", "fdiv", other, self)
 
+    def __lshift__(self, bits: int) -> Self:
+        return self._emit("shl", "", self, bits)
+
     def __rshift__(self, bits: int) -> Self:
         return self._emit("ashr", "", self, bits)
 

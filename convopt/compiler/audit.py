@@ -9,6 +9,7 @@ from convopt.errors import OptionError
 from convopt.graph.decisions import CONVOPT, ONNXRUNTIME, Provenance, damaged
 from convopt.graph.groups import Group, groups_of, steps_of
 from convopt.graph.shapes import Evaluation, evaluate_graph, sample_shapes
+from convopt.schedule.patterns import pattern_of
 from convopt.schedule.stages import algorithm_refusal, link_refusal, stage_for
 from convopt.schedule.steps import Stage
 
@@ -16,7 +17,9 @@ from convopt.schedule.steps import Stage
 def audit(graph: ir.Graph, provenance: Provenance) -> Evaluation:
     """Returns the shapes that the decisions were made for."""
     try:
-        evaluation = evaluate_graph(graph, sample_shapes(graph, provenance.input_shapes))
+        evaluation = evaluate_graph(
+            graph, sample_shapes(graph, provenance.input_shapes), provenance.samples
+        )
     except OptionError as error:
         raise damaged("the model", str(error)) from error
     steps = steps_of(groups_of(graph))
@@ -53,7 +56,7 @@ def _audited_stage(group: Group, evaluation: Evaluation) -> Stage | None:
     if decision.step is None:
         raise damaged(where, "it has no step")
     stage = stage_for(group, evaluation) if decision.engine == CONVOPT else None
-    if len(group.nodes) > 1 and stage is None:
+    if len(group.nodes) > 1 and stage is None and not pattern_of(group, evaluation):
         raise damaged(where, f"{[node.name for node in group.nodes]} cannot be one layer")
     if decision.algorithm is not None:
         problem = (

@@ -1,6 +1,7 @@
 """What a pass is given beside the graph."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -8,8 +9,10 @@ import onnx_ir as ir
 
 from convopt.compiler.options import Options
 from convopt.compiler.pricing import Pricing
+from convopt.compiler.probe import probe, worth_probing
 from convopt.compiler.records import CostModel
-from convopt.graph.shapes import Evaluation, evaluate_graph
+from convopt.errors import ShapeError
+from convopt.graph.shapes import Evaluation, Samples, evaluate_graph
 from convopt.operators import Shape
 from convopt.targets import Target
 
@@ -26,11 +29,23 @@ class Context:
     cost_model: CostModel
     bans: Bans
     proposals: list[list[str]] = field(default_factory=list)  # layers that could pass rows on
+    samples: Samples = field(default_factory=dict)
+    _probed: set[str] = field(default_factory=set)
 
     @cached_property
     def evaluation(self) -> Evaluation:
         """Shapes at the costing shape. A pass that edits the graph calls `graph_changed`."""
-        return evaluate_graph(self.model.graph, self.input_shapes)
+        graph = self.model.graph
+        evaluation = evaluate_graph(graph, self.input_shapes, self.samples)
+        if names := [name for name in worth_probing(graph, evaluation) if name not in self._probed]:
+            self._probed.update(names)
+            samples = {**self.samples, **probe(self.model, self.input_shapes, names)}
+            with suppress(ShapeError):
+                evaluation, self.samples = (
+                    evaluate_graph(graph, self.input_shapes, samples),
+                    samples,
+                )
+        return evaluation
 
     @cached_property
     def pricing(self) -> Pricing:

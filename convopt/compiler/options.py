@@ -25,6 +25,10 @@ class Options:
     sram_limit: int | None = None
     power_budget: float | None = None
     dump_after: str | None = None
+    strict: bool = False
+    io_layout: str | None = None
+    fix_input: Mapping[str, Any] | None = None
+    keep_overridable: bool = False
 
     def __post_init__(self) -> None:
         for key in ("disable", "passes"):
@@ -44,6 +48,10 @@ class Options:
             raise OptionError(
                 f"algorithm must be a name, or map globs to names, not be {self.algorithm!r}"
             )
+        if not isinstance(self.fix_input or {}, Mapping):
+            raise OptionError(f"fix_input must map names to values, not be {self.fix_input!r}")
+        if self.io_layout not in (None, "nchw", "nhwc"):
+            raise OptionError(f"io_layout must be nchw or nhwc, not {self.io_layout!r}")
         for name in self.forced.values():
             if name not in ALGORITHMS:
                 raise OptionError(

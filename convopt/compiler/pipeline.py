@@ -1,8 +1,7 @@
 """Deciding how to run a model: the passes, in the order that they run."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
+from itertools import islice
 from typing import Protocol
 
 import onnx_ir as ir
@@ -10,18 +9,23 @@ import onnx_ir as ir
 from convopt.compiler.context import Bans, Context
 from convopt.compiler.dump import Dump
 from convopt.compiler.options import Options
+from convopt.compiler.partition import unprofitable
 from convopt.compiler.plugins import COST_MODELS, PASSES, plugin
+from convopt.compiler.preparation import prepare
 from convopt.compiler.running_order import settle
-from convopt.errors import ModelError, OptionError, ShapeError
+from convopt.errors import OptionError
 from convopt.graph.decisions import Provenance, forget_decisions, write_annotations
-from convopt.graph.nodes import name_nodes, name_of
-from convopt.graph.shapes import Evaluation, is_static, sample_shapes
-from convopt.targets import checked_threads, find_target
+from convopt.graph.nodes import name_nodes
+from convopt.graph.shapes import Evaluation
+from convopt.targets import checked_threads, find_target, runs_here
 
 PIPELINE = (
     "simplify",
+    "cancel_transposes",
+    "merge_padding",
     "fold_scale_shift",
     "fuse_quantised",
+    "fuse_patterns",
     "fuse_epilogues",
     "fuse_vertical",
     "assign_layouts",
@@ -44,29 +48,55 @@ def decide(
     graph, target = model.graph, find_target(options.target or "host")
     if options.sram_limit is not None:
         target = replace(target, scratch_limit=int(options.sram_limit))
-    given = {**(earlier.input_shapes if earlier else {}), **(options.input_shapes or {})}
     cost_model, threads = (
         plugin(COST_MODELS, options.cost_model or "latency"),
         checked_threads(options.threads, target),
     )
-    context = Context(
-        model, options, sample_shapes(graph, given), target, threads, cost_model, bans
-    )
-    source_nodes = earlier.source_nodes if earlier else len(graph)
+    passes, source_nodes = _passes(options), earlier.source_nodes if earlier else len(graph)
+    prepared = prepare(graph, options, earlier)
+    context = Context(model, options, prepared.input_shapes, target, threads, cost_model, bans)
 
     forget_decisions(graph)
-    with _asking_for_shapes(context, given):
-        for entry in _passes(options):
-            entry.run(graph, context)
-            if entry.name not in PIPELINE:
-                name_nodes(graph)
-                context.graph_changed()
-        settle(graph, context)
+    for entry in passes:
+        entry.run(graph, context)
+        if entry.name not in PIPELINE:
+            name_nodes(graph)
+            context.graph_changed()
+    settle(graph, context)
+    _hand_over(graph, context)
+
+    made = {value.name for node in context.evaluation.foreign for value in node.outputs}
+    samples = {name: sample for name, sample in context.samples.items() if name in made}
     provenance = Provenance(
-        target.name, target, threads, cost_model.name, dict(context.input_shapes), source_nodes
+        target.name,
+        target,
+        threads,
+        cost_model.name,
+        source_nodes=source_nodes,
+        samples=samples,
+        **vars(prepared),
     )
     write_annotations(model, provenance)
     return context.evaluation, provenance
+
+
+def _hand_over(graph: ir.Graph, context: Context) -> None:
+    foreign, options = context.evaluation.foreign, context.options
+    if options.strict and foreign:
+        listed = "; ".join(
+            f"{node.name!r} ({node.op_type}): {reason}"
+            for node, reason in islice(foreign.items(), 5)
+        )
+        raise OptionError(
+            f"is not strict: onnxruntime would have to run {len(foreign)} node(s): {listed}"
+        )
+    # Layers that the user has forced, or that are costed for another machine, stay with convopt.
+    if options.strict or options.forced or not runs_here(context.target):
+        return
+    if reasons := unprofitable(graph, context):
+        foreign.update(reasons)
+        forget_decisions(reasons)
+        settle(graph, context)
 
 
 def _passes(options: Options) -> list[Pass]:
@@ -95,19 +125,3 @@ def _passes(options: Options) -> list[Pass]:
             "a forced algorithm or a power budget needs select_algorithms, which is disabled"
         )
     return [entry for entry in passes if entry.name not in options.disable]
-
-
-@contextmanager
-def _asking_for_shapes(context: Context, given: Mapping[str, Sequence[int]]) -> Iterator[None]:
-    try:
-        yield
-    except ShapeError as error:
-        guessed = ", ".join(
-            f"{value.name!r} as {list(context.input_shapes[name_of(value)])}"
-            for value in context.model.graph.inputs
-            if value.name in context.input_shapes
-            and value.name not in given
-            and not is_static(value)
-        )
-        advice = f" (convopt guessed {guessed}: give a shape that works with --input-shape)"
-        raise ModelError(f"{error}{advice if guessed else ''}") from error

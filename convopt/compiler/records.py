@@ -94,7 +94,11 @@ def layer_record(group: Group, stage: Stage | None, evaluation: Evaluation) -> L
     convolution, macs = None, 0
     if stage and isinstance(stage.kernel, Algorithm) and output_shape is not None:
         convolution = stage.kernel.convolution
-        macs = prod(output_shape) // convolution.out_channels * convolution.macs_per_pixel
+        macs = (
+            prod(stage.geometry(evaluation.facts)[2])
+            // convolution.out_channels
+            * convolution.macs_per_pixel
+        )
     inputs = (value for node in (*group.prologue, head) for value in node.inputs)
     constants = [value.const_value for value in inputs if value and value.const_value]
     return Layer(

@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Sequence
+from math import prod
 
 import onnx_ir as ir
 
@@ -10,10 +11,12 @@ from convopt.compiler.context import Context
 from convopt.compiler.pricing import Member, Pricing
 from convopt.graph.decisions import CONVOPT, ONNXRUNTIME
 from convopt.graph.groups import Group, groups_of, steps_of
-from convopt.graph.nodes import operation_of, values_read
+from convopt.graph.nodes import is_standard, name_of, operation_of, permutation, values_read
 from convopt.graph.shapes import Evaluation
-from convopt.schedule.stages import averages_pixels, stage_for
-from convopt.schedule.steps import Stage
+from convopt.kernels.passthrough import Elementwise
+from convopt.schedule.layout import Layout
+from convopt.schedule.stages import stage_for
+from convopt.schedule.steps import Stage, Tensor
 
 
 def settle(graph: ir.Graph, context: Context) -> None:
@@ -32,6 +35,8 @@ def settle(graph: ir.Graph, context: Context) -> None:
                     decision.algorithm = stage.kernel.name
                 if stage.layout.value:
                     decision.layout = "NHWC"
+        if not members and (copy := _as_a_copy(step[0], evaluation)):
+            members.append((step[0], copy))
         if members:
             _record_estimates(members, context.pricing)
         graph.extend(node for group in step for node in group.nodes)  # which moves them to the end
@@ -56,11 +61,50 @@ def _reason(group: Group, stage: Stage | None, evaluation: Evaluation) -> str:
         return f"runs on the {stage.kernel.name} kernel"
     if evaluation.of(group.result).value is not None:
         return "worked out once for each input shape"
-    if averages_pixels(group.head, evaluation.facts):
-        return "runs on the global_average_pool kernel"
-    if operation_of(group.head).operator.is_view:
+    if _is_view(group):
         return "a view of its input, which moves no data"
-    return "has no kernel, so runs as a NumPy function"
+    return (
+        "runs as a NumPy function"
+        if runs_in_numpy(group, evaluation)
+        else "runs as generated loops"
+    )
+
+
+def _is_view(group: Group) -> bool:
+    renames_axes = permutation(group.head) is not None and group.decision.layout == "NHWC"
+    return not group.epilogue and (operation_of(group.head).operator.is_view or renames_axes)
+
+
+def runs_in_numpy(group: Group, evaluation: Evaluation) -> bool:
+    """Whether a layer that has no kernel also has no generated loops, even in a native session."""
+    operator, result = operation_of(group.head).operator, evaluation.of(group.result)
+    if result.value is not None or not operator.rule or not operator.has_function:
+        return False
+    return not operator.is_composite or (
+        result.dtype != "float32" and not is_standard(group.head, "Concat", "QuantizeLinear")
+    )
+
+
+def _as_a_copy(group: Group, evaluation: Evaluation) -> Stage | None:
+    """To price a layer that has no kernel: one pass over the larger of its input and its output."""
+    if (
+        group.head in evaluation.foreign
+        or evaluation.of(group.result).value is not None
+        or _is_view(group)
+    ):
+        return None
+    name = max(
+        map(name_of, (group.result, *group.head.inputs[:1])),
+        key=lambda name: prod(evaluation.facts[name].shape),
+    )
+    return Stage(
+        group.name,
+        Elementwise(None),
+        Layout.PLAIN,
+        len(evaluation.facts[name].shape),
+        Tensor(name),
+        Tensor(name),
+    )
 
 
 def _fewest_handovers(steps: Sequence[list[Group]], evaluation: Evaluation) -> list[list[Group]]:

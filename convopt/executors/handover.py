@@ -1,27 +1,31 @@
 """Running in onnxruntime: the parts that convopt hands over, and the reference for comparisons."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import tempfile
+from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
+from convopt.arithmetic.primitives import Array
 from convopt.errors import ConvoptError, InputError, ModelError
-from convopt.executors.profiling import StepTime, timed
+from convopt.executors.profiling import StepTime, recording, timed
+from convopt.graph.decisions import ONNXRUNTIME
 from convopt.graph.nodes import name_of
 from convopt.graph.parts import Part, cut_out
 from convopt.graph.shapes import Evaluation
+from convopt.graph.writer import is_too_large_to_inline, write_model
 
 
 class OnnxRuntime:
-    """A session whose failures are convopt's errors."""
+    """A session whose failures are convopt's errors. Its own exceptions share no base class."""
 
     def __init__(
         self,
-        model: bytes | str,
+        model: onnx.ModelProto | Path,
         threads: int | None = None,
         *,
         optimise: bool = True,
@@ -36,12 +40,28 @@ class OnnxRuntime:
         options.intra_op_num_threads = threads or 0
         options.log_severity_level = 4  # its errors are raised as well as logged
         options.add_session_config_entry("session.force_spinning_stop", "0" if spin else "1")
-        with _reported_as(ModelError, "onnxruntime cannot load it"):
-            self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        if isinstance(model, onnx.ModelProto) and is_too_large_to_inline(model):
+            self._folder = (
+                tempfile.TemporaryDirectory()
+            )  # the session may map its weights from here
+            write_model(model, path := Path(self._folder.name, "model.onnx"))
+            model = path
+        source = str(model) if isinstance(model, Path) else model.SerializeToString()
+        try:
+            self._session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+        except Exception as error:
+            raise ModelError(
+                f"onnxruntime cannot load it: {' '.join(str(error).split())}"
+            ) from error
 
     def run(self, names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
-        with _reported_as(InputError, "onnxruntime cannot run it"):
-            return list(self._session.run(names, feeds))
+        try:
+            outputs: list[Any] = self._session.run(names, feeds)
+        except Exception as error:
+            raise InputError(
+                f"onnxruntime cannot run it: {' '.join(str(error).split())}"
+            ) from error
+        return outputs
 
 
 class HandedOverPart:
@@ -50,35 +70,48 @@ class HandedOverPart:
     def __init__(self, model: ir.Model, part: Part, evaluation: Evaluation, threads: int) -> None:
         self.inputs, self.outputs = part.inputs, part.outputs
         self._model, self._part, self._evaluation, self._threads = model, part, evaluation, threads
-        self._layers = tuple(map(name_of, part.nodes))
+        self._describe = partial(StepTime, tuple(map(name_of, part.nodes)), ONNXRUNTIME)
         self._session: OnnxRuntime | None = None
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
         if self._session is None:
-            declared = {value.name: value.type for value in self._model.graph.inputs}
-            types = list(map(_type_of, arrays, map(declared.get, self.inputs)))
-            proto = cut_out(self._model, self._part, self._evaluation, types)
+            declared = {value.name: value for value in self._model.graph.inputs}
+            types = [
+                ir.serde.serialize_value(declared[name]).type
+                if name in declared
+                else _type_of(array)
+                for name, array in zip(self.inputs, arrays, strict=True)
+            ]
             # Its threads must not spin on while convopt's are at work.
-            self._session = OnnxRuntime(proto.SerializeToString(), self._threads, spin=False)
-        with timed(partial(StepTime, self._layers, "onnxruntime")):
-            return self._session.run(None, dict(zip(self.inputs, arrays, strict=True)))
+            self._session = OnnxRuntime(
+                cut_out(self._model, self._part, self._evaluation, types), self._threads, spin=False
+            )
+        feeds = dict(zip(self.inputs, arrays, strict=True))
+        if recording.get() is None:
+            return self._session.run(self.outputs, feeds)
+        with timed(self._describe):
+            return self._session.run(self.outputs, feeds)
 
 
-def _type_of(value: Any, declared: ir.TypeProtocol | None) -> onnx.TypeProto:
-    if declared is not None:
-        return ir.serde.serialize_type(declared)
-    if isinstance(value, list):
-        return onnx.helper.make_sequence_type_proto(
-            _type_of(value[0] if value else np.float32(), None)
+def run_on_constants(model: ir.Model, node: ir.Node) -> list[Array]:
+    """The outputs of a node whose inputs are all initializers; none if they cannot be had."""
+    part = Part(ONNXRUNTIME, (node,), (), tuple(map(name_of, node.outputs)))
+    try:
+        arrays = OnnxRuntime(cut_out(model, part, Evaluation({}), []), 1, optimise=False).run(
+            None, {}
         )
-    return onnx.helper.make_tensor_type_proto(
-        onnx.helper.np_dtype_to_tensor_dtype(value.dtype), None
+    except ConvoptError:
+        return []
+    return (
+        arrays
+        if all(isinstance(array, np.ndarray) and array.dtype.kind in "biuf" for array in arrays)
+        else []
     )
 
 
-@contextmanager
-def _reported_as(kind: type[ConvoptError], summary: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # its exceptions share no base class of their own
-        raise kind(f"{summary}: {' '.join(str(error).split())}") from error
+def _type_of(value: Any) -> onnx.TypeProto:
+    if isinstance(value, list):
+        return onnx.helper.make_sequence_type_proto(_type_of(value[0] if value else np.float32()))
+    return onnx.helper.make_tensor_type_proto(
+        onnx.helper.np_dtype_to_tensor_dtype(value.dtype), None
+    )

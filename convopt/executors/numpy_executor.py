@@ -20,6 +20,7 @@ from convopt.executors.executor import (
 from convopt.executors.profiling import step_time, timed
 from convopt.kernels.slab import Slab
 from convopt.kernels.window import Frame, Span
+from convopt.operators.array_steps import ArraySteps
 from convopt.schedule.layout import with_rank
 from convopt.schedule.plan import Plan, TiledChain
 from convopt.schedule.steps import Call, Chain, Schedule, Stage, Step, Tensor
@@ -68,8 +69,7 @@ class NumpySteps:
     def _run(self, step: TiledChain | Call, memory: Memory) -> None:
         if isinstance(step, Call):
             inputs = [memory.view(tensor) if tensor.name else None for tensor in step.inputs]
-            for tensor, result in zip(step.outputs, step.operation.run(inputs), strict=True):
-                memory.view(tensor)[...] = result
+            step.operation.run_into(ArraySteps(), list(map(memory.view, step.outputs)), inputs)
         elif step.tiling.tasks:
             with np.errstate(all="ignore"):
                 for image in range(step.tiling.images):

@@ -42,9 +42,11 @@ def profile(
     ]
 
 
-def step_time(step: TiledChain | Call, seconds: float) -> StepTime:
+def step_time(step: TiledChain | Call, seconds: float, natively: bool = False) -> StepTime:
     if isinstance(step, Call):
-        return StepTime((step.layer,), f"{step.operation.op_type} in NumPy", seconds)
+        return StepTime(
+            (step.layer,), step.operation.op_type + " in NumPy" * (not natively), seconds
+        )
     stages = step.chain.stages
     layers = tuple(stage.layer for stage in stages if not isinstance(stage.kernel, Conversion))
     return StepTime(layers, " > ".join(stage.kernel.name for stage in stages), seconds)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from convopt.errors import OptionError
 from convopt.executors.executor import Executor
-from convopt.executors.handover import HandedOverPart
+from convopt.executors.handover import HandedOverPart, OnnxRuntime
 from convopt.executors.native.executor import NativeExecutor
 from convopt.executors.numpy_executor import BitTrueExecutor, NumpyExecutor
 from convopt.executors.own_part import OwnPart
@@ -48,6 +48,7 @@ class Program:
         nodes: Iterable[ir.Node],
         outputs: Iterable[ir.Value],
     ) -> None:
+        self._model, self._threads = model, backend.threads
         self.parts: list[OwnPart | HandedOverPart] = []
         for part in parts_of(nodes, outputs, evaluation):
             if part.engine == CONVOPT:
@@ -55,6 +56,12 @@ class Program:
                 own.warm_up()
             else:
                 self.parts.append(HandedOverPart(model, part, evaluation, backend.threads))
+
+    def whole_in_onnxruntime(self) -> OnnxRuntime | None:
+        """A session of the model as it is, if convopt runs none of it, to be called directly."""
+        if not self.parts or any(isinstance(part, OwnPart) for part in self.parts):
+            return None
+        return OnnxRuntime(ir.serde.serialize_model(self._model), self._threads)
 
     def run(self, values: dict[str, Any]) -> dict[str, Any]:
         """Add to `values`, which holds checked inputs, whatever the parts make."""

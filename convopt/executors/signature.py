@@ -64,7 +64,10 @@ class FeedChecker:
             )
             for value in graph.inputs
         }
-        self._constants = frozenset(graph.initializers)
+        self._constants = graph.initializers.keys() - self._inputs.keys()
+        self._defaults = {
+            name_of(value): value.const_value.numpy() for value in graph.inputs if value.const_value
+        }
 
     def checked(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """The feed as contiguous arrays. Nothing reaches generated code but through here."""
@@ -72,9 +75,9 @@ class FeedChecker:
             raise InputError(
                 f"the feed must map input names to arrays, not be a {type(feeds).__name__}"
             )
-        if feeds.keys() != self._inputs.keys():
-            raise InputError(self._wrong_names(feeds))
-        arrays = dict(feeds)
+        arrays = {**self._defaults, **feeds}
+        if arrays.keys() != self._inputs.keys():
+            raise InputError(self._wrong_names(arrays))
         for name, (dtype, shape) in self._inputs.items():
             if dtype is None or dtype.kind == "O":
                 continue  # sequences and strings go only to onnxruntime, which checks them
@@ -95,7 +98,10 @@ class FeedChecker:
         inputs = f"the model's inputs are {', '.join(map(repr, self._inputs))}"
         for name in feeds:
             if name in self._constants:
-                return f"{name!r} is a weight, which was compiled in as a constant; {inputs}"
+                return (
+                    f"{name!r} is a weight or a fixed input, "
+                    f"compiled in as a constant (see --keep-overridable); {inputs}"
+                )
             if name not in self._inputs:
                 return f"there is no input {name!r}; {inputs}"
         missing = next(name for name in self._inputs if name not in feeds)

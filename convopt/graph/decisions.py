@@ -2,10 +2,11 @@
 
 import json
 import math
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from convopt.errors import ModelError
@@ -59,6 +60,11 @@ class Provenance:
     cost_model: str
     input_shapes: dict[str, tuple[int, ...]]
     source_nodes: int
+    samples: dict[str, tuple[str, tuple[int, ...]]] = field(default_factory=dict)  # see `probe`
+    # How its interface differs from the source's
+    frozen_inputs: int = 0  # weights that could be overridden, and now cannot
+    fixed_inputs: dict[str, Any] = field(default_factory=dict)
+    nhwc: list[str] = field(default_factory=list)  # inputs and outputs
 
 
 def decision_of(node: ir.Node) -> Decision:
@@ -66,9 +72,9 @@ def decision_of(node: ir.Node) -> Decision:
     return decision
 
 
-def forget_decisions(graph: ir.Graph) -> None:
+def forget_decisions(nodes: Iterable[ir.Node]) -> None:
     """Folds stay, since they are in the weights."""
-    for node in graph:
+    for node in nodes:
         node.meta[PREFIX] = Decision(folded=decision_of(node).folded)
 
 
@@ -187,6 +193,13 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "seconds": _number,
     "candidates": lambda entries: [_verdict(**entry) for entry in entries],
     "threads": _count,
+    "frozen_inputs": _count,
+    "fixed_inputs": lambda values: _checked(values, dict),
+    "nhwc": _texts,
+    "samples": lambda samples: {
+        name: (np.dtype(_checked(dtype, str)).name, tuple(map(_count, shape)))
+        for name, (dtype, shape) in samples.items()
+    },
     "source_nodes": _count,
     "input_shapes": lambda shapes: {
         name: tuple(map(_count, shape)) for name, shape in shapes.items()

@@ -10,11 +10,14 @@ from google.protobuf.message import DecodeError
 
 from convopt.errors import ModelError
 from convopt.graph.fused_form import unfuse
+from convopt.graph.interface import freeze_overridable
+from convopt.graph.limits import check_limits
 from convopt.graph.nodes import name_nodes, values_read
 from convopt.operators import OPERATORS
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
+HAD_EXTERNAL_DATA = "convopt.had_external_data"
 _OTHER_FORMATS = {
     (0, b"version https://git-lfs"): "is a Git LFS pointer, not the model: run `git lfs pull`",
     (0, b"PK\x03\x04"): "is a zip archive, such as a PyTorch checkpoint: export it to ONNX",
@@ -31,14 +34,19 @@ def source_name(source: ModelSource) -> str:
 def import_model(source: ModelSource) -> ir.Model:
     """A sorted graph of its own, with named nodes and with its weights in memory."""
     proto = unfuse(read_proto(source))
+    check_limits(proto)
     _check_nodes(proto)
     try:
         model = ir.serde.deserialize_model(proto)
-        _load_weights(model.graph, source)
+        # An input that is an output too has been given that one's type, which may be left out.
+        for info, value in zip(proto.graph.input, model.graph.inputs, strict=True):
+            ir.serde.deserialize_value_info_proto(info, value)
+        model.meta[HAD_EXTERNAL_DATA] = _load_weights(model.graph, source)
     except (ir.serde.SerdeError, OSError, TypeError, ValueError) as error:
         raise ModelError(f"is not a valid ONNX model: {_root_cause(error)}") from error
-    model.ir_version = max(model.ir_version, 4)  # before 4, every weight had to be an input too
-    model.graph.inputs[:] = [value for value in model.graph.inputs if not value.is_initializer()]
+    if model.ir_version < 4:  # when every weight had to be an input, and none could be overridden
+        model.ir_version = 4
+        freeze_overridable(model.graph)
     name_nodes(model.graph)
     _check_and_sort(model.graph)
     return model
@@ -98,8 +106,12 @@ def _check_nodes(proto: onnx.ModelProto) -> None:
                 ) from error
 
 
-def _load_weights(graph: ir.Graph, source: ModelSource) -> None:
-    """Decode each tensor once, and let go of the file, which may be about to be replaced."""
+def _load_weights(graph: ir.Graph, source: ModelSource) -> bool:
+    """Decode each tensor once, and let go of any data file, which may be about to be replaced.
+
+    Returns whether there was one.
+    """
+    external = []
     # With a bare file name, onnx-ir would skip its check that data lies in the model's folder.
     folder = Path(source).absolute().parent if isinstance(source, str | os.PathLike) else None
 
@@ -111,6 +123,9 @@ def _load_weights(graph: ir.Graph, source: ModelSource) -> None:
         if folder is None:
             raise ModelError("keeps its weights in other files, so it must be given as a path")
         tensor.base_dir = folder
+        external.append(tensor)
+        if not Path(tensor.path).exists():
+            raise ModelError(f"its weights are in {os.fspath(tensor.location)!r}, which is missing")
         return ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=tensor.name)
 
     for scope in (graph, *graph.subgraphs()):
@@ -121,6 +136,7 @@ def _load_weights(graph: ir.Graph, source: ModelSource) -> None:
         for name, attribute in list(node.attributes.items()):
             if attribute.type == ir.AttributeType.TENSOR:
                 node.attributes[name] = ir.AttrTensor(name, loaded(attribute.value))
+    return bool(external)
 
 
 def _check_and_sort(graph: ir.Graph) -> None:

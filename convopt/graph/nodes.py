@@ -1,5 +1,6 @@
 """Questions about nodes and values, and small edits, that passes and lowering share."""
 
+import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -8,6 +9,14 @@ import onnx_ir as ir
 from convopt.arithmetic.primitives import Array
 from convopt.operators import Operation
 
+_RANDOM = (
+    "Bernoulli",
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+)
 _SUBGRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
 
@@ -18,6 +27,26 @@ def name_of(item: ir.Node | ir.Value | None) -> str:
 
 def is_standard(node: ir.Node, *op_types: str) -> bool:
     return node.domain == "" and node.op_type in op_types
+
+
+def permutation(node: ir.Node | None) -> tuple[int, ...] | None:
+    """Of a Transpose that states one."""
+    is_stated = node is not None and is_standard(node, "Transpose") and "perm" in node.attributes
+    return tuple(node.attributes["perm"].as_ints()) if node and is_stated else None
+
+
+def is_random(node: ir.Node) -> bool:
+    return is_standard(node, *_RANDOM) or (is_standard(node, "Dropout") and len(node.inputs) > 2)
+
+
+def seed_random_nodes(graph: ir.Graph) -> None:
+    """A node then draws the same numbers in whichever model it is run."""
+    for node in graph.all_nodes():
+        if is_random(node) and "seed" not in node.attributes:
+            seed = zlib.crc32(name_of(node.outputs[0]).encode()) % 1_000_000
+            node.attributes["seed"] = (
+                ir.AttrInt64 if node.op_type == "Dropout" else ir.AttrFloat32
+            )("seed", seed)
 
 
 def operation_of(node: ir.Node) -> Operation:

@@ -28,7 +28,9 @@ def parts_of(
 
     def is_constant(value: ir.Value) -> bool:
         fact = evaluation.facts.get(name_of(value))
-        return value.is_initializer() or (fact is not None and fact.constant is not None)
+        return (value.is_initializer() and not value.is_graph_input()) or (
+            fact is not None and fact.constant is not None
+        )
 
     def engine_of(node: ir.Node) -> str | None:
         return decision_of(node).engine or CONVOPT  # a fused node has none of its own

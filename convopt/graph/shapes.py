@@ -3,8 +3,9 @@
 Carrying values is what resolves a Reshape or a Slice that is steered by Shape, Gather and Concat.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
 from numbers import Integral
 
 import numpy as np
@@ -17,8 +18,8 @@ from convopt.graph.nodes import constant_of, name_of, operation_of
 from convopt.operators import Fact, Shape, Unsupported
 from convopt.operators.operation import SMALL
 
-_GUESSED_CHANNELS = 3
-_GUESSED_EXTENT = 224
+# The type and a shape of each tensor whose real shape is known only once it has been computed.
+Samples = Mapping[str, tuple[str, Shape]]
 
 
 @dataclass
@@ -58,7 +59,11 @@ def is_static(value: ir.Value) -> bool:
     return declared is not None and all(isinstance(size, int) for size in declared)
 
 
-def sample_shapes(graph: ir.Graph, given: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
+def sample_shapes(
+    graph: ir.Graph,
+    given: Mapping[str, Sequence[int]],
+    guess: Callable[[ir.Value], Shape] | None = None,
+) -> dict[str, Shape]:
     """A concrete shape for each tensor input: as given, as declared, or a guess."""
     inputs = {
         name_of(value): value for value in graph.inputs if isinstance(value.type, ir.TensorType)
@@ -79,23 +84,25 @@ def sample_shapes(graph: ir.Graph, given: Mapping[str, Sequence[int]]) -> dict[s
                     f"input {name!r} has the shape {declared}, which {list(shape)} does not fit"
                 )
             shapes[name] = tuple(map(int, shape))
-        elif declared is not None:
-            guesses = [1, _GUESSED_CHANNELS if len(declared) > 2 else _GUESSED_EXTENT]
-            guesses += [_GUESSED_EXTENT] * len(declared)
-            pairs = zip(declared, guesses, strict=False)
-            shapes[name] = tuple(size if isinstance(size, int) else guess for size, guess in pairs)
+        elif guess is not None:
+            pairs = zip(declared or repeat(None), guess(value), strict=False)
+            shapes[name] = tuple(
+                size if isinstance(size, int) else guessed for size, guessed in pairs
+            )
         else:
-            raise OptionError(f"input {name!r} has no shape: give one with --input-shape")
+            raise OptionError(f"input {name!r} has no shape")
     return shapes
 
 
-def evaluate_graph(graph: ir.Graph, input_shapes: Mapping[str, Shape]) -> Evaluation:
+def evaluate_graph(
+    graph: ir.Graph, input_shapes: Mapping[str, Shape], samples: Samples | None = None
+) -> Evaluation:
     facts = constant_facts(graph)
     for value in graph.inputs:
         if value.name in input_shapes and value.dtype is not None:
             shape = input_shapes[name_of(value)]
             facts[name_of(value)] = Fact(shape, value.dtype.numpy(), None, is_static(value))
-    return evaluate(graph, facts)
+    return evaluate(graph, facts, samples)
 
 
 def constant_facts(graph: ir.Graph) -> dict[str, Fact]:
@@ -107,7 +114,9 @@ def constant_facts(graph: ir.Graph) -> dict[str, Fact]:
     }
 
 
-def evaluate(nodes: Iterable[ir.Node], known: Mapping[str, Fact]) -> Evaluation:
+def evaluate(
+    nodes: Iterable[ir.Node], known: Mapping[str, Fact], samples: Samples | None = None
+) -> Evaluation:
     evaluation = Evaluation(dict(known))
     facts = evaluation.facts
     for node in nodes:
@@ -122,6 +131,9 @@ def evaluate(nodes: Iterable[ir.Node], known: Mapping[str, Fact]) -> Evaluation:
         except Unsupported as reason:
             evaluation.foreign[node] = str(reason)
             facts.update(_infer_with_onnx(node, facts))
+            for name in map(name_of, node.outputs):
+                if samples and name in samples:
+                    facts[name] = Fact(samples[name][1], np.dtype(samples[name][0]))
         except ShapeError as error:
             raise ShapeError(f"node {node.name!r} ({node.op_type}): {error}") from error
     return evaluation

@@ -1,4 +1,4 @@
-"""Maximum, average and global average pooling."""
+"""Maximum, average, Lp and global average pooling."""
 
 from dataclasses import dataclass
 from math import inf
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from convopt.arithmetic.elementwise import power
 from convopt.arithmetic.primitives import Array, ArrayMath, Lanes, Math
 from convopt.codegen.values import Index, ceil_div, least
 from convopt.errors import ShapeError
@@ -52,7 +53,7 @@ class AveragePool(Pool):
     def take(self, math: Math, total: Lanes, pixel: Lanes, parameter: Lookup, tap: Index) -> Lanes:
         return total + pixel
 
-    def divisor(self, frame: Frame, row: Index, column: Index) -> Index:
+    def finish(self, math: Math, total: Lanes, frame: Frame, row: Index, column: Index) -> Lanes:
         # What ceil_mode adds beyond the stated padding never counts.
         rows, columns = Span(0, frame.in_rows), Span(0, frame.in_columns)
         if self.counts_padding:
@@ -60,7 +61,21 @@ class AveragePool(Pool):
             columns = Span(-frame.pad_left, columns.end + frame.pad_right)
         down, across = self.window.axes
         height = down.taps_within(row * down.stride - frame.pad_top, rows).size
-        return height * across.taps_within(column * across.stride - frame.pad_left, columns).size
+        return total / math.to_float(
+            height * across.taps_within(column * across.stride - frame.pad_left, columns).size
+        )
+
+
+@dataclass(frozen=True)
+class LpPool(Pool):
+    name = "lp_pool"
+    p: int
+
+    def take(self, math: Math, total: Lanes, pixel: Lanes, parameter: Lookup, tap: Index) -> Lanes:
+        return total + power(math, math.absolute(pixel), float(self.p))
+
+    def finish(self, math: Math, total: Lanes, frame: Frame, row: Index, column: Index) -> Lanes:
+        return power(math, total, 1 / self.p)
 
 
 @dataclass(frozen=True)

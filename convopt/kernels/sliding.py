@@ -41,8 +41,8 @@ class Sliding(Kernel):
     def take(self, math: Math, total: Lanes, pixel: Lanes, parameter: Lookup, tap: Index) -> Lanes:
         """`total` with one more tap."""
 
-    def divisor(self, frame: Frame, row: Index, column: Index) -> Index:
-        return None
+    def finish(self, math: Math, total: Lanes, frame: Frame, row: Index, column: Index) -> Lanes:
+        return total
 
     def channel_units(self, target: Target) -> int:
         return int(ceil_div(self.in_channels, target.lanes))
@@ -65,10 +65,7 @@ class Sliding(Kernel):
         for tap, pixels in enumerate(slab.taps(self.window, self.fill), 1):
             total = self.take(math, total, pixels, parameter, tap)
         rows, columns = np.ogrid[slab.rows.begin : slab.rows.end, : slab.frame.out_columns]
-        divisor = self.divisor(slab.frame, rows, columns)
-        return np.asarray(
-            total if divisor is None else total / divisor[..., None].astype(total.dtype)
-        )
+        return np.asarray(self.finish(math, total, slab.frame, rows[..., None], columns[..., None]))
 
     def emit(self, task: Task) -> None:
         code, frame, down = task.code, task.frame, self.window.rows
@@ -85,9 +82,10 @@ class Sliding(Kernel):
                 for channel, mask in code.vectors(*channels, whole=whole):
                     totals = self._slide(task, top, tap_rows, column, width, channel, mask, padding)
                     self._prefetch(task, top, column + width, width, channel)
-                    for index in range(width):
-                        if (divisor := self.divisor(frame, row, column + index)) is not None:
-                            totals[index] = totals[index] / code.vector(divisor)
+                    totals = [
+                        self.finish(code, total, frame, row, column + index)
+                        for index, total in enumerate(totals)
+                    ]
                     sink.at(0, channel).put_tile(totals, width, mask)
 
     def _prefetch(self, task: Task, top: Index, column: Index, width: int, channel: Index) -> None:

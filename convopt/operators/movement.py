@@ -4,14 +4,14 @@ Where a later opset turned an attribute into an input, one parameter takes eithe
 """
 
 from collections.abc import Sequence
-from math import prod
-from typing import Any
+from math import ceil, prod
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from convopt.arithmetic.primitives import Array
-from convopt.operators.operation import operator, phantom
+from convopt.arithmetic.primitives import Array, Lanes, Math
+from convopt.operators.array_steps import ArraySteps
+from convopt.operators.operation import composite, operator, phantom
 
 Integers = Sequence[int] | Array
 
@@ -39,6 +39,22 @@ def constant_of_shape(shape: Array, value: Array | None = None) -> Array:
 @operator("Shape", reads_data=False)
 def shape_of(x: Array, start: int = 0, end: int | None = None) -> Array:
     return np.array(x.shape[start:end], np.int64)
+
+
+@operator("Size", reads_data=False)
+def size_of(x: Array) -> Array:
+    return np.array(x.size, np.int64)
+
+
+def _range_rule(start: Array, limit: Array, delta: Array) -> Array:
+    return phantom([max(0, ceil((limit.item() - start.item()) / delta.item()))], start.dtype)
+
+
+@operator("Range", rule=_range_rule, steering=(0, 1, 2))
+def range_of(start: Array, limit: Array, delta: Array) -> Array:
+    return np.asarray(
+        start.item() + np.arange(len(_range_rule(start, limit, delta))) * delta.item(), start.dtype
+    )
 
 
 @operator("Identity", is_view=True)
@@ -77,7 +93,7 @@ def expand(x: Array, shape: Array) -> Array:
     return np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape)))
 
 
-@operator("Slice", steering=(1, 2, 3, 4))
+@operator("Slice", steering=(1, 2, 3, 4), any_layout=True)
 def slice_of(
     x: Array,
     starts: Integers,
@@ -93,7 +109,7 @@ def slice_of(
     return x[tuple(index)]
 
 
-@operator("Split", steering=(1,), outputs=None)
+@operator("Split", steering=(1,), outputs=None, any_layout=True)
 def split_up(
     x: Array, split: Integers | None = None, *, outputs: int, axis: int = 0, num_outputs: int = 0
 ) -> list[Array]:
@@ -108,15 +124,18 @@ def split_up(
 def _concat_rule(*parts: Array, axis: int) -> Array:
     axis = normalize_axis_index(axis, parts[0].ndim)
     others = {(part.shape[:axis], part.shape[axis + 1 :]) for part in parts}
-    if len(others) > 1:
+    if len(others) > 1 or len({part.dtype for part in parts}) > 1:
         raise ValueError(f"cannot join {[part.shape for part in parts]} along axis {axis}")
     before, after = others.pop()
     return phantom((*before, sum(part.shape[axis] for part in parts), *after), parts[0].dtype)
 
 
-@operator("Concat", since=4, rule=_concat_rule)
-def concat(*parts: Array, axis: int) -> Array:
-    return np.concatenate(parts, axis)
+@composite("Concat", _concat_rule, since=4, any_layout=True)
+def concat(steps: ArraySteps, out: Array, *parts: Array, axis: int) -> None:
+    start, before = 0, (slice(None),) * (axis % out.ndim)
+    for part in parts:
+        steps.copy(out[*before, start : start + part.shape[axis]], part)
+        start += part.shape[axis]
 
 
 def _gather_rule(x: Array, indices: Array, axis: int = 0) -> Array:
@@ -129,6 +148,26 @@ def gather(x: Array, indices: Array, axis: int = 0) -> Array:
     return np.take(x, indices, axis)
 
 
-@operator("Cast", since=6, rule=lambda x, to, **_: phantom(x.shape, to))
-def cast(x: Array, to: np.dtype[Any], saturate: int = 1, round_mode: str = "up") -> Array:
-    return x.astype(to)
+def _as_float(math: Math, x: Lanes) -> Lanes:
+    return math.to_float(x)
+
+
+def _as_it_is(math: Math, x: Lanes) -> Lanes:
+    return x
+
+
+@composite("CastLike", lambda x, like, **_: phantom(x.shape, like.dtype), any_layout=True)
+@composite("Cast", lambda x, to, **_: phantom(x.shape, to), since=6, any_layout=True)
+def cast(
+    steps: ArraySteps,
+    out: Array,
+    x: Array,
+    like: object = None,
+    to: object = None,
+    saturate: int = 1,
+    round_mode: str = "up",
+) -> None:
+    if out.dtype == np.float32:
+        steps.convert(out, _as_float, x)
+    else:
+        steps.map(out, _as_it_is, x)

@@ -2,24 +2,28 @@
 
 A shape rule has its operator's signature and works on phantoms: arrays with a shape and a type
 but no data. An operator that only makes views needs no rule, since it can run on phantoms itself.
+A composite operator writes its result through array steps, which either executor can carry out.
 """
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from math import prod
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from convopt.arithmetic.primitives import Array
 from convopt.errors import ShapeError
+from convopt.operators.array_steps import ArraySteps
 
 Shape = tuple[int, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 SMALL = 64  # elements; a tensor this small may be a shape, so its value is carried along
-_LARGEST_GROWTH = 1 << 18  # elements by which a folded constant may outgrow its inputs
+LARGEST_GROWTH = 1 << 18  # elements by which a folded constant may outgrow its inputs
 
 
 class Unsupported(Exception):
@@ -38,6 +42,15 @@ class Fact(NamedTuple):
     def constant(self) -> Array | None:
         return self.value if self.fixed else None
 
+    @property
+    def is_map(self) -> bool:
+        """Whether it could be stored channels last."""
+        return (
+            len(self.shape) in (3, 4)
+            and self.dtype in ("float32", "int8", "uint8")
+            and self.value is None
+        )
+
 
 @dataclass(frozen=True)
 class Operator:
@@ -47,6 +60,8 @@ class Operator:
     steering: tuple[int, ...] = ()  # inputs whose values decide the output's shape
     constants: tuple[int, ...] = ()  # inputs that must be the same on every run
     is_view: bool = False  # the output is the input's memory under another shape
+    any_layout: bool = False  # it is as quick on NHWC maps
+    is_composite: bool = False
     reads_data: bool = True
     has_function: bool = True  # if not, `function` is only a shape rule, and a kernel computes it
     outputs: int | None = 1  # the most that it gives; with None it is told how many
@@ -60,13 +75,24 @@ OPERATORS: dict[str, list[Operator]] = {}
 
 
 def operator(op_type: str, **traits: Any) -> Callable[[Function], Function]:
-    """List a function. Where an opset changed the meaning, list the new one later with `since`."""
+    """List a function. Where an opset changed the meaning, list each with its `since`."""
 
     def register(function: Function) -> Function:
         OPERATORS.setdefault(op_type, []).append(Operator(function, **traits))
         return function
 
     return register
+
+
+def composite(
+    op_type: str, rule: Callable[..., Any], **traits: Any
+) -> Callable[[Function], Function]:
+    """List a function of the array steps, the output, and then the inputs and attributes."""
+    return operator(op_type, rule=rule, is_composite=True, **traits)
+
+
+def same_shape(x: Array, *others: Any, **attributes: Any) -> Array:
+    return phantom(x.shape, x.dtype)
 
 
 def phantom(shape: Sequence[int], dtype: Any) -> Array:
@@ -87,7 +113,7 @@ class Operation:
         versions = [entry for entry in OPERATORS.get(self.op_type, ()) if entry.since <= self.opset]
         if not versions:
             raise Unsupported(f"convopt has no {self.op_type}")
-        latest = versions[-1]
+        latest = max(versions, key=lambda entry: entry.since)
         if unknown := sorted(self.attributes.keys() - latest.keywords):
             raise Unsupported(f"convopt's {self.op_type} has no attribute {unknown[0]}")
         if self.outputs > (latest.outputs or self.outputs):
@@ -95,8 +121,49 @@ class Operation:
         return latest
 
     def run(self, arrays: Sequence[Array | None]) -> list[Array]:
-        with np.errstate(all="ignore"):
-            return self._call(self.operator.function, arrays)
+        if not self.operator.is_composite:
+            with np.errstate(all="ignore"):
+                return self._call(self.operator.function, arrays)
+        outputs = [
+            np.empty(each.shape, each.dtype)
+            for each in self._call(self.operator.rule or same_shape, arrays)
+        ]
+        self.run_into(ArraySteps(), outputs, arrays)
+        return outputs
+
+    def run_into(
+        self,
+        steps: ArraySteps,
+        outputs: list[Array],
+        arrays: Sequence[Array | None],
+        *,
+        ahead: bool = False,
+    ) -> None:
+        """With `ahead`, the inputs hold no data yet, so only views of them may be taken."""
+        entry = self.operator
+        if entry.is_composite and outputs[0].dtype == np.float16 and "Cast" not in self.op_type:
+            if ahead:
+                raise Unsupported
+            # float16 is for storing: a sum of squares would overflow it.
+            wide = [
+                array.astype(np.float32)
+                if array is not None and array.dtype == np.float16
+                else array
+                for array in arrays
+            ]
+            for output, result in zip(outputs, self.run(wide), strict=True):
+                with np.errstate(over="ignore"):
+                    output[...] = result
+        elif entry.is_composite:
+            with np.errstate(all="ignore"), _as_shape_errors():
+                entry.function(
+                    steps, outputs[0] if entry.outputs else outputs, *arrays, **self.attributes
+                )
+        elif ahead and entry.rule:
+            raise Unsupported
+        else:
+            for output, result in zip(outputs, self.run(arrays), strict=True):
+                steps.copy(output, result)
 
     def evaluate(self, inputs: Sequence[Fact | None]) -> list[Fact]:
         """The outputs' shapes and types, and their values where those are known and modest."""
@@ -116,8 +183,9 @@ class Operation:
 
         fixed = all(fact.fixed for fact in given)
         known = all(fact.value is not None for fact in given) or not entry.reads_data
-        room = _LARGEST_GROWTH + sum(_stand_in(fact).size for fact in given) if fixed else SMALL
-        modest = not given or entry.is_view or sum(result.size for result in results) <= room
+        room = LARGEST_GROWTH + sum(prod(fact.shape) for fact in given) if fixed else SMALL
+        # Without a rule it made views, which take no memory however large they are.
+        modest = (fixed and not entry.rule) or sum(result.size for result in results) <= room
         if not (known and modest and entry.has_function):
             return [Fact(result.shape, result.dtype, None, fixed) for result in results]
         values = self.run(arrays) if entry.rule else results
@@ -125,13 +193,19 @@ class Operation:
 
     def _call(self, function: Callable[..., Any], arrays: Sequence[Array | None]) -> list[Array]:
         told = {"outputs": self.outputs} if self.operator.outputs is None else {}
-        try:
+        with _as_shape_errors():
             results = function(*arrays, **self.attributes, **told)
-        except (ValueError, IndexError) as error:
-            raise ShapeError(str(error)) from error
         return [
             np.asarray(result) for result in (results if isinstance(results, list) else [results])
         ]
+
+
+@contextmanager
+def _as_shape_errors() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, IndexError, OverflowError, ZeroDivisionError) as error:
+        raise ShapeError(str(error)) from error
 
 
 def _stand_in(fact: Fact) -> Array:

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from convopt.arithmetic.primitives import Array
-from convopt.operators.operation import Unsupported, operator, phantom
+from convopt.arithmetic.primitives import Array, Lanes, Math
+from convopt.operators.array_steps import ArraySteps
+from convopt.operators.operation import Unsupported, composite, operator, phantom
 from convopt.operators.windowed import Sizes, conv
 
 BYTES = (np.dtype(np.uint8), np.dtype(np.int8))
@@ -43,8 +44,15 @@ def _quantize_rule(x: Array, scale: Array, zero: Array | None = None, **attribut
     return phantom(x.shape, np.uint8 if zero is None else zero.dtype)
 
 
-@operator("QuantizeLinear", rule=_quantize_rule)
+def _to_steps(math: Math, x: Lanes, scale: Lanes, zero: Lanes, low: Lanes, high: Lanes) -> Lanes:
+    steps = math.round(x / scale) + math.to_float(zero)
+    return math.at_most(math.where(steps > low, steps, low), high)  # NaN becomes the lowest
+
+
+@composite("QuantizeLinear", _quantize_rule, any_layout=True)
 def quantize(
+    steps: ArraySteps,
+    out: Array,
     x: Array,
     scale: Array,
     zero: Array | None = None,
@@ -53,11 +61,10 @@ def quantize(
     block_size: int = 0,
     output_dtype: int = 0,
     precision: int = 0,
-) -> Array:
-    zero = np.zeros((), np.uint8) if zero is None else zero
-    limits, steps = np.iinfo(zero.dtype), np.rint(x / _along(axis, x, scale))
-    return np.asarray(
-        np.fmin(np.fmax(steps + _along(axis, x, zero), limits.min), limits.max), zero.dtype
+) -> None:
+    limits, offset = np.iinfo(out.dtype), 0.0 if zero is None else _along(axis, x, zero)
+    steps.convert(
+        out, _to_steps, x, _along(axis, x, scale), offset, float(limits.min), float(limits.max)
     )
 
 
@@ -66,17 +73,24 @@ def _dequantize_rule(x: Array, scale: Array, zero: Array | None = None, **attrib
     return phantom(x.shape, np.float32)
 
 
-@operator("DequantizeLinear", rule=_dequantize_rule)
+def _from_steps(math: Math, x: Lanes, scale: Lanes, zero: Lanes) -> Lanes:
+    return (math.to_float(x) - math.to_float(zero)) * scale
+
+
+@composite("DequantizeLinear", _dequantize_rule, any_layout=True)
 def dequantize(
+    steps: ArraySteps,
+    out: Array,
     x: Array,
     scale: Array,
     zero: Array | None = None,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
-) -> Array:
-    steps = x.astype(np.int32) if zero is None else x.astype(np.int32) - _along(axis, x, zero)
-    return np.asarray(steps.astype(np.float32) * _along(axis, x, scale))
+) -> None:
+    steps.convert(
+        out, _from_steps, x, _along(axis, x, scale), 0.0 if zero is None else _along(axis, x, zero)
+    )
 
 
 @operator("ConvInteger", constants=(1, 2, 3), has_function=False)

@@ -44,9 +44,11 @@ def window_of(
     return Window(*map(Axis, kernel_shape, strides, dilations, paddings, [bool(ceil_mode)] * rank))
 
 
-def _check_map(x: Array) -> None:
+def check_map(x: Array, *parameters: Array | None) -> None:
     if x.dtype != np.float32:
         raise Unsupported(f"convopt's kernels do not take {x.dtype}")
+    if any(array is not None and array.dtype != x.dtype for array in parameters):
+        raise ValueError(f"its weights and bias must be {x.dtype}, as its input is")
     if x.ndim > 4:
         raise Unsupported("convopt's kernels take 1-D and 2-D maps only")
     if x.ndim < 3 or not x.shape[1]:
@@ -72,9 +74,7 @@ def conv(
     pads: Sizes = (),
     auto_pad: str = "NOTSET",
 ) -> Array:
-    _check_map(x)
-    if weights.dtype != x.dtype or (bias is not None and bias.dtype != x.dtype):
-        raise ValueError(f"its weights and bias must be {x.dtype}, as its input is")
+    check_map(x, weights, bias)
     if kernel_shape and tuple(kernel_shape) != weights.shape[2:]:
         raise ValueError(
             f"its weights {weights.shape} contradict kernel_shape {list(kernel_shape)}"
@@ -93,6 +93,7 @@ def conv(
     return _slide(x, len(weights), weights.shape[2:], strides, dilations, pads, auto_pad)
 
 
+@operator("LpPool", since=2, has_function=False)
 @operator("MaxPool", has_function=False)
 @operator("AveragePool", has_function=False)
 def pool(
@@ -105,8 +106,11 @@ def pool(
     ceil_mode: int = 0,
     count_include_pad: int = 0,
     storage_order: int = 0,
+    p: int = 2,
 ) -> Array:
-    _check_map(x)
+    if not 0 < p <= 4:
+        raise Unsupported("convopt's LpPool takes p from 1 to 4")
+    check_map(x)
     if x.ndim == 4 and kernel_shape[-1] > WIDEST_WINDOW:
         raise Unsupported(f"its window is over {WIDEST_WINDOW} columns wide")
     return _slide(x, x.shape[1], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
@@ -114,5 +118,5 @@ def pool(
 
 @operator("GlobalAveragePool", has_function=False)
 def global_average_pool(x: Array) -> Array:
-    _check_map(x)
+    check_map(x)
     return phantom((*x.shape[:2], *[1] * (x.ndim - 2)), x.dtype)

@@ -1,5 +1,6 @@
 """A compiled model's decisions, for a terminal."""
 
+import re
 import textwrap
 from collections import Counter
 from collections.abc import Sequence
@@ -79,6 +80,29 @@ def summary_lines(compiled: CompiledModel) -> dict[str, str]:
         )
         + (f", leaving out {plural(unpriced, 'layer')} handed to onnxruntime" if unpriced else ""),
     }
+    reasons = Counter(
+        (layer.op, layer.reason.partition(": ")[2])
+        for layer in layers
+        if layer.engine == ONNXRUNTIME
+    )
+    if reasons:
+        ops_by_reason: dict[str, list[str]] = {}
+        for (op, reason), count in reasons.items():
+            ops_by_reason.setdefault(
+                re.sub(r"an estimated \d.*", "longer in convopt", reason), []
+            ).append(f"{count} {op}")
+        lines["Handed"] = "to onnxruntime: " + "; ".join(
+            f"{', '.join(ops)} ({reason})" for reason, ops in ops_by_reason.items()
+        )
+    changes = [f"{name} is fixed at {value}" for name, value in provenance.fixed_inputs.items()]
+    changes += [f"{name} is NHWC" for name in provenance.nhwc]
+    if provenance.frozen_inputs:
+        changes.append(
+            f"{plural(provenance.frozen_inputs, 'overridable initializer')} became constant "
+            "(--keep-overridable keeps them)"
+        )
+    if changes:
+        lines["Interface"] = "; ".join(changes)
     if seconds:
         joules, scratch = (
             sum(layer.estimated_joules for layer in layers),

@@ -9,7 +9,7 @@ from convopt.arithmetic.primitives import Array
 from convopt.graph.nodes import is_standard, name_of, operation_of
 from convopt.graph.shapes import Evaluation
 from convopt.operators import Fact
-from convopt.operators.arithmetic import scale_and_shift
+from convopt.operators.normalisation import scale_and_shift
 from convopt.schedule.layout import Layout, with_rank
 from convopt.schedule.steps import Tensor
 

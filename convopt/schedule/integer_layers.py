@@ -21,7 +21,7 @@ from convopt.graph.nodes import is_standard, name_of, operation_of
 from convopt.graph.shapes import Evaluation
 from convopt.kernels.encoding import Encoding
 from convopt.kernels.kernel import Parameters
-from convopt.operators.quantised import BYTES, quantize
+from convopt.operators.quantised import BYTES
 
 
 class Quantised(NamedTuple):
@@ -163,5 +163,5 @@ def _from_qdq(group: Group, evaluation: Evaluation) -> IntegerLayer | None:
             return None
         bounds = map(evaluation.constant, node.inputs[1:])
         (ends,), value = operation_of(node).run([ends, *bounds]), node.outputs[0]
-    low, high = quantize(ends.ravel(), y.scale, y.zero).tolist()
+    low, high = operation_of(last).run([ends.ravel(), y.scale, y.zero])[0].tolist()
     return replace(layer, limits=(low, high)) if name_of(last.inputs[0]) == value.name else None

@@ -7,6 +7,10 @@ from typing import NamedTuple
 from convopt.arithmetic.primitives import Array
 from convopt.operators import Shape
 
+# The Transposes that go between the layouts, for three axes and for four.
+TO_CHANNELS_LAST = ((0, 2, 1), (0, 2, 3, 1))
+TO_CHANNELS_FIRST = ((0, 2, 1), (0, 3, 1, 2))
+
 
 class MapShape(NamedTuple):
     images: int

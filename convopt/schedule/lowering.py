@@ -14,13 +14,13 @@ from convopt.algorithms import Algorithm, plainest
 from convopt.arithmetic.epilogue import Epilogue
 from convopt.errors import ShapeError
 from convopt.graph.groups import Group, groups_of, steps_of
-from convopt.graph.nodes import name_of, operation_of
+from convopt.graph.nodes import name_of, operation_of, permutation
 from convopt.graph.shapes import Evaluation
 from convopt.kernels.passthrough import ToChannelsFirst, ToChannelsLast
-from convopt.kernels.pooling import GlobalAveragePool
 from convopt.operators import Fact, Operation
-from convopt.schedule.layout import Layout, with_rank
-from convopt.schedule.stages import averages_pixels, link_refusal, stage_for
+from convopt.schedule.layout import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Layout, with_rank
+from convopt.schedule.patterns import pattern_of
+from convopt.schedule.stages import link_refusal, stage_for
 from convopt.schedule.steps import Call, Chain, Schedule, Stage, Step, Tensor
 
 # An image's first layer divides among threads by rows. A wide one may not, which a chain requires.
@@ -49,28 +49,34 @@ def lower(
 class _Lowering:
     def __init__(self, evaluation: Evaluation, inputs: Sequence[str], transforms: bool) -> None:
         self.steps: list[Step] = []
-        self._evaluation, self._transforms = evaluation, transforms
+        self._evaluation, self._facts, self._transforms = evaluation, evaluation.facts, transforms
         self._layouts = {name: [Layout.PLAIN] for name in inputs}  # in which each tensor exists
 
     def is_constant(self, name: str) -> bool:
-        return self._evaluation.facts[name].constant is not None
+        return self._facts[name].constant is not None
 
     def add_step(self, groups: Sequence[Group]) -> None:
         chain: list[tuple[Group, Stage]] = []
         for group in groups:
             stage = stage_for(group, self._evaluation)
             if chain and (stage is None or link_refusal(*chain[-1], group, stage)):
-                self._add_chain([member for _, member in chain])
+                self._add_chain(chain)
                 chain = []
             if stage is not None:
                 chain.append((group, stage))
+            elif pattern := pattern_of(group, self._evaluation):
+                self._add_call(group, pattern.operation, list(map(name_of, pattern.inputs)))
             elif len(group.nodes) > 1:
                 for node in group.nodes:
                     self.add_step([Group(node)])
+            elif reason := self._evaluation.foreign.get(group.head):
+                raise ShapeError(f"node {group.name!r} ({group.head.op_type}): {reason}")
             else:
-                self._add_call(group)
+                self._add_call(
+                    group, operation_of(group.head), list(map(name_of, group.head.inputs))
+                )
         if chain:
-            self._add_chain([member for _, member in chain])
+            self._add_chain(chain)
 
     def read(self, wanted: Tensor) -> Tensor:
         """Make a tensor exist in a layout. Constants are laid out by the executor."""
@@ -80,16 +86,15 @@ class _Lowering:
             or wanted.layout in self._layouts[wanted.name]
         ):
             return wanted
-        shape, to_plain = self._evaluation.facts[wanted.name].shape, wanted.layout is Layout.PLAIN
+        (shape, dtype, *_), to_plain = self._facts[wanted.name], wanted.layout is Layout.PLAIN
         source = (
             Tensor(wanted.name, self._layouts[wanted.name][0])
             if to_plain
             else self.read(Tensor(wanted.name))
         )
         layout = source.layout if to_plain else wanted.layout
-        dtype = self._evaluation.facts[wanted.name].dtype.name
         kernel = (ToChannelsFirst if to_plain else ToChannelsLast)(
-            with_rank(shape, layout.value)[1], dtype
+            with_rank(shape, layout.value)[1], dtype.name
         )
         self._append(
             Chain(
@@ -101,7 +106,7 @@ class _Lowering:
                         len(shape),
                         source,
                         wanted,
-                        Epilogue(dtype=dtype),
+                        Epilogue(dtype=dtype.name),
                     ),
                 )
             )
@@ -113,11 +118,17 @@ class _Lowering:
         for tensor in step.outputs:
             self._layouts.setdefault(tensor.name, []).append(tensor.layout)
 
-    def _add_chain(self, stages: Sequence[Stage]) -> None:
-        chain = Chain(tuple(map(self._permitted, stages)))
+    def _add_chain(self, members: Sequence[tuple[Group, Stage]]) -> None:
+        chain = Chain(tuple(self._permitted(stage) for _, stage in members))
         for tensor in chain.inputs:
             self.read(tensor)
         self._append(chain)
+        group, last = members[-1]
+        if last.finish is not None:
+            self._facts[last.result.name] = Fact(
+                last.geometry(self._facts)[2], self._evaluation.of(group.result).dtype
+            )
+            self._add_call(group, last.finish, [last.result.name])
 
     def _permitted(self, stage: Stage) -> Stage:
         if self._transforms or not (
@@ -126,48 +137,39 @@ class _Lowering:
             return stage
         return replace(stage, kernel=plainest(stage.kernel.convolution))
 
-    def _add_call(self, group: Group) -> None:
-        node, facts = group.head, self._evaluation.facts
-        if node in self._evaluation.foreign:
-            raise ShapeError(
-                f"node {node.name!r} ({node.op_type}): {self._evaluation.foreign[node]}"
+    def _add_call(self, group: Group, operation: Operation, names: Sequence[str]) -> None:
+        results = [name_of(value) for value in group.nodes[-1].outputs]
+        if all(map(self.is_constant, results)):
+            return
+        operator, is_nhwc = operation.operator, group.decision.layout == "NHWC"
+        inputs = [self._placed(name, is_nhwc and operator.any_layout) for name in names]
+        outputs = [self._placed(name, is_nhwc and operator.any_layout) for name in results]
+        is_view = operator.is_view
+
+        # A Transpose between the two layouts only renames the axes of what is there already.
+        if (
+            is_nhwc
+            and (order := permutation(group.head))
+            and self._placed(names[0], True).layout.value
+        ):
+            leaves = order in TO_CHANNELS_LAST and (
+                len(order) == 4 or Layout.NWC in self._layouts[names[0]]
             )
-        if all(self.is_constant(name_of(value)) for value in node.outputs):
-            return
-        if averages_pixels(node, facts):
-            self._add_flat_mean(node)
-            return
-        operation = operation_of(node)
+            is_view = leaves or order in TO_CHANNELS_FIRST
+            inputs, outputs = (
+                [self._placed(names[0], leaves)],
+                [self._placed(results[0], not leaves)],
+            )
+        if operator.reads_data:
+            inputs = list(map(self.read, inputs))
+        self._append(Call(group.name, operation, tuple(inputs), tuple(outputs), is_view))
 
-        def placed(value: ir.Value | None) -> Tensor:
-            fact = facts.get(name_of(value))
-            is_map = fact is not None and len(fact.shape) in (3, 4) and fact.dtype == "float32"
-            if (
-                fact is None
-                or not is_map
-                or group.decision.layout != "NHWC"
-                or operation.operator.is_view
-            ):
-                return Tensor(name_of(value))
-            return Tensor(name_of(value), Layout(len(fact.shape)))
-
-        inputs = [placed(value) for value in node.inputs]
-        if operation.operator.reads_data:
-            inputs = [self.read(tensor) for tensor in inputs]
-        self._append(Call(group.name, operation, tuple(inputs), tuple(map(placed, node.outputs))))
-
-    def _add_flat_mean(self, node: ir.Node) -> None:
-        """A ReduceMean that drops the pixel axes is a global pool, and a view of its result."""
-        source, result = name_of(node.inputs[0]), name_of(node.outputs[0])
-        shape, dtype, *_ = self._evaluation.facts[source]
-        layout, pooled = Layout(len(shape)), f"{result}\0pooled"
-        self._evaluation.facts[pooled] = Fact((*shape[:2], 1, 1)[: len(shape)], dtype)
-        tensors = Tensor(source, layout), Tensor(pooled, layout)
-        self._add_chain(
-            [Stage(name_of(node), GlobalAveragePool(shape[1]), layout, len(shape), *tensors)]
+    def _placed(self, name: str, channels_last: bool) -> Tensor:
+        fact = self._facts.get(name)
+        return Tensor(
+            name,
+            Layout(len(fact.shape)) if channels_last and fact and fact.is_map else Layout.PLAIN,
         )
-        flatten = Operation("Flatten", opset=1)
-        self._append(Call(name_of(node), flatten, (self.read(Tensor(pooled)),), (Tensor(result),)))
 
 
 def _chain_conversions(steps: Sequence[Step], outputs: Sequence[Tensor]) -> list[Step]:
@@ -180,11 +182,11 @@ def _chain_conversions(steps: Sequence[Step], outputs: Sequence[Tensor]) -> list
             isinstance(previous, Chain)
             and isinstance(step, Chain)
             and isinstance(conversion := previous.stages[-1].kernel, ToChannelsLast)
+            and conversion.channels <= _MOST_CHAINED_CHANNELS
             and previous.stages[0].rank == previous.stages[0].layout.value
             and previous.outputs[0] == step.inputs[0]
             and readers[step.inputs[0]] == 1
             and step.stages[0].kernel.reads_strips
-            and conversion.channels <= _MOST_CHAINED_CHANNELS
         ):
             step = Chain(previous.stages + step.stages)
             joined.pop()

@@ -16,6 +16,7 @@ from convopt.schedule.memory import Lifetime, assign_offsets
 from convopt.schedule.steps import Call, Chain, Schedule, StaleSchedule, Tensor
 from convopt.schedule.tiling import Tiling, tile
 from convopt.targets import Target
+from convopt.targets.host import memory_bytes
 
 ARENA = 0
 
@@ -54,7 +55,7 @@ def make_plan(schedule: Schedule, inputs: Sequence[Fact], target: Target, thread
         if isinstance(step, Chain):
             planned, is_view = _size_chain(step, facts, target, threads)
         else:
-            planned, is_view = _size_call(step, facts), step.operation.operator.is_view
+            planned, is_view = _size_call(step, facts), step.is_view
         if all(facts[tensor.name].value is not None for tensor in step.outputs):
             continue
         if is_view:
@@ -76,6 +77,11 @@ def make_plan(schedule: Schedule, inputs: Sequence[Fact], target: Target, thread
             places[root] = Place(1 + len(schedule.inputs) + len(results))
             results.append(facts[name])
     offsets, arena_bytes = assign_offsets(lifetimes)
+    needed = arena_bytes + sum(prod(fact.shape) * fact.dtype.itemsize for fact in results)
+    if needed > memory_bytes():
+        raise ShapeError(
+            f"a run needs {needed >> 20} MiB, and this machine has {memory_bytes() >> 20}"
+        )
     places |= {tensor: Place(ARENA, offset) for tensor, offset in offsets.items()}
     places |= {view: places[root] for view, root in roots.items()}
     return Plan(tuple(steps), facts, places, tuple(results), arena_bytes)
@@ -109,6 +115,10 @@ def _size_call(call: Call, facts: dict[str, Fact]) -> Call:
     except ShapeError as error:
         raise ShapeError(f"node {call.layer!r} ({call.operation.op_type}): {error}") from error
     facts.update(zip((tensor.name for tensor in call.outputs), results, strict=True))
-    if any(0 < tensor.layout.value != len(facts[tensor.name].shape) for tensor in call.outputs):
+    if any(
+        0 < tensor.layout.value != len(facts[tensor.name].shape)
+        for tensor in (*call.inputs, *call.outputs)
+        if tensor.name
+    ):
         raise StaleSchedule
     return call

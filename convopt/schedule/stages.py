@@ -1,24 +1,20 @@
 """Turning one layer of the graph into a stage: its kernel, its parameters and its epilogue."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
-from convopt.algorithms import ALGORITHMS, Algorithm, Convolution, plainest
+from convopt.algorithms import ALGORITHMS, Algorithm, plainest
 from convopt.graph.groups import Group
-from convopt.graph.nodes import is_standard, name_of, operation_of
+from convopt.graph.nodes import is_standard, name_of
 from convopt.graph.shapes import Evaluation
-from convopt.kernels.kernel import Kernel, Parameters
+from convopt.kernels.kernel import Kernel
 from convopt.kernels.passthrough import Elementwise
-from convopt.kernels.pooling import AveragePool, GlobalAveragePool, MaxPool
-from convopt.operators import Fact, Shape
-from convopt.operators.arithmetic import reduced_axes
-from convopt.operators.windowed import window_of
 from convopt.schedule.epilogues import EpilogueWriter, derived_constant, is_elementwise
 from convopt.schedule.integer_layers import IntegerLayer, integer_layer
 from convopt.schedule.layout import Layout
+from convopt.schedule.node_kernels import convolution_of, finish_of, kernel_of
 from convopt.schedule.steps import Stage, Tensor
 
 
@@ -37,7 +33,7 @@ def stage_for(group: Group, evaluation: Evaluation, *, channels_last: bool = Fal
     if output.dtype != np.float32 or output.value is not None:
         return None
 
-    rank, parameters, epilogue_nodes = len(output.shape), None, group.epilogue
+    rank, parameters, epilogue_nodes, finish = len(output.shape), None, group.epilogue, None
     if is_elementwise(head):
         source = _whole_input(head, evaluation)
         channels_last = channels_last or group.decision.layout == "NHWC"
@@ -46,18 +42,32 @@ def stage_for(group: Group, evaluation: Evaluation, *, channels_last: bool = Fal
         start, epilogue_nodes = source, group.nodes
     else:
         source, start = head.inputs[0], head.outputs[0]
-        kernel, parameters = _kernel_of(head, evaluation)
+        kernel, parameters = kernel_of(head, evaluation)
         is_map = kernel is not None and not is_standard(head, "Gemm", "MatMul")
+        rank, finish = (
+            len(evaluation.of(source).shape),
+            finish_of(head, evaluation) if is_map else None,
+        )
         layout = Layout(rank) if is_map else Layout.PLAIN
     if kernel is None or source is None or start is None or kernel.in_channels == 0:
         return None
 
     writer = EpilogueWriter(start, layout, evaluation)
-    if not all(writer.add(node) for node in epilogue_nodes):
+    # Before it is finished, the result is of another shape, which no operand would fit.
+    if not all(writer.add(node) for node in epilogue_nodes) or (finish and writer.operands):
         return None
-    tensors = Tensor(name_of(source), layout), Tensor(name_of(group.result), layout)
+    result = name_of(group.result) + "\0unfinished" * bool(finish)
+    tensors = Tensor(name_of(source), layout), Tensor(result, layout)
     stage = Stage(
-        group.name, kernel, layout, rank, *tensors, writer.epilogue, writer.operands, parameters
+        group.name,
+        kernel,
+        layout,
+        rank,
+        *tensors,
+        writer.epilogue,
+        writer.operands,
+        parameters,
+        finish=finish,
     )
     return _as_decided(stage, group)
 
@@ -104,25 +114,6 @@ def link_refusal(writer: Group, first: Stage, reader: Group, second: Stage) -> s
     return None
 
 
-def averages_pixels(node: ir.Node, facts: Mapping[str, Fact]) -> bool:
-    """Whether a node is a ReduceMean that does the work of GlobalAveragePool."""
-    if not is_standard(node, "ReduceMean"):
-        return False
-    x, *axes = (facts[name_of(value)] for value in node.inputs if value is not None)
-    rank = len(x.shape)
-    if (
-        rank not in (3, 4)
-        or x.dtype != np.float32
-        or not all(x.shape[1:])
-        or not all(fact.fixed for fact in axes)
-    ):
-        return False
-    reduced = reduced_axes(
-        rank, **{"axes": axes[0].value if axes else None, **operation_of(node).attributes}
-    )
-    return reduced == tuple(range(2, rank))
-
-
 def _integer_stage(group: Group, layer: IntegerLayer, evaluation: Evaluation) -> Stage:
     parameters, rank = layer.parameters, layer.weight_values.ndim
     convolution = convolution_of(group.head, layer.weight_values.shape)
@@ -142,12 +133,6 @@ def _integer_stage(group: Group, layer: IntegerLayer, evaluation: Evaluation) ->
     return _as_decided(stage, group)
 
 
-def convolution_of(node: ir.Node, weight_shape: Shape) -> Convolution:
-    attributes = {**operation_of(node).attributes, "kernel_shape": weight_shape[2:]}
-    groups = attributes.get("group", 1)
-    return Convolution(weight_shape[1] * groups, weight_shape[0], groups, window_of(**attributes))
-
-
 def _whole_input(node: ir.Node, evaluation: Evaluation) -> ir.Value | None:
     """An input that is as large as the output, and is not known ahead."""
     shape = evaluation.of(node.outputs[0]).shape
@@ -160,60 +145,3 @@ def _whole_input(node: ir.Node, evaluation: Evaluation) -> ir.Value | None:
         ),
         None,
     )
-
-
-def pool_of(node: ir.Node, channels: int) -> Kernel | None:
-    attributes = operation_of(node).attributes
-    match node.op_type:
-        case "MaxPool":
-            return MaxPool(channels, window_of(**attributes))
-        case "AveragePool":
-            return AveragePool(
-                channels, window_of(**attributes), bool(attributes.get("count_include_pad"))
-            )
-        case "GlobalAveragePool":
-            return GlobalAveragePool(channels)
-    return None
-
-
-def _kernel_of(node: ir.Node, evaluation: Evaluation) -> tuple[Kernel | None, Parameters | None]:
-    shape = evaluation.of(node.inputs[0]).shape
-    if averages_pixels(node, evaluation.facts) and operation_of(node).attributes.get("keepdims", 1):
-        return GlobalAveragePool(shape[1]), None
-    if not is_standard(node, "Conv", "Gemm", "MatMul"):
-        return pool_of(node, shape[1]) if len(shape) > 2 else None, None
-    parameters = _parameters_of(node, evaluation)
-    if parameters is None:
-        return None, None
-    if node.op_type == "Conv":
-        return plainest(convolution_of(node, evaluation.of(node.inputs[1]).shape)), parameters
-    outputs, inputs, *_ = parameters.weights.shape
-    return plainest(Convolution(inputs, outputs)), parameters
-
-
-def _parameters_of(node: ir.Node, evaluation: Evaluation) -> Parameters | None:
-    attributes, rank = operation_of(node).attributes, len(evaluation.of(node.inputs[0]).shape)
-    given = [evaluation.constant(value) for value in node.inputs[1:] if value is not None]
-    constants = [array for array in given if array is not None]
-    if len(constants) < len(given):
-        return None
-    weights, *bias = constants
-    if node.op_type != "Conv":
-        by_column = all(
-            array.size in (1, array.shape[-1:][0] if array.ndim else 1) for array in bias
-        )
-        if (
-            weights.ndim != 2
-            or not weights.size
-            or rank > 3
-            or attributes.get("transA")
-            or not by_column
-        ):
-            return None
-        weights = weights if attributes.get("transB") else weights.T
-        if (alpha := attributes.get("alpha", 1.0)) != 1:
-            weights = weights * alpha
-        beta = attributes.get("beta", 1.0)
-        bias = [np.broadcast_to(array.ravel() * beta, len(weights)) for array in bias if beta]
-    weights = weights.reshape(*weights.shape, *[1] * (4 - weights.ndim))
-    return Parameters(weights, bias[0] if bias else np.zeros(len(weights), np.float32))

@@ -40,6 +40,7 @@ class Stage:
     operands: tuple[Tensor, ...] = ()
     parameters: Parameters | None = None
     strip_bytes: int | None = None  # on a chain's last stage: the most that its strips may take
+    finish: Operation | None = None  # what makes the layer's result of the kernel's, if they differ
 
     def geometry(self, facts: Mapping[str, Fact]) -> tuple[int, Frame, Shape]:
         """The number of images, the sizes of one, and the result's shape."""
@@ -95,12 +96,13 @@ class Chain:
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """An operator with no kernel, which runs as its NumPy function in either executor."""
+    """An operator with no kernel of its own: array steps, or else a NumPy function."""
 
     layer: str
     operation: Operation
     inputs: tuple[Tensor, ...]  # one with no name is an optional input left out
     outputs: tuple[Tensor, ...]
+    is_view: bool = False  # its output is its first input's memory
 
 
 Step = Chain | Call

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from convopt.schedule.steps import Chain, Stage
 from convopt.schedule.strips import Move, walk
 from convopt.schedule.tiling import Tiling, buffer_bytes, tile
 from convopt.targets import Target
+
+_MOST_STRIPS = 64
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,18 @@ class SizedChain:
     @cached_property
     def _strips(self) -> list[list[Move]]:
         bands, rows = self.tiling.bands, self.tiling.strip_rows
-        return [moves for band in bands for moves in walk(self.kernels, self.frames, band, rows)]
+        return [
+            moves
+            for band in bands
+            for moves in islice(walk(self.kernels, self.frames, band, rows), _MOST_STRIPS)
+        ]
+
+    @cached_property
+    def _repeats(self) -> float:
+        """How many times the strips that were walked stand for: images, and what was left of each."""
+        return float(
+            self.images * self.tiling.rows / sum(moves[-1].fresh.size for moves in self._strips)
+        )
 
     def _arithmetic(self, index: int) -> Work:
         stage, frame, work = self.chain.stages[index], self.frames[index], Work()
@@ -86,7 +100,7 @@ class SizedChain:
             if rows:
                 strip = stage.kernel.work(frame, rows, self.tiling.parts, self.target)
                 strip += Work(adds=rows * frame.out_columns * channels * stage.epilogue.cost)
-                work += strip * (times * self.images)
+                work += strip * (times * self._repeats)
         # Kernels count their own traffic as float32, and all of it as staying in L2.
         narrowing = (self.target.operand_bits or 32) / 32
         spilled = missed(
@@ -131,7 +145,7 @@ class SizedChain:
         # Each thread fetches the weights that it uses, and again for each strip if they do not
         # stay.
         copies = min(self.threads, self.images * len(self.tiling.bands))
-        again = (self.images * len(self._strips) - copies) * missed(held, target.l2_bytes)
+        again = (self._repeats * len(self._strips) - copies) * missed(held, target.l2_bytes)
         model_bytes = self.model_bytes * (target.operand_bits or 32) / 32
         cold = missed(model_bytes / self.threads, target.l2_bytes)
         work += Work(cache_bytes=weights[index] * copies * (1 - cold))

@@ -1,6 +1,7 @@
 """The machine that this process runs on."""
 
 import os
+import sys
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -40,6 +41,15 @@ def checked_threads(threads: Any, target: Target) -> int:
             f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}"
         )
     return int(threads)
+
+
+@cache
+def memory_bytes() -> int:
+    return (
+        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if hasattr(os, "sysconf")
+        else sys.maxsize
+    )
 
 
 def usable_cores() -> int:

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from convopt.algorithms.direct import Direct
+from convopt.arithmetic.elementwise import FORMULAS
 from convopt.arithmetic.primitives import Array, ArrayMath
 from convopt.errors import ShapeError
 from convopt.graph.nodes import constant_of, name_of, operation_of
@@ -14,7 +15,7 @@ from convopt.kernels.slab import Slab
 from convopt.kernels.window import Span
 from convopt.operators import Unsupported
 from convopt.schedule.layout import Layout
-from convopt.schedule.stages import convolution_of, pool_of
+from convopt.schedule.node_kernels import convolution_of, pool_of
 
 _DEEPEST = 100
 
@@ -49,6 +50,14 @@ def _widened(array: Array) -> Array:
 
 def _run(node: ir.Node, arrays: list[Array | None]) -> list[Array]:
     operation = operation_of(node)
+    if formula := FORMULAS.get(operation.op_type):
+        # Some hold only float32's digits, which is still far more than the tolerance needs.
+        is_float = arrays[0] is not None and arrays[0].dtype.kind == "f"
+        return (
+            [np.asarray(formula.function(ArrayMath(), *arrays, **operation.attributes))]
+            if is_float
+            else operation.run(arrays)
+        )
     if operation.operator.has_function:
         return operation.run(arrays)
     x, weights, bias = [*arrays, None, None][:3]

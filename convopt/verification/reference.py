@@ -1,26 +1,21 @@
 """The reference side: a model run by onnxruntime, with its inner tensors made visible."""
 
-import zlib
 from collections.abc import Iterable, Mapping
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
+from convopt.compiled import CompiledModel
+from convopt.errors import ModelError
 from convopt.executors.handover import OnnxRuntime
-from convopt.graph.nodes import is_standard, name_of, operation_of
+from convopt.graph.decisions import read_annotations, was_edited
+from convopt.graph.importer import ModelSource, import_model
+from convopt.graph.interface import fix_inputs, make_nhwc, required_inputs
+from convopt.graph.nodes import name_of, operation_of, seed_random_nodes
 from convopt.schedule.integer_layers import IntegerLayer
-
-_RANDOM = (
-    "Bernoulli",
-    "Dropout",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-)
 
 
 class Reference:
@@ -31,33 +26,39 @@ class Reference:
         inner = [
             name for name in dict.fromkeys(wanted) if name in self.tensors and name not in outputs
         ]
-        proto = ir.serde.serialize_model(model)
-        proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
-        data = proto.SerializeToString()
-        self.values, self.optimised = (
-            dict(
+
+        def run(optimise: bool) -> dict[str, Any]:
+            proto = ir.serde.serialize_model(model)
+            proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
+            return dict(
                 zip(
                     outputs + inner,
-                    OnnxRuntime(data, optimise=optimise, spin=False).run(None, feeds),
+                    OnnxRuntime(proto, optimise=optimise, spin=False).run(None, feeds),
                     strict=True,
                 )
             )
-            for optimise in (False, True)
-        )
+
+        self.values, self.optimised = run(optimise=False), run(optimise=True)
 
 
-def seed_random_nodes(graph: ir.Graph) -> None:
-    """A node then draws the same numbers in whichever model it is run."""
-    for node in graph.all_nodes():
-        if is_random(node) and "seed" not in node.attributes:
-            seed = zlib.crc32(name_of(node.outputs[0]).encode()) % 1_000_000
-            node.attributes["seed"] = (
-                ir.AttrInt64 if node.op_type == "Dropout" else ir.AttrFloat32
-            )("seed", seed)
-
-
-def is_random(node: ir.Node) -> bool:
-    return is_standard(node, *_RANDOM) and (node.op_type != "Dropout" or len(node.inputs) > 2)
+def reference_model(source: ModelSource, compiled: CompiledModel) -> ir.Model:
+    """`source`, taking and giving what `compiled` does."""
+    model, provenance = import_model(source), compiled.provenance
+    inputs, earlier = (
+        set(map(name_of, model.graph.inputs)),
+        None if was_edited(model.graph) else read_annotations(model),
+    )
+    fix_inputs(
+        model.graph,
+        {name: value for name, value in provenance.fixed_inputs.items() if name in inputs},
+    )
+    make_nhwc(model.graph, set(provenance.nhwc) - set(earlier.nhwc if earlier else ()))
+    for kind, values in (("inputs", required_inputs), ("outputs", attrgetter("outputs"))):
+        own, theirs = (sorted(map(name_of, values(each.graph))) for each in (compiled.model, model))
+        if own != theirs:
+            raise ModelError(f"cannot be the reference: its {kind} are {theirs}, not {own}")
+    seed_random_nodes(model.graph)
+    return model
 
 
 def run_as_qlinear_conv(conv: ir.Node, layer: IntegerLayer, x: Any) -> Any:
@@ -84,7 +85,7 @@ def run_as_qlinear_conv(conv: ir.Node, layer: IntegerLayer, x: Any) -> Any:
     model = onnx.helper.make_model_gen_version(
         graph, opset_imports=[onnx.helper.make_opsetid("", 13)]
     )
-    (y,) = OnnxRuntime(model.SerializeToString(), optimise=False, spin=False).run(None, {})
+    (y,) = OnnxRuntime(model, optimise=False, spin=False).run(None, {})
     limits = np.iinfo(y_zero.dtype)
     return np.clip(
         y.astype(np.int32) + limits.min, *layer.limits or (limits.min, limits.max)

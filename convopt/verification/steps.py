@@ -12,7 +12,7 @@ from convopt.executors.program import Backend, Program
 from convopt.graph.decisions import CONVOPT
 from convopt.graph.groups import Group
 from convopt.graph.nodes import is_standard, name_of, sole_reader, values_read
-from convopt.operators.quantised import dequantize
+from convopt.operators import Operation
 from convopt.schedule.integer_layers import IntegerLayer, integer_layer
 from convopt.verification.comparison import Comparison, compare, says_nothing
 from convopt.verification.float64 import in_float64
@@ -89,7 +89,9 @@ class StepJudge:
         alone = self._against_reference(
             self.run(group.nodes, [group.result], alone=True), group.result
         )
-        differs = alone is not None and alone.relative > tolerance_for(self.spread(row.tensor))
+        differs = alone is not None and alone.relative > tolerance_for(
+            self.spread(row.tensor), self.real_run[row.tensor]
+        )
         return replace(row, alone=alone, passed=False if differs else None)
 
     def _judged(self, row: StepRow, step: Sequence[Group], nodes: Sequence[ir.Node]) -> StepRow:
@@ -123,7 +125,7 @@ class StepJudge:
 
         if alone.relative == 0 and says_nothing(values[name]):
             return replace(row, note="the reference has no finite value here")
-        tolerance = tolerance_for(0 if values[name].itemsize > 2 else self.spread(name))
+        tolerance = tolerance_for(0, values[name])
         if any(row.algorithms) or alone.relative > tolerance:
             truth = in_float64(self.reference.tensors[name], self._inputs(nodes, alone=True))
             if truth is not None:
@@ -181,7 +183,10 @@ class StepJudge:
         if twin is None or last.result.name not in self.real_run:
             return replace(row, note="the reference has no tensor of this name")
         accumulated = compare(
-            dequantize(self.real_run[name_of(last.result)], layer.y.scale, layer.y.zero), twin
+            Operation("DequantizeLinear", 13).run(
+                [self.real_run[name_of(last.result)], layer.y.scale, layer.y.zero]
+            )[0],
+            twin,
         )
         passed = accumulated.relative <= DEFAULT_TOLERANCE
         return replace(

@@ -1,22 +1,23 @@
 """convopt.verify: the schedule as it really runs, against unoptimised onnxruntime."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
 
 from convopt.api import load, open_to_run
 from convopt.compiled import CompiledModel
-from convopt.errors import InputError, ModelError, naming
+from convopt.errors import InputError, naming
 from convopt.executors.program import Program
 from convopt.feeds import completed_feeds
 from convopt.graph.decisions import ONNXRUNTIME, was_edited
 from convopt.graph.groups import Group, groups_of, steps_of
-from convopt.graph.importer import ModelSource, import_model, source_name
-from convopt.graph.nodes import is_standard, name_of
+from convopt.graph.importer import ModelSource, source_name
+from convopt.graph.nodes import is_random, is_standard, name_of, seed_random_nodes
 from convopt.progress import track
 from convopt.verification.comparison import compare, says_nothing
-from convopt.verification.reference import Reference, is_random, seed_random_nodes
+from convopt.verification.reference import Reference, reference_model
 from convopt.verification.report import OutputRow, Report, tolerance_for
 from convopt.verification.steps import SQUASHING, StepJudge, float_twin
 
@@ -64,7 +65,8 @@ def verify(
         )
     )
     with naming(source_name(source)):
-        reference = _reference(source, graph, feeds, steps)
+        watched = (name for step in steps for group in step for name in _watched(group))
+        reference = Reference(reference_model(source, compiled), feeds, watched)
     for name in outputs:
         if len(given or ()) < len(feeds) and says_nothing(reference.values[name]):
             raise InputError(
@@ -101,20 +103,6 @@ def verify(
     return Report(backend, tuple(rows), tuple(output_rows), tuple(notes))
 
 
-def _reference(
-    source: ModelSource, ours: ir.Graph, feeds: Mapping[str, Any], steps: Sequence[list[Group]]
-) -> Reference:
-    model = import_model(source)
-    for kind in ("inputs", "outputs"):
-        own, theirs = (sorted(map(name_of, getattr(graph, kind))) for graph in (ours, model.graph))
-        if own != theirs:
-            raise ModelError(f"cannot be the reference: its {kind} are {theirs}, not {own}")
-    seed_random_nodes(model.graph)
-    return Reference(
-        model, feeds, (name for step in steps for group in step for name in _watched(group))
-    )
-
-
 def _watched(group: Group) -> Iterator[str]:
     last = group.nodes[-1]
     yield from map(name_of, last.outputs)
@@ -132,7 +120,8 @@ def _output_row(
         compare(judge.real_run[name], judge.reference.values[name]),
         judge.spread(name),
     )
-    passed, note = comparison.relative <= tolerance_for(spread), ""
+    tolerance = partial(tolerance_for, like=judge.real_run[name])
+    passed, note = comparison.relative <= tolerance(spread), ""
 
     node = value.producer()
     while node is not None and is_standard(node, *_REARRANGING) and node.inputs[0] is not None:
@@ -149,10 +138,10 @@ def _output_row(
             judge.spread(name_of(before)),
         )
         passed, note = (
-            comparison.relative <= tolerance_for(spread),
+            comparison.relative <= tolerance(spread),
             f"judged before its saturated {node.op_type}",
         )
-    if tolerance_for(spread) > tolerance_for(0):
+    if tolerance(spread) > tolerance(0):
         note = "; ".join(
             filter(None, [note, "the tolerance is ten times onnxruntime's own spread"])
         )
@@ -163,6 +152,6 @@ def _output_row(
         else passed,
         comparison,
         spread,
-        tolerance_for(spread),
+        tolerance(spread),
         note,
     )

@@ -71,7 +71,7 @@ def test_a_bad_option_is_named(options, message):
 
 def test_a_guessed_shape_that_cannot_work_asks_for_one():
     graph = Graph()
-    graph.conv(graph.input("n", "c", "h", "w"), 5, 4)
+    graph.Add(graph.input("n", 3, "h", "w"), graph.normal(5, 5))
     with pytest.raises(convopt.ConvoptError, match="--input-shape"):
         convopt.compile(graph.model())
 

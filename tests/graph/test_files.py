@@ -1,8 +1,9 @@
 """The annotated file in both forms, and files that are not what they should be."""
 
+import numpy as np
 import onnx
 import pytest
-from support.graphs import MOBILENET, RESNET, Graph, check, noise, run_reference
+from support.graphs import MOBILENET, RESNET, Graph, check, noise, run_reference, structure
 
 import convopt
 
@@ -81,6 +82,66 @@ def test_external_data_is_read_from_the_models_folder_only(tmp_path, monkeypatch
     (tmp_path / "model/model.onnx").write_bytes(model.SerializeToString())
     with pytest.raises(convopt.ConvoptError, match="outside"):
         convopt.compile("model.onnx")
+
+
+def test_external_data_goes_out_as_it_came_in(tmp_path):
+    for source in (RESNET, MOBILENET):
+        onnx.save(
+            onnx.load(source),
+            tmp_path / "in.onnx",
+            save_as_external_data=True,
+            location=source.stem,
+        )
+        convopt.compile(tmp_path / "in.onnx").save(tmp_path / "out.onnx")
+        (data,) = tmp_path.glob("out.onnx.*.data")
+        assert data.stat().st_size > 3 * (tmp_path / "out.onnx").stat().st_size
+        onnx.checker.check_model(tmp_path / "out.onnx", full_check=True)
+        assert convopt.verify(tmp_path / "out.onnx", against=source).passed
+
+
+@pytest.mark.slow
+def test_a_model_over_2_gb(tmp_path):
+    graph = Graph()
+    x = graph.input(1, 12_000)
+    for _ in range(4):
+        x = graph.Sin(graph.Gemm(x, graph.random.random((12_000, 12_000), np.float32) / 6000))
+    model = onnx.helper.make_model(
+        onnx.helper.make_graph(graph.nodes, "large", graph.inputs, [onnx.ValueInfoProto(name=x)]),
+        ir_version=8,
+        opset_imports=[onnx.helper.make_opsetid("", 17)],
+    )
+    for tensor in graph.weights:
+        model.graph.initializer.add().CopyFrom(tensor)
+    convopt.compile(model).save(tmp_path / "out.onnx")
+    del model, graph
+    assert convopt.verify(tmp_path / "out.onnx").passed
+
+
+def nested_functions(depth, calls):
+    opsets = [onnx.helper.make_opsetid("", 17), onnx.helper.make_opsetid("mine", 1)]
+    graph = Graph()
+    graph.Relu(graph.input(3))
+    model = graph.model()
+    for level in range(depth):
+        (callee,) = model.graph.node
+        body = [
+            onnx.helper.make_node(callee.op_type, [f"v{n}"], [f"v{n + 1}"], domain=callee.domain)
+            for n in range(calls)
+        ]
+        model.functions.append(
+            onnx.helper.make_function("mine", f"F{level}", ["v0"], [f"v{calls}"], body, opsets)
+        )
+        callee.op_type, callee.domain = f"F{level}", "mine"
+    model.opset_import.append(opsets[1])
+    return model
+
+
+def test_functions_are_inlined_up_to_the_limits():
+    assert structure(check(nested_functions(3, 2))) == ["+".join(["Relu"] * 8)]
+    with pytest.raises(convopt.ConvoptError, match="over 500000 nodes"):
+        convopt.compile(nested_functions(12, 10))
+    with pytest.raises(convopt.ConvoptError, match="over 24 deep"):
+        convopt.compile(nested_functions(2000, 1))
 
 
 def test_nodes_out_of_order_are_sorted_but_a_cycle_is_refused():

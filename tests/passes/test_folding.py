@@ -125,9 +125,7 @@ def channel_shuffle(*shape):
 def test_static_shape_arithmetic_folds_away():
     assert structure(check(channel_shuffle(1, 6, 5, 5))) == [
         "Conv",
-        "Reshape",
-        "Transpose",
-        "Reshape",
+        "Reshape+Transpose+Reshape",
         "Conv",
     ]
 

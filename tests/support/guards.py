@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from convopt.executors.native import executor
+from convopt.executors.native import executor, runner
 
 _POISON = 0xFF
 
@@ -51,6 +51,9 @@ def guarded():
     def results(plan):
         return [guards.empty(fact.shape, fact.dtype) for fact in plan.results]
 
-    with patch.multiple(executor, aligned_bytes=guards.allocate, new_results=results):
+    with (
+        patch.object(executor, "aligned_bytes", guards.allocate),
+        patch.object(runner, "new_results", results),
+    ):
         yield guards
     guards.assert_intact()

@@ -1,0 +1,117 @@
+"""The activation functions."""
+
+from math import factorial, pi, sqrt
+
+from convopt.arithmetic.elementwise import clip, formula
+from convopt.arithmetic.primitives import Lanes, Math
+
+# Abramowitz and Stegun's 7.1.26, and Taylor series for where it and exp lose digits near zero.
+_ERFC_SCALE, _ERFC_POLYNOMIAL = (
+    0.3275911,
+    (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592),
+)
+_ERF_SERIES = tuple(
+    2 / sqrt(pi) * (-1) ** n / (factorial(n) * (2 * n + 1)) for n in reversed(range(6))
+)
+_EXPM1_SERIES = tuple(1 / factorial(n) for n in range(7, 0, -1))
+
+
+@formula("Relu", any_type=True)
+def relu(math: Math, x: Lanes) -> Lanes:
+    return math.at_least(x, 0)
+
+
+@formula("PRelu", cost=2, any_type=True)
+@formula("LeakyRelu", cost=2, any_type=True)
+def leaky_relu(math: Math, x: Lanes, alpha: Lanes = 0.01) -> Lanes:
+    return math.where(x < 0, x * alpha, x)
+
+
+@formula("ThresholdedRelu", cost=2, any_type=True)
+def thresholded_relu(math: Math, x: Lanes, alpha: float = 1.0) -> Lanes:
+    return math.where(x > alpha, x, 0.0)
+
+
+@formula("HardSigmoid", cost=3, any_type=True)
+def hard_sigmoid(math: Math, x: Lanes, alpha: float = 0.2, beta: float = 0.5) -> Lanes:
+    return clip(math, math.fma(x, alpha, beta), 0.0, 1.0)
+
+
+@formula("HardSwish", cost=4, any_type=True)
+def hard_swish(math: Math, x: Lanes) -> Lanes:
+    return x * hard_sigmoid(math, x, 1 / 6, 0.5)
+
+
+@formula("Sigmoid", cost=16, any_type=True)
+def sigmoid(math: Math, x: Lanes) -> Lanes:
+    return 1.0 / (math.exp(-x) + 1.0)
+
+
+@formula("Swish", cost=18, any_type=True)
+def swish(math: Math, x: Lanes, alpha: float = 1.0) -> Lanes:
+    return x * sigmoid(math, x * alpha)
+
+
+@formula("Softsign", cost=6, any_type=True)
+def softsign(math: Math, x: Lanes) -> Lanes:
+    return x / (math.absolute(x) + 1.0)
+
+
+def _expm1(math: Math, x: Lanes) -> Lanes:
+    return math.where(
+        math.absolute(x) < 0.35, x * math.polynomial(_EXPM1_SERIES, x), math.exp(x) - 1.0
+    )
+
+
+@formula("Elu", cost=24)
+def elu(math: Math, x: Lanes, alpha: float = 1.0) -> Lanes:
+    return math.where(x < 0, _expm1(math, x) * alpha, x)
+
+
+@formula("Selu", cost=25)
+def selu(
+    math: Math, x: Lanes, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323
+) -> Lanes:
+    return elu(math, x, alpha) * gamma
+
+
+@formula("Celu", cost=28)
+def celu(math: Math, x: Lanes, alpha: float = 1.0) -> Lanes:
+    return math.at_least(x, 0.0) + math.at_most(_expm1(math, x / alpha) * alpha, 0.0)
+
+
+@formula("Tanh", cost=28)
+def tanh(math: Math, x: Lanes) -> Lanes:
+    grown = _expm1(math, math.at_most(x + x, 40.0))
+    return grown / (grown + 2.0)
+
+
+@formula("Softplus", cost=28)
+def softplus(math: Math, x: Lanes) -> Lanes:
+    small = math.exp(-math.absolute(x))
+    return math.at_least(x, 0.0) + math.log_of_ratio(small / (small + 2.0), terms=7)
+
+
+@formula("Mish", cost=20, any_type=True)
+def mish(math: Math, x: Lanes) -> Lanes:
+    """tanh(log(1 + e)) is n / (n + 2), where n = e (e + 2)."""
+    power = math.exp(math.at_most(x, 20.0))
+    n = power * (power + 2.0)
+    return x * (n / (n + 2.0))
+
+
+@formula("Erf", cost=34)
+def erf(math: Math, x: Lanes) -> Lanes:
+    size, squared = math.absolute(x), x * x
+    t = 1.0 / math.fma(size, _ERFC_SCALE, 1.0)
+    far = 1.0 - t * math.polynomial(_ERFC_POLYNOMIAL, t) * math.exp(-squared)
+    return math.where(
+        size < 0.5, x * math.polynomial(_ERF_SERIES, squared), math.where(x < 0, -far, far)
+    )
+
+
+@formula("Gelu", cost=36)
+def gelu(math: Math, x: Lanes, approximate: str = "none") -> Lanes:
+    if approximate == "tanh":
+        return x * sigmoid(math, math.fma(x * x, 0.044715, 1.0) * x * (2 * sqrt(2 / pi)))
+    return x * math.fma(erf(math, x * sqrt(0.5)), 0.5, 0.5)

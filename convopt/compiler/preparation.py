@@ -1,0 +1,135 @@
+"""Before the passes: settle the model's interface, and find input shapes to cost at."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+
+from convopt.compiler.options import Options
+from convopt.errors import ModelError, NeedsShapeError, ShapeError
+from convopt.graph.decisions import Provenance
+from convopt.graph.interface import TO_NCHW, TO_NHWC, fix_inputs, freeze_overridable, make_nhwc
+from convopt.graph.nodes import is_standard, name_of
+from convopt.graph.shapes import (
+    Evaluation,
+    declared_shape,
+    evaluate_graph,
+    fits,
+    is_static,
+    sample_shapes,
+)
+from convopt.operators import Shape
+
+# Rows and columns to try for a dynamic input: a photograph, a line of text, and then larger ones.
+_GUESSES = ((224, 224), (48, 320), (32, 320), (256, 256), (640, 640), (1, 16000))
+
+
+@dataclass
+class Prepared:
+    input_shapes: dict[str, Shape]
+    frozen_inputs: int = 0
+    fixed_inputs: dict[str, Any] = field(default_factory=dict)
+    nhwc: list[str] = field(default_factory=list)
+
+
+def prepare(graph: ir.Graph, options: Options, earlier: Provenance | None) -> Prepared:
+    """What an earlier compilation did to the interface is done, and its shapes are the default."""
+    fixed = fix_inputs(graph, options.fix_input or {})
+    frozen = 0 if options.keep_overridable else freeze_overridable(graph)
+    inputs = {name_of(value): value for value in graph.inputs}
+    given: dict[str, Any] = {
+        name: shape
+        for name, shape in (earlier.input_shapes if earlier else {}).items()
+        if name in inputs
+    }
+    given |= options.input_shapes or {}
+    to_nhwc = options.io_layout == "nhwc" and not (earlier and earlier.nhwc)
+    for name, shape in given.items():
+        declared = declared_shape(inputs[name]) if to_nhwc and name in inputs else None
+        if declared and len(declared) == len(shape) == 4 and not fits(shape, declared):
+            given[name] = [
+                shape[axis] for axis in TO_NCHW
+            ]  # it was given as the new model takes it
+
+    shapes, evaluation = _working_shapes(graph, given)
+    prepared = Prepared(shapes, frozen, fixed)
+    if to_nhwc:
+        prepared.nhwc = [
+            name_of(value)
+            for value in (*graph.inputs, *graph.outputs)
+            if _is_image(value, evaluation)
+        ]
+        make_nhwc(graph, prepared.nhwc)
+        shapes |= {
+            name: tuple(shapes[name][axis] for axis in TO_NHWC)
+            for name in prepared.nhwc
+            if name in shapes
+        }
+    if earlier:
+        prepared.frozen_inputs += earlier.frozen_inputs
+        prepared.fixed_inputs |= earlier.fixed_inputs
+        prepared.nhwc += earlier.nhwc
+    return prepared
+
+
+def _is_image(value: ir.Value, evaluation: Evaluation) -> bool:
+    fact = evaluation.facts.get(name_of(value))
+    shape = fact.shape if fact else declared_shape(value)
+    return (
+        len(shape or ()) == 4
+        and not value.is_initializer()
+        and not (value.is_graph_input() and value.is_graph_output())
+    )
+
+
+def _working_shapes(
+    graph: ir.Graph, given: Mapping[str, Any]
+) -> tuple[dict[str, Shape], Evaluation]:
+    failures = []
+    for shapes in _attempts(graph, given):
+        try:
+            return shapes, evaluate_graph(graph, shapes)
+        except ShapeError as failure:
+            failures.append((shapes, failure))
+    shapes, error = failures[0]
+    guessed = [
+        name_of(value)
+        for value in graph.inputs
+        if value.name in shapes and value.name not in given and not is_static(value)
+    ]
+    if not guessed:
+        raise ModelError(str(error)) from error
+    guesses = ", ".join(f"{name!r} as {list(shapes[name])}" for name in guessed)
+    raise NeedsShapeError(
+        f"{error} (convopt guessed {guesses}: give a shape that works with --input-shape)"
+    ) from error
+
+
+def _attempts(graph: ir.Graph, given: Mapping[str, Any]) -> Iterator[dict[str, Shape]]:
+    seen = []
+    for extents in _GUESSES:
+        shapes = sample_shapes(graph, given, lambda value: _guess(value, extents))  # noqa: B023
+        if shapes not in seen:
+            seen.append(shapes)
+            yield shapes
+
+
+def _guess(value: ir.Value, extents: tuple[int, int]) -> Shape:
+    """A convolution that reads the input tells its channels, and its rank if that is not declared."""
+    declared, channels = declared_shape(value), 3
+    rank = 4 if declared is None else len(declared)
+    for node in value.consumers():
+        if (
+            is_standard(node, "Conv")
+            and node.inputs[1] is not None
+            and (weights := node.inputs[1].const_value)
+        ):
+            rank, channels = (
+                len(weights.shape),
+                weights.shape.numpy()[1] * node.attributes.get_int("group", 1),
+            )
+    if declared and rank == 4 and declared[-1] in (1, 3) and not isinstance(declared[1], int):
+        return 1, *extents, channels
+    guess = (1, channels, *extents[-(rank - 2) :]) if rank > 2 else (1, extents[1])
+    return (*guess, *[8] * rank)[:rank]

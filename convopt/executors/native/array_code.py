@@ -1,0 +1,287 @@
+"""Generated loops for the array steps. Every size and stride is an argument.
+
+Each runs over rows, which threads share out, and does something to the innermost axis of a row.
+Arguments are: tasks, the sizes of the axes of rows, the loop's own numbers, and then for each array
+its slot, its offset, a stride for each axis of rows, and two strides of the loop's own.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from itertools import count, islice
+from operator import mul
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+
+from convopt.arithmetic.primitives import Lanes
+from convopt.codegen.code import Code
+from convopt.codegen.values import ADDRESS, F32, I64, Index, Pointer, Vector, ceil_div, least, most
+from convopt.executors.native.step_code import STEP_PARAMETERS
+from convopt.kernels.encoding import FLOAT, Encoding
+from convopt.operators.array_steps import identity_of
+from convopt.targets import Target
+
+ROW_AXES = 5
+OWN_NUMBERS = 3
+MATMUL_BLOCK = 48  # rows of the result in one row of the loop
+_RUN = 256  # summing in runs keeps the rounding error of a long axis small
+
+
+class Row(NamedTuple):
+    index: Index  # along the last axis of rows
+    starts: list[Pointer]
+    strides: list[tuple[Index, Index]]
+    numbers: list[Index]
+
+
+@dataclass(frozen=True)
+class ArrayLoop(ABC):
+    arrays: int  # the first is written
+    is_scalar: bool  # some innermost axis has gaps, so there is nothing to vectorise
+
+    def encoding(self, array: int) -> Encoding:
+        return FLOAT
+
+    def emit(self, symbol: str, target: Target, module: ir.Module) -> None:
+        code = Code(
+            module, symbol, STEP_PARAMETERS, replace(target, lanes=1) if self.is_scalar else target
+        )
+        for row in self._rows(code):
+            self.emit_row(code, row)
+        code.finish()
+
+    @abstractmethod
+    def emit_row(self, code: Code, row: Row) -> None: ...
+
+    def _rows(self, code: Code) -> Iterator[Row]:
+        arguments, task, context, _ = code.parameters
+        numbers = ((arguments.to(I64) + index).read() for index in count())
+        tasks, *outer_sizes, length = islice(numbers, 1 + ROW_AXES)
+        own = list(islice(numbers, OWN_NUMBERS))
+        origins, strides = [], []
+        for array in range(self.arrays):
+            slot, offset, *own_strides = islice(numbers, 4 + ROW_AXES)
+            origins.append(
+                ((context.to(ADDRESS) + slot).read() + offset).to(self.encoding(array).element)
+            )
+            strides.append(own_strides)
+        total = reduce(mul, outer_sizes, length)
+        begin, end = task * total // tasks, (task + 1) * total // tasks
+        for outer in code.range(begin // length, ceil_div(end, length)):
+            starts, left = origins, outer
+            for axis in reversed(range(ROW_AXES - 1)):
+                place, left = left % outer_sizes[axis], left // outer_sizes[axis]
+                starts = [
+                    start + place * each[axis] for start, each in zip(starts, strides, strict=True)
+                ]
+            for index in code.range(
+                most(begin - outer * length, 0), least(end - outer * length, length)
+            ):
+                here = [
+                    start + index * each[ROW_AXES - 1]
+                    for start, each in zip(starts, strides, strict=True)
+                ]
+                yield Row(index, here, [(each[-2], each[-1]) for each in strides], own)
+
+    def _vectors(
+        self, code: Code, begin: Index, end: Index, carry: list[Any] | None = None
+    ) -> Iterator[tuple[Index, Any]]:
+        """Whole vectors without a mask, which matters where masks are slow, and then the rest."""
+        whole = end - (end - begin) % code.lanes
+        yield from code.vectors(begin, whole, carry, whole=True)
+        if code.lanes > 1:
+            yield from code.vectors(whole, end, carry)
+
+    def _at(self, row: Row, array: int, place: Index) -> Pointer:
+        address: Pointer = row.starts[array] + (
+            place * row.strides[array][1] if self.is_scalar else place
+        )
+        return address
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A function with its attributes, which prints the same in every process."""
+
+    function: Callable[..., Lanes]
+    attributes: tuple[tuple[str, Any], ...] = ()
+
+    def __repr__(self) -> str:
+        return f"{self.function.__module__}.{self.function.__qualname__}{self.attributes}"
+
+
+@dataclass(frozen=True)
+class Map(ArrayLoop):
+    """Own numbers: the row's length. Without a formula it copies elements of any size."""
+
+    formula: Formula | None
+    arguments: tuple[str, ...]  # each is "along", "broadcast" or "absent"
+    dtypes: tuple[str, ...]  # of each array
+
+    def encoding(self, array: int) -> Encoding:
+        return Encoding(self.dtypes[array])
+
+    def emit_row(self, code: Code, row: Row) -> None:
+        for place, mask in self._vectors(code, 0, row.numbers[0]):
+            arrays = iter(range(1, self.arrays))
+            values = [
+                None if kind == "absent" else self._load(code, row, next(arrays), kind, place, mask)
+                for kind in self.arguments
+            ]
+            result = (
+                self.formula.function(code, *values, **dict(self.formula.attributes))
+                if self.formula
+                else values[0]
+            )
+            self._at(row, 0, place).store(
+                code.vector(result).convert(self.encoding(0).element), mask
+            )
+
+    def _load(self, code: Code, row: Row, array: int, kind: str, place: Index, mask: Any) -> Vector:
+        stored = (
+            self._at(row, array, place).load(code.lanes, mask)
+            if kind == "along"
+            else row.starts[array].broadcast(code.lanes)
+        )
+        return self.encoding(array).decode(stored) if self.formula else stored
+
+
+@dataclass(frozen=True)
+class Reduce(ArrayLoop):
+    """Own numbers: the row's length, and the reduced axis's. The first own stride is along that."""
+
+    reduction: str
+    before: Formula | None
+    lanes_are_reduced: bool  # the reduced axis is the contiguous one, and the row has one result
+
+    def emit_row(self, code: Code, row: Row) -> None:
+        length, extent, _ = row.numbers
+        if not self.lanes_are_reduced:
+            for place, mask in self._vectors(code, 0, length):
+                total = self._total(
+                    code,
+                    extent,
+                    _RUN,
+                    partial(_strided, code, self._at(row, 1, place), row.strides[1][0], mask),
+                )
+                self._at(row, 0, place).store(total, mask)
+            return
+        total = self._total(
+            code,
+            extent,
+            _RUN * code.lanes,
+            lambda begin, end, carry: (
+                (row.starts[1] + place, mask)
+                for place, mask in self._vectors(code, begin, end, carry)
+            ),
+        )
+        for power in range(code.lanes.bit_length() - 1):
+            total = self._combine(
+                code, total, total.shuffle(total, [lane ^ 1 << power for lane in range(code.lanes)])
+            )
+        row.starts[0].store(total, code.first_lanes(1))
+
+    def _total(
+        self,
+        code: Code,
+        extent: Index,
+        run: int,
+        addresses: Callable[..., Iterator[tuple[Pointer, Any]]],
+    ) -> Vector:
+        nothing = code.vector(float(identity_of(self.reduction, np.dtype(np.float32))))
+        total = [nothing]
+        for begin in code.range(0, extent, run, total):
+            part = [nothing]
+            for address, mask in addresses(begin, least(begin + run, extent), part):
+                value = address.load(code.lanes, mask)
+                value = self.before.function(code, value) if self.before else value
+                part[0] = self._combine(
+                    code, part[0], value if mask is None else mask.select(value, nothing)
+                )
+            total[0] = self._combine(code, total[0], part[0])
+        return total[0]
+
+    def _combine(self, code: Code, a: Vector, b: Vector) -> Any:
+        if self.reduction in ("max", "min"):
+            return code.maximum(a, b) if self.reduction == "max" else code.minimum(a, b)
+        return a + b if self.reduction == "sum" else a * b
+
+
+@dataclass(frozen=True)
+class Mix(ArrayLoop):
+    """The last axis of rows is the mixed one. Own numbers: the row's length, and the addresses of
+    the indices and the weights. The source's first own stride is along the mixed axis."""
+
+    taps: int
+    is_weighted: bool
+
+    def emit_row(self, code: Code, row: Row) -> None:
+        length, *tables = row.numbers
+        indices, weights = (
+            code.pointer(table, kind) + row.index * self.taps
+            for table, kind in zip(tables, (I64, F32), strict=True)
+        )
+        offsets = [(indices + tap).read() * row.strides[1][0] for tap in range(self.taps)]
+        factors = [
+            (weights + tap).broadcast(code.lanes) for tap in range(self.taps * self.is_weighted)
+        ]
+        for place, mask in self._vectors(code, 0, length):
+            total, *others = [
+                (self._at(row, 1, place) + offset).load(code.lanes, mask) for offset in offsets
+            ]
+            total = total * factors[0] if factors else total
+            for value, factor in zip(others, factors[1:], strict=True):
+                total = code.fma(value, factor, total)
+            self._at(row, 0, place).store(total, mask)
+
+
+@dataclass(frozen=True)
+class MatMul(ArrayLoop):
+    """A row is a block of a matrix's rows. Own numbers: m, k and n. Own strides: down and across.
+
+    Both matrices are read in place, since neither is known ahead to be packed.
+    """
+
+    vectors: int
+
+    def emit_row(self, code: Code, row: Row) -> None:
+        (m, k, n), (out, a, b), ((out_down, _), (a_down, a_across), (b_down, _)) = (
+            row.numbers,
+            row.starts,
+            row.strides,
+        )
+        width, tallest = (
+            self.vectors * code.lanes,
+            min(6, (code.target.registers - 3) // self.vectors - 1),
+        )
+        for column in code.range(0, n, width):
+            masks = [
+                code.first_lanes(n - column - index * code.lanes) for index in range(self.vectors)
+            ]
+            for top, height in code.tiles(
+                row.index * MATMUL_BLOCK, least((row.index + 1) * MATMUL_BLOCK, m), tallest
+            ):
+                sums = [code.vector(0.0)] * (height * self.vectors)
+                for depth in code.range(0, k, carry=sums, hot=True):
+                    line = b + depth * b_down + column
+                    values = [
+                        (line + index * code.lanes).load(code.lanes, mask)
+                        for index, mask in enumerate(masks)
+                    ]
+                    for y in range(height):
+                        factor = (a + (top + y) * a_down + depth * a_across).broadcast(code.lanes)
+                        for index, value in enumerate(values, y * self.vectors):
+                            sums[index] = code.fma(factor, value, sums[index])
+                for index, total in enumerate(sums):
+                    y, x = divmod(index, self.vectors)
+                    (out + (top + y) * out_down + column + x * code.lanes).store(total, masks[x])
+
+
+def _strided(
+    code: Code, start: Pointer, stride: Index, mask: Any, begin: Index, end: Index, carry: list[Any]
+) -> Iterator[tuple[Pointer, Any]]:
+    for index in code.range(begin, end, carry=carry):
+        yield start + index * stride, mask

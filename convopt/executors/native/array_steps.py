@@ -1,0 +1,262 @@
+"""Noting an operator's array steps down, for generated loops to carry out in every run.
+
+The operator is shown real NumPy views of memory that is reserved but never touched. Their addresses
+and strides are all that is kept.
+"""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convopt.arithmetic.primitives import Array
+from convopt.codegen.values import ceil_div, round_up
+from convopt.executors.native import array_code
+from convopt.executors.native.array_code import MATMUL_BLOCK, OWN_NUMBERS, ROW_AXES, ArrayLoop
+from convopt.executors.native.step_code import FIRST_REGION_SLOT, NULL_SLOT
+from convopt.operators import Unsupported
+from convopt.operators.array_steps import ArraySteps, Formula
+from convopt.schedule.memory import ALIGNMENT
+from convopt.schedule.plan import ARENA
+from convopt.targets import Target
+
+_SMALLEST_SHARED_LOOP = 20_000  # elements
+
+
+class Noted(NamedTuple):
+    loop: ArrayLoop
+    arguments: list[int]
+    tasks: int
+
+
+class _Axis(NamedTuple):
+    size: int
+    strides: tuple[int, ...]  # of each array, in elements
+
+
+class NativeArraySteps(ArraySteps):
+    """Raises Unsupported for what no loop can do, and the operator then runs in NumPy."""
+
+    def __init__(self, regions: Sequence[Array], free: int, target: Target, threads: int) -> None:
+        """Temporaries go into the arena from the offset `free` on."""
+        self.noted: list[Noted] = []
+        self.constants: list[Array] = []  # that must outlive the plan's tables
+        self.arena_bytes, self._target, self._threads = free, target, threads
+        # By an owning array's id: the array, its slot, and what to add to an address in it.
+        self._homes = {
+            id(array): (array, FIRST_REGION_SLOT + index, -array.ctypes.data)
+            for index, array in enumerate(regions)
+        }
+
+    def know(self, constant: Array) -> None:
+        self.constants.append(constant)
+        self._homes[id(_owner(constant))] = constant, NULL_SLOT, 0
+
+    def temporary(self, like: Array, shape: Sequence[int]) -> Array:
+        array = super().temporary(like, shape)
+        self._homes[id(array)] = (
+            array,
+            FIRST_REGION_SLOT + ARENA,
+            self.arena_bytes - array.ctypes.data,
+        )
+        self.arena_bytes += round_up(array.nbytes, ALIGNMENT)
+        return array
+
+    def copy(self, out: Array, source: Array | float) -> None:
+        self._map(
+            out,
+            None,
+            [self._constant(np.array(source, out.dtype)) if isinstance(source, float) else source],
+        )
+
+    def map(
+        self, out: Array, formula: Formula, *arguments: Array | float | None, **attributes: Any
+    ) -> None:
+        _require_floats(out, *(array for array in arguments if isinstance(array, np.ndarray)))
+        self._map(out, array_code.Formula(formula, tuple(sorted(attributes.items()))), arguments)
+
+    def convert(self, out: Array, formula: Formula, *arguments: Array | float) -> None:
+        if any(
+            getattr(array, "dtype", "float32") not in ("float32", "int32", "int8", "uint8")
+            for array in (out, *arguments)
+        ):
+            raise Unsupported
+        self._map(out, array_code.Formula(formula), arguments)
+
+    def reduce(
+        self, reduction: str, x: Array, axes: tuple[int, ...], before: Formula | None = None
+    ) -> Array:
+        _require_floats(x)
+        if not x.size:
+            raise Unsupported
+        while True:
+            # One run of axes that lie together at a time, the longest first.
+            run = max(
+                _runs(x, axes), key=lambda run: prod(x.shape[axis] for axis in run), default=[]
+            )
+            out = self.temporary(
+                x, [1 if axis in run else size for axis, size in enumerate(x.shape)]
+            )
+            extent, stride = (
+                prod(x.shape[axis] for axis in run),
+                x.strides[run[-1]] // x.itemsize if run else 0,
+            )
+            kept = _axes(out.shape, out, x)
+            inner = _Axis(1, (1, 1)) if stride == 1 or not kept else kept.pop()
+            formula = array_code.Formula(before) if before else None
+            loop = array_code.Reduce(2, inner.strides != (1, 1), reduction, formula, stride == 1)
+            self._note(
+                loop,
+                [out, x],
+                kept,
+                [(0, inner.strides[0]), (stride, inner.strides[1])],
+                [inner.size, extent],
+                x.size,
+            )
+            if not _runs(out, axes):
+                return out
+            x, before = out, None
+
+    def mix(self, out: Array, x: Array, axis: int, indices: Array, weights: Array | None) -> None:
+        _require_floats(x)
+        others = _axes([1 if each == axis else size for each, size in enumerate(out.shape)], out, x)
+        along, across = (array.strides[axis] // array.itemsize for array in (out, x))
+        inner = others.pop() if others and others[-1].strides[0] < along else _Axis(1, (0, 0))
+        tables = [
+            self._constant(np.ascontiguousarray(table)).ctypes.data
+            for table in (indices, weights)
+            if table is not None
+        ]
+        loop = array_code.Mix(2, inner.strides != (1, 1), indices.shape[1], weights is not None)
+        rows = [*others, _Axis(out.shape[axis], (along, 0))]
+        self._note(
+            loop,
+            [out, x],
+            rows,
+            [(0, inner.strides[0]), (across, inner.strides[1])],
+            [inner.size, *tables],
+            out.size,
+        )
+
+    def matmul(self, out: Array, a: Array, b: Array) -> None:
+        _require_floats(a, b)
+        (m, k), n, lanes = a.shape[-2:], b.shape[-1], self._target.lanes
+        if n > 1 and b.strides[-1] != b.itemsize:
+            self.copy(packed := self.temporary(np.empty(0, b.dtype), b.shape), b)
+            b = packed
+        if not (k and out.size) or (n > 1 and out.strides[-1] != out.itemsize):
+            raise Unsupported
+        batches = _axes(out.shape[:-2], *(array[..., 0, 0] for array in (out, a, b)))
+        vectors = min(ceil_div(n, lanes), 4 if self._target.registers >= 32 else 2)
+        strides = [(array.strides[-2] // 4, array.strides[-1] // 4) for array in (out, a, b)]
+        rows = [*batches, _Axis(ceil_div(m, MATMUL_BLOCK), (0, 0, 0))]
+        self._note(
+            array_code.MatMul(3, False, vectors),
+            [out, a, b],
+            rows,
+            strides,
+            [m, k, n],
+            out.size * k // 8,
+        )
+
+    def _map(
+        self, out: Array, formula: array_code.Formula | None, given: Sequence[Array | float | None]
+    ) -> None:
+        arguments = [
+            self._constant(np.array(each, np.float32)) if isinstance(each, float) else each
+            for each in given
+        ]
+        arrays = [out, *(array for array in arguments if array is not None)]
+        *rows, inner = _axes(out.shape, *arrays) or [_Axis(1, (1,) * len(arrays))]
+        is_scalar = inner.strides[0] != 1 or not {0, 1}.issuperset(inner.strides)
+        strides = iter(inner.strides[1:])
+        kinds = tuple(
+            "absent" if array is None else "along" if next(strides) else "broadcast"
+            for array in arguments
+        )
+        dtypes = tuple(
+            array.dtype.name if formula else f"int{8 * out.itemsize}" for array in arrays
+        )
+        loop = array_code.Map(len(arrays), is_scalar, formula, kinds, dtypes)
+        self._note(
+            loop, arrays, rows, [(0, stride) for stride in inner.strides], [inner.size], out.size
+        )
+
+    def _note(
+        self,
+        loop: ArrayLoop,
+        arrays: Sequence[Array],
+        rows: Sequence[_Axis],
+        strides: Sequence[tuple[int, int]],
+        numbers: Sequence[int],
+        effort: int,
+    ) -> None:
+        if not arrays[0].size:
+            return
+        if len(rows) > ROW_AXES:
+            raise Unsupported
+        rows = [*[_Axis(1, (0,) * len(arrays))] * (ROW_AXES - len(rows)), *rows]
+        sizes = [axis.size for axis in rows]
+        tasks = min(self._threads, prod(sizes)) if effort >= _SMALLEST_SHARED_LOOP else 1
+        arguments = [tasks, *sizes, *numbers, *[0] * (OWN_NUMBERS - len(numbers))]
+        for index, array in enumerate(arrays):
+            # An array with no home is a copy that NumPy made, where the operator wanted a view.
+            if (home := self._homes.get(id(_owner(array)))) is None:
+                raise Unsupported
+            arguments += [
+                home[1],
+                array.ctypes.data + home[2],
+                *[axis.strides[index] for axis in rows],
+                *strides[index],
+            ]
+        self.noted.append(Noted(loop, arguments, tasks))
+
+    def _constant(self, array: Array) -> Array:
+        self.know(array)
+        return array
+
+
+def _owner(array: Array) -> Array:
+    return _owner(array.base) if isinstance(array.base, np.ndarray) else array
+
+
+def _require_floats(*arrays: Array) -> None:
+    if any(array.dtype != np.float32 for array in arrays):
+        raise Unsupported
+
+
+def _axes(shape: Sequence[int], *arrays: Array) -> list[_Axis]:
+    """Outermost first for the first array, without axes of one, and joined wherever all allow."""
+    strides = [
+        [0] * (len(shape) - array.ndim)
+        + [
+            stride // array.itemsize * (size > 1)
+            for size, stride in zip(array.shape, array.strides, strict=True)
+        ]
+        for array in arrays
+    ]
+    axes = [
+        _Axis(size, each)
+        for size, each in zip(shape, zip(*strides, strict=True), strict=True)
+        if size > 1
+    ]
+    joined: list[_Axis] = []
+    for axis in sorted(axes, key=lambda axis: -axis.strides[0]):
+        if joined and joined[-1].strides == tuple(stride * axis.size for stride in axis.strides):
+            axis = _Axis(joined.pop().size * axis.size, axis.strides)
+        joined.append(axis)
+    return joined
+
+
+def _runs(x: Array, axes: Sequence[int]) -> list[list[int]]:
+    """The axes that are longer than one, in groups that lie in memory as a single axis would."""
+    runs: list[list[int]] = []
+    for axis in sorted(
+        (axis for axis in axes if x.shape[axis] > 1), key=lambda axis: -x.strides[axis]
+    ):
+        if runs and x.strides[runs[-1][-1]] == x.strides[axis] * x.shape[axis]:
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    return runs

@@ -1,0 +1,75 @@
+"""Writing a model to disk, with its weights in a second file where need be."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from math import prod
+from pathlib import Path
+
+import onnx
+
+from convopt.files import replacing
+
+_LARGEST_INLINE_MODEL = 2**31 - 2**26  # protobuf's limit, less room for the graph
+_SMALLEST_EXTERNAL_TENSOR = 1024
+_ALIGNMENT = 4096
+
+
+def is_too_large_to_inline(model: onnx.ModelProto) -> bool:
+    return (
+        sum(
+            tensor.ByteSize() if _elements(tensor) < 2**26 else len(tensor.raw_data)
+            for tensor in _tensors(model.graph)
+        )
+        > _LARGEST_INLINE_MODEL
+    )
+
+
+def write_model(model: onnx.ModelProto, path: Path, external: bool = False) -> None:
+    """Weights may be moved out of `model`.
+
+    The data file is named after its content, so the model that `path` held keeps its own weights
+    until the new one has replaced it.
+    """
+    folder, data_name = path.resolve().parent, None
+    with replacing(path) as file:
+        if external or is_too_large_to_inline(model):
+            data_name = _write_weights(model, folder, path.name)
+        file.write(model.SerializeToString())
+    for stale in folder.glob("*.data") if path.is_file() else ():
+        if stale.name != data_name and re.fullmatch(
+            rf"{re.escape(path.name)}\.[0-9a-f]{{12}}\.data", stale.name
+        ):
+            stale.unlink()
+
+
+def _write_weights(model: onnx.ModelProto, folder: Path, model_name: str) -> str:
+    tensors = [
+        tensor
+        for tensor in _tensors(model.graph)
+        if tensor.HasField("raw_data") and _elements(tensor) >= _SMALLEST_EXTERNAL_TENSOR
+    ]
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(tensor.raw_data)
+    name = f"{model_name}.{digest.hexdigest()[:12]}.data"
+    with replacing(folder / name) as file:
+        for tensor in tensors:
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            offset, length = file.tell(), file.write(tensor.raw_data)
+            onnx.external_data_helper.set_external_data(tensor, name, offset, length)
+            tensor.ClearField("raw_data")
+    return name
+
+
+def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        if attribute.type == attribute.GRAPH:
+            yield from _tensors(attribute.g)
+        elif attribute.type == attribute.TENSOR:
+            yield attribute.t
+
+
+def _elements(tensor: onnx.TensorProto) -> int:
+    return prod(tensor.dims)

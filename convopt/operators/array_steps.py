@@ -1,0 +1,67 @@
+"""The few things that operators without a kernel of their own are composed of.
+
+They act on strided views, so an operator is written once, for any layout. Here NumPy carries them
+out at once; the native executor has a subclass that notes them down for generated loops instead.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from convopt.arithmetic.primitives import Array, ArrayMath, Lanes
+
+Formula = Callable[..., Lanes]  # of a `Math`, and of values
+_REDUCERS: dict[str, Any] = {"sum": np.sum, "product": np.prod, "max": np.max, "min": np.min}
+
+
+def identity_of(reduction: str, dtype: np.dtype[Any]) -> Any:
+    if reduction in ("sum", "product"):
+        return int(reduction == "product")
+    if dtype.kind in "iu":
+        return getattr(np.iinfo(dtype), "min" if reduction == "max" else "max")
+    return reduction == "min" if dtype.kind == "b" else -np.inf if reduction == "max" else np.inf
+
+
+class ArraySteps:
+    def temporary(self, like: Array, shape: Sequence[int]) -> Array:
+        """Its axes lie in memory in the same order as those of `like`."""
+        return np.empty_like(like, shape=tuple(shape), order="K", subok=False)
+
+    def copy(self, out: Array, source: Array | float) -> None:
+        out[...] = source
+
+    def map(
+        self, out: Array, formula: Formula, *arguments: Array | float | None, **attributes: Any
+    ) -> None:
+        """Arguments broadcast to `out`."""
+        out[...] = formula(ArrayMath(), *arguments, **attributes)
+
+    def convert(self, out: Array, formula: Formula, *arguments: Array | float) -> None:
+        """A map whose formula takes integers through `to_float`, and gives whole numbers in range."""
+        self.map(out, formula, *arguments)
+
+    def reduce(
+        self, reduction: str, x: Array, axes: tuple[int, ...], before: Formula | None = None
+    ) -> Array:
+        """The reduced axes stay, with a size of one."""
+        x = x if before is None else np.asarray(before(ArrayMath(), x))
+        wide = {"dtype": np.float64} if reduction == "sum" and x.dtype.kind == "f" else {}
+        initial = identity_of(reduction, x.dtype)
+        return np.asarray(
+            _REDUCERS[reduction](x, axes, keepdims=True, initial=initial, **wide), x.dtype
+        )
+
+    def mix(self, out: Array, x: Array, axis: int, indices: Array, weights: Array | None) -> None:
+        """Along `axis`, out[i] is the sum of weights[i, t] * x[indices[i, t]], or just x[indices[i, 0]]."""
+        if weights is None:
+            out[...] = x.take(indices[:, 0], axis)
+        else:
+            columns = weights.T.reshape(*weights.shape[::-1], *[1] * (x.ndim - 1 - axis))
+            out[...] = sum(
+                x.take(tap, axis) * column for tap, column in zip(indices.T, columns, strict=True)
+            )
+
+    def matmul(self, out: Array, a: Array, b: Array) -> None:
+        """Each has at least two axes."""
+        out[...] = a @ b

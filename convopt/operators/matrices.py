@@ -1,0 +1,54 @@
+"""Matrix products of two computed tensors. One with constant weights runs on the gemm kernel."""
+
+import numpy as np
+
+from convopt.arithmetic.primitives import Array, Lanes, Math
+from convopt.operators.array_steps import ArraySteps
+from convopt.operators.operation import Unsupported, composite, phantom
+
+
+def _product(a: Array, b: Array) -> Array:
+    if a.shape[-1] != b.shape[max(0, b.ndim - 2)] or a.dtype != b.dtype:
+        raise ValueError(f"cannot multiply {a.dtype} {a.shape} by {b.dtype} {b.shape}")
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return phantom((*batch, *a.shape[-2:-1], *b.shape[1:][-1:]), a.dtype)
+
+
+@composite("MatMul", _product)
+def matmul(steps: ArraySteps, out: Array, a: Array, b: Array) -> None:
+    if b.ndim == 1:
+        out, b = out[..., None], b[:, None]
+    if a.ndim == 1:
+        out, a = out[..., None, :], a[None]
+    steps.matmul(out, a, b)
+
+
+def _gemm_rule(
+    a: Array, b: Array, c: Array | None = None, transA: int = 0, transB: int = 0, **_: float
+) -> Array:
+    if a.ndim != 2 or b.ndim != 2:
+        raise Unsupported("convopt's Gemm takes only matrices")
+    product = _product(a.T if transA else a, b.T if transB else b)
+    if c is not None:
+        np.broadcast_to(c, product.shape)
+    return product
+
+
+def _blend(math: Math, product: Lanes, alpha: Lanes, c: Lanes, beta: Lanes) -> Lanes:
+    return product * alpha + c * beta
+
+
+@composite("Gemm", _gemm_rule, since=7)
+def gemm(
+    steps: ArraySteps,
+    out: Array,
+    a: Array,
+    b: Array,
+    c: Array | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> None:
+    steps.matmul(out, a.T if transA else a, b.T if transB else b)
+    steps.map(out, _blend, out, alpha, 0.0 if c is None or not beta else c, beta)

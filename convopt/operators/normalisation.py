@@ -1,0 +1,174 @@
+"""Batch, layer, instance and group normalisation."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from convopt.arithmetic.elementwise import divide, square, subtract
+from convopt.arithmetic.primitives import Array, Lanes, Math
+from convopt.operators.array_steps import ArraySteps
+from convopt.operators.operation import Unsupported, composite, phantom, same_shape
+
+
+def scale_and_shift(
+    statistics: Sequence[Array], epsilon: float = 1e-5, **_: Any
+) -> tuple[Array, Array]:
+    """BatchNormalization as x * scale + shift, in float64."""
+    gain, offset, mean, variance = (array.astype(np.float64) for array in statistics)
+    with np.errstate(all="ignore"):
+        scale = gain / np.sqrt(variance + epsilon)
+        return scale, offset - mean * scale
+
+
+def _by_channel(x: Array, parameter: Array) -> Array:
+    return parameter.reshape(-1, *[1] * (x.ndim - 2))
+
+
+def _fitting(
+    x: Array, *parameters: Array, training_mode: int = 0, spatial: int = 1, **_: Any
+) -> Array:
+    if training_mode:
+        raise Unsupported("it is in training mode")
+    if not spatial or x.ndim < 2:
+        raise Unsupported("its statistics are not by channel")
+    if any(array.shape != x.shape[1:2] for array in parameters):
+        raise ValueError(f"its parameters do not fit {x.shape[1]} channels")
+    return same_shape(x)
+
+
+def _from_statistics(
+    math: Math, x: Lanes, gain: Lanes, offset: Lanes, mean: Lanes, variance: Lanes, epsilon: Lanes
+) -> Lanes:
+    return (x - mean) / math.sqrt(variance + epsilon) * gain + offset
+
+
+@composite("BatchNormalization", _fitting, since=7, any_layout=True)
+def batch_norm(
+    steps: ArraySteps,
+    out: Array,
+    x: Array,
+    *statistics: Array,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+    spatial: int = 1,
+) -> None:
+    steps.map(out, _from_statistics, x, *(_by_channel(x, array) for array in statistics), epsilon)
+
+
+def _inverse_deviation(math: Math, squares: Lanes, count: Lanes, epsilon: Lanes) -> Lanes:
+    return 1.0 / math.sqrt(squares / count + epsilon)
+
+
+def _rescale(math: Math, centred: Lanes, inverse: Lanes, gain: Lanes, offset: Lanes) -> Lanes:
+    return math.fma(centred * inverse, gain, offset)
+
+
+def _normalise(
+    steps: ArraySteps,
+    out: Array,
+    x: Array,
+    axes: tuple[int, ...],
+    gain: Array | float,
+    offset: Array | float,
+    epsilon: float,
+) -> tuple[Array, Array]:
+    """Centred first, so that a large mean costs no precision. Returns the mean and 1 / deviation."""
+    count, mean = float(prod(x.shape[axis] for axis in axes)), steps.reduce("sum", x, axes)
+    steps.map(mean, divide, mean, count)
+    steps.map(out, subtract, x, mean)
+    inverse = steps.reduce("sum", out, axes, square)
+    steps.map(inverse, _inverse_deviation, inverse, count, epsilon)
+    steps.map(out, _rescale, out, inverse, gain, offset)
+    return mean, inverse
+
+
+def _layer_norm_rule(
+    x: Array, *parameters: Array | None, outputs: int, axis: int = -1, stash_type: int = 1, **_: Any
+) -> list[Array]:
+    if x.dtype != np.float32 or stash_type != 1:
+        raise Unsupported("convopt's LayerNormalization takes only float32")
+    for parameter in parameters:
+        np.broadcast_to(0 if parameter is None else parameter, x.shape)
+    kept = x.shape[: normalize_axis_index(axis, x.ndim)]
+    return [same_shape(x), *[phantom(kept + (1,) * (x.ndim - len(kept)), x.dtype)] * (outputs - 1)]
+
+
+@composite("LayerNormalization", _layer_norm_rule, outputs=None, any_layout=True)
+def layer_norm(
+    steps: ArraySteps,
+    outs: list[Array],
+    x: Array,
+    gain: Array | None = None,
+    offset: Array | None = None,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> None:
+    axes = tuple(range(axis % x.ndim, x.ndim))
+    statistics = _normalise(
+        steps,
+        outs[0],
+        x,
+        axes,
+        1.0 if gain is None else gain,
+        0.0 if offset is None else offset,
+        epsilon,
+    )
+    for out, statistic in zip(outs[1:], statistics, strict=False):
+        steps.copy(out, statistic)
+
+
+@composite("InstanceNormalization", _fitting, since=6, any_layout=True)
+def instance_norm(
+    steps: ArraySteps, out: Array, x: Array, gain: Array, offset: Array, epsilon: float = 1e-5
+) -> None:
+    _normalise(
+        steps,
+        out,
+        x,
+        tuple(range(2, x.ndim)),
+        _by_channel(x, gain),
+        _by_channel(x, offset),
+        epsilon,
+    )
+
+
+def _group_norm_rule(x: Array, *parameters: Array, num_groups: int, **_: Any) -> Array:
+    if (
+        num_groups < 1
+        or x.shape[1] % num_groups
+        or any(each.shape not in ((num_groups,), x.shape[1:2]) for each in parameters)
+    ):
+        raise ValueError(
+            f"its {num_groups} groups and its parameters do not fit {x.shape[1]} channels"
+        )
+    return same_shape(x)
+
+
+@composite("GroupNormalization", _group_norm_rule, any_layout=True)
+def group_norm(
+    steps: ArraySteps,
+    out: Array,
+    x: Array,
+    gain: Array,
+    offset: Array,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> None:
+    """Opset 18 has parameters by group, and 21 by channel. Both broadcast to groups of channels."""
+    grouped = (len(x), num_groups, x.shape[1] // num_groups, *x.shape[2:])
+    gain, offset = (each.reshape(num_groups, -1, *[1] * (x.ndim - 2)) for each in (gain, offset))
+    _normalise(
+        steps,
+        out.reshape(grouped, copy=False),
+        x.reshape(grouped),
+        tuple(range(2, x.ndim + 1)),
+        gain,
+        offset,
+        epsilon,
+    )

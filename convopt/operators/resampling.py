@@ -1,0 +1,268 @@
+"""Resize, Upsample and Pad: each axis in turn takes its values from a table of source positions."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from convopt.arithmetic.primitives import Array
+from convopt.operators.array_steps import ArraySteps
+from convopt.operators.movement import Integers
+from convopt.operators.operation import Unsupported, composite, phantom
+
+_HALF = np.float32(0.5)
+_TIE = 1e-6  # this near to halfway, only the rounding of a scale keeps a position from being a tie
+_ROUNDINGS: dict[str, Any] = {
+    "round_prefer_floor": lambda at: np.ceil(at.astype(np.float64) - 0.5 - _TIE),
+    "round_prefer_ceil": lambda at: np.floor(at.astype(np.float64) + 0.5 + _TIE),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+_COORDINATES = (
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_half_pixel_for_nn",
+)
+
+
+class _Table(NamedTuple):
+    axis: int
+    indices: Array  # [outputs, taps]
+    weights: Array | None
+
+
+def _apply(steps: ArraySteps, out: Array, x: Array, tables: Sequence[_Table]) -> None:
+    for table in tables:
+        shape = (*x.shape[: table.axis], len(table.indices), *x.shape[table.axis + 1 :])
+        result = out if table is tables[-1] else steps.temporary(x, shape)
+        steps.mix(result, x, *table)
+        x = result
+    if not tables:
+        steps.copy(out, x)
+
+
+def _scaling(
+    shape: Sequence[int],
+    scales: Any,
+    sizes: Array | None,
+    axes: Sequence[int] | None = None,
+    keep_aspect_ratio_policy: str = "stretch",
+    **_: Any,
+) -> tuple[Array, list[int]]:
+    """Each axis's scale and new size. Like onnxruntime's, the arithmetic is in float32."""
+    chosen = list(range(len(shape)) if axes is None else normalize_axis_tuple(axes, len(shape)))
+    old, factors, new = (
+        np.array(shape, np.float32),
+        np.ones(len(shape), np.float32),
+        np.array(shape),
+    )
+    given = scales if sizes is None or not sizes.size else sizes
+    if (
+        given is None
+        or np.shape(given) != (len(chosen),)
+        or not np.all((np.asarray(given) >= 0) & (np.asarray(given) < 2**31))
+    ):
+        raise ValueError(f"it needs a scale or a size for each of {len(chosen)} axes")
+    if given is scales:
+        factors[chosen] = scales
+        new[chosen] = (old * factors)[chosen]
+    else:
+        factors[chosen], new[chosen] = (
+            np.asarray(given, np.float32) / np.maximum(old[chosen], 1),
+            given,
+        )
+        if keep_aspect_ratio_policy != "stretch":
+            factors[chosen] = (np.min if keep_aspect_ratio_policy == "not_larger" else np.max)(
+                factors[chosen]
+            )
+            new[chosen] = (old * factors + _HALF)[chosen]
+    if any(size and not extent for size, extent in zip(new, shape, strict=True)):
+        raise ValueError("it cannot enlarge an empty axis")
+    return factors, new.tolist()
+
+
+def _resized(
+    x: Array,
+    roi: Array | None = None,
+    scales: Any = None,
+    sizes: Array | None = None,
+    **attributes: Any,
+) -> Array:
+    mode, coordinates = (
+        attributes.get("mode", "nearest"),
+        attributes.get("coordinate_transformation_mode", "half_pixel"),
+    )
+    if attributes.get("antialias") or coordinates not in _COORDINATES:
+        raise Unsupported("convopt's Resize neither antialiases nor crops")
+    if (
+        mode not in ("nearest", "linear", "cubic")
+        or attributes.get("nearest_mode", "floor") not in _ROUNDINGS
+    ):
+        raise Unsupported("convopt's Resize does not know this mode")
+    if mode != "nearest" and x.dtype != np.float32:
+        raise Unsupported("convopt interpolates only float32")
+    return phantom(_scaling(x.shape, scales, sizes, **attributes)[1], x.dtype)
+
+
+def _sources(coordinates: str, old: int, new: int, scale: np.float32) -> Array:
+    at = np.arange(new, dtype=np.float32)
+    match coordinates:
+        case "asymmetric":
+            return at / scale
+        case "align_corners":
+            return at * (old - 1) / max(new - 1, 1)
+        case "tf_half_pixel_for_nn":
+            return (at + _HALF) / scale
+        case "pytorch_half_pixel" if new == 1:
+            return at
+        case "half_pixel_symmetric":
+            offset = old * _HALF * (1 - new / (scale * old))
+            return np.asarray(offset + (at.astype(np.float64) + 0.5) / scale - 0.5, np.float32)
+    return (at + _HALF) / scale - _HALF
+
+
+def _interpolation(
+    at: Array, extent: int, mode: str, sharpness: float, exclude_outside: int
+) -> tuple[Array, Array]:
+    if mode == "linear":
+        at = np.clip(at, 0, extent - 1)
+    indices = np.floor(at)[:, None] + ([0, 1] if mode == "linear" else [-1, 0, 1, 2])
+    gap = np.abs(indices - at[:, None])
+    if mode == "linear":
+        return indices, 1 - gap
+    weights = np.where(
+        gap <= 1,
+        ((sharpness + 2) * gap - (sharpness + 3)) * gap**2 + 1,
+        sharpness * (((gap - 5) * gap + 8) * gap - 4),
+    )
+    if exclude_outside:
+        weights *= (indices >= 0) & (indices < extent)
+        weights /= weights.sum(1, keepdims=True)
+    return indices, weights
+
+
+@composite("Resize", _resized, since=11, steering=(2, 3), any_layout=True)
+def resize(
+    steps: ArraySteps,
+    out: Array,
+    x: Array,
+    roi: Array | None = None,
+    scales: Any = None,
+    sizes: Array | None = None,
+    mode: str = "nearest",
+    coordinate_transformation_mode: str = "half_pixel",
+    nearest_mode: str | None = "round_prefer_floor",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    axes: Sequence[int] | None = None,
+    keep_aspect_ratio_policy: str = "stretch",
+    antialias: int = 0,
+    extrapolation_value: float = 0.0,
+) -> None:
+    factors, _ = _scaling(x.shape, scales, sizes, axes, keep_aspect_ratio_policy)
+    tables = []
+    for axis in np.flatnonzero((factors != 1) & (out.shape != x.shape)).tolist()[::-1]:
+        at, weights = (
+            _sources(coordinate_transformation_mode, x.shape[axis], out.shape[axis], factors[axis]),
+            None,
+        )
+        if mode == "nearest":
+            indices = _ROUNDINGS[nearest_mode or ("ceil" if factors[axis] < 1 else "floor")](at)[
+                :, None
+            ]
+        else:
+            indices, wide = _interpolation(at, x.shape[axis], mode, cubic_coeff_a, exclude_outside)
+            weights = wide.astype(np.float32)
+        tables.append(
+            _Table(axis, np.clip(indices, 0, x.shape[axis] - 1).astype(np.int64), weights)
+        )
+    _apply(steps, out, x, tables)
+
+
+def _upsampled(x: Array, scales: Any, mode: str = "nearest") -> Array:
+    return _resized(x, None, scales, mode=mode)
+
+
+@composite("Resize", _upsampled, since=10, steering=(1,), any_layout=True)
+@composite("Upsample", _upsampled, since=7, steering=(1,), any_layout=True)
+def upsample(steps: ArraySteps, out: Array, x: Array, scales: Any, mode: str = "nearest") -> None:
+    resize(steps, out, x, None, scales, None, mode, "asymmetric", nearest_mode=None)
+
+
+def pad_widths(rank: int, pads: Integers, axes: Integers | None = None) -> list[tuple[int, int]]:
+    chosen, amounts = (
+        range(rank) if axes is None else normalize_axis_tuple(np.ravel(axes), rank),
+        np.ravel(pads).tolist(),
+    )
+    if len(amounts) != 2 * len(chosen):
+        raise ValueError(f"it needs two pads for each of {len(chosen)} axes")
+    widths = dict(zip(chosen, zip(amounts, amounts[len(chosen) :], strict=False), strict=True))
+    return [widths.get(axis, (0, 0)) for axis in range(rank)]
+
+
+def _cropped(x: Array, widths: Sequence[tuple[int, int]]) -> Array:
+    """Without what negative widths remove."""
+    pairs = zip(x.shape, widths, strict=True)
+    return np.asarray(
+        x[
+            tuple(
+                slice(max(0, -before), max(0, size + min(0, after)))
+                for size, (before, after) in pairs
+            )
+        ]
+    )
+
+
+def _padded(
+    x: Array,
+    pads: Integers,
+    value: Any = None,
+    axes: Integers | None = None,
+    mode: str = "constant",
+) -> Array:
+    widths = pad_widths(x.ndim, pads, axes)
+    if mode not in ("constant", "edge", "reflect", "wrap") or any(
+        size + min(0, a) + min(0, b) < (mode != "constant")
+        for size, (a, b) in zip(x.shape, widths, strict=True)
+    ):
+        raise Unsupported("convopt's Pad does not know this mode, or has nothing left to pad")
+    return phantom([size + sum(pair) for size, pair in zip(x.shape, widths, strict=True)], x.dtype)
+
+
+@composite("Pad", _padded, since=2, steering=(1, 3), any_layout=True)
+def pad(
+    steps: ArraySteps,
+    out: Array,
+    x: Array,
+    pads: Integers,
+    value: Any = None,
+    axes: Integers | None = None,
+    mode: Any = "constant",
+) -> None:
+    widths = pad_widths(x.ndim, pads, axes)
+    x, widths = _cropped(x, widths), [(max(0, before), max(0, after)) for before, after in widths]
+    if mode != "constant":
+        tables = [
+            _Table(axis, np.pad(np.arange(x.shape[axis]), pair, mode)[:, None], None)
+            for axis, pair in enumerate(widths)
+            if any(pair)
+        ]
+        _apply(steps, out, x, tables)
+        return
+    fill = (
+        value
+        if isinstance(value, float)
+        else 0.0
+        if value is None or not value.size
+        else value.reshape(())
+    )
+    for axis, (before, _) in enumerate(widths):
+        lines, end = np.moveaxis(out, axis, 0), before + x.shape[axis]
+        steps.copy(lines[:before], fill)
+        steps.copy(lines[end:], fill)
+        out = np.moveaxis(lines[before:end], 0, axis)
+    steps.copy(out, x)

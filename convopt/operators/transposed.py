@@ -1,0 +1,171 @@
+"""ConvTranspose, as an ordinary convolution that computes every phase of the output at once.
+
+Output pixel q * stride + phase takes the taps phase, phase + stride, ... of inputs q, q - 1, ....
+So each phase is a small convolution with a stride of one. Their results are stacked as channels,
+which lets any algorithm compute them, and are then interleaved.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from convopt.arithmetic.primitives import Array
+from convopt.codegen.values import ceil_div
+from convopt.kernels.window import Axis, Window
+from convopt.operators.array_steps import ArraySteps
+from convopt.operators.operation import Unsupported, composite, operator, phantom
+from convopt.operators.windowed import Sizes, check_map, window_of
+
+INTERLEAVE = "ConvTranspose's phases"
+_MOST_PHASES = 1024
+
+
+@dataclass(frozen=True)
+class Spread:
+    """One axis of a ConvTranspose."""
+
+    axis: Axis
+    extra: int  # output_padding
+    size: int | None  # from output_shape
+
+    @property
+    def phase_axis(self) -> Axis:
+        taps, reached = (
+            ceil_div(self.axis.reach + more, self.axis.stride) for more in (0, self.extra)
+        )
+        return Axis(taps, padding=(taps - 1, reached - 1))
+
+    def kept(self, extent: int) -> range:
+        """The pixels that are left of the whole output, once its padding is cut off."""
+        axis = self.axis
+        whole = axis.inputs_for(extent) + self.extra
+        if self.size is None and isinstance(axis.padding, tuple):
+            return range(axis.padding[0], whole - axis.padding[1])
+        size = extent * axis.stride if self.size is None else self.size
+        if size > whole:
+            raise Unsupported("its output is larger than its input reaches")
+        start = (whole - size + (axis.padding != "SAME_UPPER")) // 2
+        return range(start, start + size)
+
+
+def spreads_of(
+    kernel_shape: Sizes, output_padding: Sizes = (), output_shape: Sizes = (), **attributes: Any
+) -> list[Spread]:
+    rank, axes = len(kernel_shape), window_of(kernel_shape, **attributes).axes
+    extras = output_padding or [0] * rank
+    sizes: Sequence[int | None] = output_shape[-rank:] or [None] * rank
+    if len(extras) != rank or len(sizes) != rank or min(extras) < 0:
+        raise ValueError(f"its output_padding and output_shape do not fit a {rank}-D window")
+    return list(map(Spread, axes, extras, sizes))
+
+
+def phase_window(spreads: list[Spread]) -> Window:
+    return Window(*(spread.phase_axis for spread in spreads))
+
+
+def phase_weights(
+    weights: Array, bias: Array, groups: int, spreads: list[Spread]
+) -> tuple[Array, Array]:
+    """[in, out of a group, ...] as [(group, phase, out of a group), in of a group, rows, columns]."""
+    down, across = (*spreads, Spread(Axis(), 0, None))[:2]
+    rows, columns = (spread.phase_axis.taps * spread.axis.stride for spread in (down, across))
+    dense = np.zeros((*weights.shape[:2], rows, columns), weights.dtype)
+    taps = dense[
+        :, :, : down.axis.reach : down.axis.dilation, : across.axis.reach : across.axis.dilation
+    ]
+    taps[...] = weights.reshape(taps.shape)
+    split = dense.reshape(
+        groups,
+        -1,
+        weights.shape[1],
+        down.phase_axis.taps,
+        down.axis.stride,
+        across.phase_axis.taps,
+        across.axis.stride,
+    )
+    stacked = split[:, :, :, ::-1, :, ::-1].transpose(0, 4, 6, 2, 1, 3, 5)
+    biases = np.broadcast_to(bias.reshape(groups, 1, 1, -1), stacked.shape[:4])
+    return stacked.reshape(-1, *stacked.shape[4:]), biases.ravel()
+
+
+@operator("ConvTranspose", constants=(1, 2), has_function=False)
+def conv_transpose(
+    x: Array,
+    weights: Array,
+    bias: Array | None = None,
+    group: int = 1,
+    kernel_shape: Sizes = (),
+    strides: Sizes = (),
+    dilations: Sizes = (),
+    pads: Sizes = (),
+    auto_pad: str = "NOTSET",
+    output_padding: Sizes = (),
+    output_shape: Sizes = (),
+) -> Array:
+    check_map(x, weights, bias)
+    if weights.ndim != x.ndim or (kernel_shape and tuple(kernel_shape) != weights.shape[2:]):
+        raise ValueError(
+            f"its weights {weights.shape} contradict its input or kernel_shape {list(kernel_shape)}"
+        )
+    if group < 1 or len(weights) != x.shape[1] or len(weights) % group or not weights.size:
+        raise ValueError(
+            f"its weights {weights.shape} in {group} group(s) do not fit {x.shape[1]} channels"
+        )
+    if bias is not None and bias.shape != (group * weights.shape[1],):
+        raise ValueError(f"its bias {bias.shape} does not fit its weights {weights.shape}")
+    spreads = spreads_of(
+        weights.shape[2:],
+        output_padding,
+        output_shape,
+        strides=strides,
+        dilations=dilations,
+        pads=pads,
+        auto_pad=auto_pad,
+    )
+    if prod(spread.axis.stride * spread.axis.dilation for spread in spreads) > _MOST_PHASES:
+        raise Unsupported(f"its strides and dilations make over {_MOST_PHASES} phases")
+    return _output(x, group * weights.shape[1], x.shape[2:], spreads)
+
+
+def _output(x: Array, channels: int, extents: Sizes, spreads: list[Spread]) -> Array:
+    sizes = [len(spread.kept(extent)) for spread, extent in zip(spreads, extents, strict=True)]
+    if not all((*sizes, *extents)):
+        raise ValueError("nothing is left of its output")
+    return phantom((len(x), channels, *sizes), x.dtype)
+
+
+def _input_extents(phases: Array, spreads: list[Spread]) -> list[int]:
+    return [
+        size - spread.phase_axis.pads(1)[1]
+        for size, spread in zip(phases.shape[2:], spreads, strict=True)
+    ]
+
+
+def _interleaved(phases: Array, groups: int, spreads: list[Spread]) -> Array:
+    channels = phases.shape[1] // prod(spread.axis.stride for spread in spreads)
+    return _output(phases, channels, _input_extents(phases, spreads), spreads)
+
+
+@composite(INTERLEAVE, _interleaved, any_layout=True)
+def interleave(
+    steps: ArraySteps, out: Array, phases: Array, groups: int, spreads: list[Spread]
+) -> None:
+    strides, depth = [spread.axis.stride for spread in spreads], out.shape[1] // groups
+    starts = [
+        spread.kept(extent).start
+        for spread, extent in zip(spreads, _input_extents(phases, spreads), strict=True)
+    ]
+    phases = phases.reshape(len(out), groups, *strides, depth, *phases.shape[2:])
+    out = out.reshape(len(out), groups, depth, *out.shape[2:], copy=False)
+    for firsts in product(*map(range, strides)):
+        pixels: Any = [
+            slice(first, None, stride) for first, stride in zip(firsts, strides, strict=True)
+        ]
+        origins, phase = np.divmod(np.add(firsts, starts), strides)
+        destination = out[:, :, :, *pixels]
+        window: Any = map(slice, origins, origins + destination.shape[3:])
+        steps.copy(destination, phases[:, :, *phase, :, *window])

@@ -1,0 +1,130 @@
+"""Which kernel computes a node, and with what parameters."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from convopt.algorithms import Convolution, plainest
+from convopt.graph.nodes import is_standard, name_of, operation_of
+from convopt.graph.shapes import Evaluation
+from convopt.kernels.kernel import Kernel, Parameters
+from convopt.kernels.pooling import AveragePool, GlobalAveragePool, LpPool, MaxPool
+from convopt.operators import Fact, Operation, Shape
+from convopt.operators.reductions import reduced_axes
+from convopt.operators.transposed import INTERLEAVE, Spread, phase_weights, phase_window, spreads_of
+from convopt.operators.windowed import window_of
+
+
+def pool_of(node: ir.Node, channels: int) -> Kernel | None:
+    attributes = operation_of(node).attributes
+    match node.op_type:
+        case "MaxPool":
+            return MaxPool(channels, window_of(**attributes))
+        case "AveragePool":
+            return AveragePool(
+                channels, window_of(**attributes), bool(attributes.get("count_include_pad"))
+            )
+        case "LpPool":
+            return LpPool(channels, window_of(**attributes), attributes.get("p", 2))
+        case "GlobalAveragePool":
+            return GlobalAveragePool(channels)
+    return None
+
+
+def kernel_of(node: ir.Node, evaluation: Evaluation) -> tuple[Kernel | None, Parameters | None]:
+    shape = evaluation.of(node.inputs[0]).shape
+    if averages_pixels(node, evaluation.facts):
+        return GlobalAveragePool(shape[1]), None
+    if is_standard(node, "ConvTranspose"):
+        return _phase_convolution(node, evaluation)
+    if not is_standard(node, "Conv", "Gemm", "MatMul"):
+        return pool_of(node, shape[1]) if len(shape) > 2 else None, None
+    parameters = _parameters_of(node, evaluation)
+    if parameters is None:
+        return None, None
+    if node.op_type == "Conv":
+        return plainest(convolution_of(node, evaluation.of(node.inputs[1]).shape)), parameters
+    outputs, inputs, *_ = parameters.weights.shape
+    return plainest(Convolution(inputs, outputs)), parameters
+
+
+def finish_of(node: ir.Node, evaluation: Evaluation) -> Operation | None:
+    attributes = operation_of(node).attributes
+    if node.op_type == "ConvTranspose":
+        return Operation(
+            INTERLEAVE,
+            1,
+            {"groups": attributes.get("group", 1), "spreads": _spreads(node, evaluation)},
+        )
+    return None if attributes.get("keepdims", 1) else Operation("Flatten", 1)
+
+
+def _spreads(node: ir.Node, evaluation: Evaluation) -> list[Spread]:
+    return spreads_of(
+        **{**operation_of(node).attributes, "kernel_shape": evaluation.of(node.inputs[1]).shape[2:]}
+    )
+
+
+def _phase_convolution(node: ir.Node, evaluation: Evaluation) -> tuple[Kernel, Parameters]:
+    weights, bias = (evaluation.constant(value) for value in (*node.inputs, None)[1:3])
+    assert weights is not None
+    groups, spreads = operation_of(node).attributes.get("group", 1), _spreads(node, evaluation)
+    bias = np.zeros(groups * weights.shape[1], np.float32) if bias is None else bias
+    parameters = Parameters(*phase_weights(weights, bias, groups, spreads))
+    return plainest(
+        Convolution(len(weights), len(parameters.bias), groups, phase_window(spreads))
+    ), parameters
+
+
+def _parameters_of(node: ir.Node, evaluation: Evaluation) -> Parameters | None:
+    attributes, rank = operation_of(node).attributes, len(evaluation.of(node.inputs[0]).shape)
+    given = [evaluation.constant(value) for value in node.inputs[1:] if value is not None]
+    constants = [array for array in given if array is not None]
+    if len(constants) < len(given):
+        return None
+    weights, *bias = constants
+    if node.op_type != "Conv":
+        by_column = all(
+            array.size in (1, array.shape[-1:][0] if array.ndim else 1) for array in bias
+        )
+        if (
+            weights.ndim != 2
+            or not weights.size
+            or rank > 3
+            or attributes.get("transA")
+            or not by_column
+        ):
+            return None
+        weights = weights if attributes.get("transB") else weights.T
+        if (alpha := attributes.get("alpha", 1.0)) != 1:
+            weights = weights * alpha
+        beta = attributes.get("beta", 1.0)
+        bias = [np.broadcast_to(array.ravel() * beta, len(weights)) for array in bias if beta]
+    weights = weights.reshape(*weights.shape, *[1] * (4 - weights.ndim))
+    return Parameters(weights, bias[0] if bias else np.zeros(len(weights), np.float32))
+
+
+def convolution_of(node: ir.Node, weight_shape: Shape) -> Convolution:
+    attributes = {**operation_of(node).attributes, "kernel_shape": weight_shape[2:]}
+    groups = attributes.get("group", 1)
+    return Convolution(weight_shape[1] * groups, weight_shape[0], groups, window_of(**attributes))
+
+
+def averages_pixels(node: ir.Node, facts: Mapping[str, Fact]) -> bool:
+    """Whether a node is a ReduceMean that does the work of GlobalAveragePool."""
+    if not is_standard(node, "ReduceMean"):
+        return False
+    x, *axes = (facts[name_of(value)] for value in node.inputs if value is not None)
+    rank = len(x.shape)
+    if (
+        rank not in (3, 4)
+        or x.dtype != np.float32
+        or not all(x.shape[1:])
+        or not all(fact.fixed for fact in axes)
+    ):
+        return False
+    reduced = reduced_axes(
+        rank, **{"axes": axes[0].value if axes else None, **operation_of(node).attributes}
+    )
+    return reduced == tuple(range(2, rank))

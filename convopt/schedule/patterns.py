@@ -1,0 +1,130 @@
+"""Operators that exporters write out as several nodes, and that run better as one."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from convopt.graph.groups import Group
+from convopt.graph.nodes import is_standard, operation_of, sole_reader
+from convopt.graph.shapes import Evaluation
+from convopt.operators import Operation
+from convopt.operators.rearranging import REARRANGE
+from convopt.operators.reductions import reduced_axes
+
+
+class Pattern(NamedTuple):
+    title: str
+    group: Group
+    operation: Operation
+    inputs: tuple[ir.Value | None, ...]
+
+
+def pattern_from(head: ir.Node, evaluation: Evaluation) -> Pattern | None:
+    match = _MATCHERS.get(head.op_type)
+    pattern = match(head, evaluation) if match and head not in evaluation.foreign else None
+    if (
+        pattern is None
+        or not pattern.group.is_closed
+        or any(node in evaluation.foreign for node in pattern.group.nodes)
+    ):
+        return None
+    return pattern if evaluation.of(pattern.group.result).value is None else None
+
+
+def pattern_of(group: Group, evaluation: Evaluation) -> Pattern | None:
+    pattern = pattern_from(group.head, evaluation) if group.epilogue else None
+    return pattern if pattern and pattern.group == group else None
+
+
+def _then(node: ir.Node | None, op_type: str) -> ir.Node | None:
+    """The only reader of `node`, if it is of this type."""
+    reader = sole_reader(node.outputs[0]) if node else None
+    return reader if reader and is_standard(reader, op_type) else None
+
+
+def _other_input(node: ir.Node, writer: ir.Node) -> ir.Value | None:
+    return node.inputs[node.inputs[0] is writer.outputs[0]]
+
+
+def _shuffle(split: ir.Node, evaluation: Evaluation) -> Pattern | None:
+    swap = _then(split, "Transpose")
+    merge = _then(swap, "Reshape")
+    if (
+        not swap
+        or not merge
+        or merge.inputs[0] is not swap.outputs[0]
+        or any(operation_of(node).attributes.get("allowzero") for node in (split, merge))
+    ):
+        return None
+    operation = Operation(REARRANGE, 1, operation_of(swap).attributes)
+    return Pattern(
+        "a shuffle", Group(split, (swap, merge)), operation, (*split.inputs, merge.inputs[1])
+    )
+
+
+def _layer_norm(mean: ir.Node, evaluation: Evaluation) -> Pattern | None:
+    """(x - mean(x)) / sqrt(mean((x - mean(x)) ** 2) + epsilon) [* gain [+ offset]]"""
+    x, centre = mean.inputs[0], _then(mean, "Sub")
+    if not centre or centre.inputs[0] is not x or evaluation.of(x).dtype != np.float32:
+        return None
+    centred, shape = centre.outputs[0], evaluation.of(x).shape
+    square = next(
+        (node for node in centred.consumers() if _squares(node, centred, evaluation)), None
+    )
+    variance = _then(square, "ReduceMean")
+    shift = _then(variance, "Add")
+    root = _then(shift, "Sqrt")
+    divide = _then(root, "Div")
+    if not (square and variance and shift and root and divide) or divide.inputs[0] is not centred:
+        return None
+    axes, epsilon = _mean_axes(mean, evaluation), evaluation.constant(_other_input(shift, variance))
+    is_trailing = axes and axes == _mean_axes(variance, evaluation) == tuple(
+        range(axes[0], len(shape))
+    )
+    if not is_trailing or epsilon is None or epsilon.size != 1 or epsilon.ndim > len(shape):
+        return None
+
+    nodes, inputs = [centre, square, variance, shift, root, divide], [x]
+    for op_type in ("Mul", "Add"):
+        node = _then(nodes[-1], op_type)
+        other = _other_input(node, nodes[-1]) if node else None
+        if (
+            not node
+            or evaluation.constant(other) is None
+            or evaluation.of(node.outputs[0]).shape != shape
+        ):
+            break
+        nodes.append(node)
+        inputs.append(other)
+    operation = Operation(
+        "LayerNormalization", 17, {"axis": -len(axes), "epsilon": float(epsilon.item())}
+    )
+    return Pattern("LayerNormalization", Group(mean, tuple(nodes)), operation, tuple(inputs))
+
+
+def _squares(node: ir.Node, value: ir.Value, evaluation: Evaluation) -> bool:
+    if not is_standard(node, "Mul", "Pow") or node.inputs[0] is not value:
+        return False
+    exponent = evaluation.constant(node.inputs[1])
+    return (
+        node.inputs[1] is value
+        if node.op_type == "Mul"
+        else exponent is not None and exponent.tolist() in (2, [2])
+    )
+
+
+def _mean_axes(node: ir.Node, evaluation: Evaluation) -> tuple[int, ...]:
+    """None, unless they are constant and are kept."""
+    attributes = operation_of(node).attributes
+    axes = attributes.get("axes") if len(node.inputs) == 1 else evaluation.constant(node.inputs[1])
+    if node in evaluation.foreign or axes is None or not attributes.get("keepdims", 1):
+        return ()
+    return reduced_axes(len(evaluation.of(node.inputs[0]).shape), axes, noop_with_empty_axes=1)
+
+
+_MATCHERS: dict[str, Callable[[ir.Node, Evaluation], Pattern | None]] = {
+    "Reshape": _shuffle,
+    "ReduceMean": _layer_norm,
+}

@@ -1,0 +1,92 @@
+"""A session: a compiled model, ready to run."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnx_ir as ir
+
+from convopt.errors import InputError, ShapeError
+from convopt.executors.program import Program
+from convopt.executors.signature import FeedChecker, ModelMetadata, NodeArg, describe, metadata_of
+from convopt.graph.interface import required_inputs
+from convopt.graph.nodes import name_of
+
+if TYPE_CHECKING:
+    from convopt.compiled import CompiledModel
+
+
+class Session:
+    """Its methods are those of onnxruntime's InferenceSession. Threads may share one."""
+
+    def __init__(self, compiled: "CompiledModel", backend: str, threads: int | None) -> None:
+        self._describe(compiled.model)
+        self._prepare(compiled, backend, threads)
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: object = None,
+    ) -> list[Any]:
+        for name in output_names or ():
+            if name not in self._output_names:
+                outputs = ", ".join(map(repr, self._output_names))
+                raise InputError(f"there is no output {name!r}; the model's outputs are {outputs}")
+        if self._handed_over_whole is not None:
+            try:
+                return self._handed_over_whole.run(output_names or self._output_names, input_feed)
+            except InputError:
+                self._checker.checked(input_feed)  # whose message is the clearer, if it has one
+                raise
+        values = self._checker.checked(input_feed)
+        try:
+            self._program.run(values)
+        except ShapeError as error:
+            shapes = ", ".join(
+                f"{name!r} is {list(np.shape(array))}" for name, array in input_feed.items()
+            )
+            raise InputError(f"the model cannot run when {shapes}: {error}") from error
+        for name in self._copied:
+            values[name] = np.array(
+                values[name] if name in values else self.compiled.evaluation.facts[name].value
+            )
+        return [values[name] for name in output_names or self._output_names]
+
+    def get_inputs(self) -> list[NodeArg]:
+        return list(map(describe, required_inputs(self._model.graph)))
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return [describe(value) for value in self._model.graph.inputs if value.is_initializer()]
+
+    def get_outputs(self) -> list[NodeArg]:
+        return list(map(describe, self._model.graph.outputs))
+
+    def get_providers(self) -> list[str]:
+        return ["CPUExecutionProvider"]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return metadata_of(self._model)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Code and packed weights are made again by the process that unpickles it, for its CPU."""
+        return Session, (self.compiled, self.backend.name, self._threads)
+
+    def _describe(self, model: ir.Model) -> None:
+        self._model, self._checker = model, FeedChecker(model.graph)
+        self._output_names = [name_of(value) for value in model.graph.outputs]
+
+    def _prepare(self, compiled: "CompiledModel", backend: str, threads: int | None) -> None:
+        graph = compiled.model.graph
+        self.compiled, self.backend, self._threads = (
+            compiled,
+            compiled.backend(backend, threads),
+            threads,
+        )
+        self._program = Program(
+            compiled.model, compiled.evaluation, self.backend, graph, graph.outputs
+        )
+        self._handed_over_whole = self._program.whole_in_onnxruntime()
+        # An output that no part makes is a constant or an input, and is returned as a copy.
+        made = {name for part in self._program.parts for name in part.outputs}
+        self._copied = [name for name in self._output_names if name not in made]

@@ -1,0 +1,23 @@
+"""Make one layer of LayerNormalization, or of a channel or pixel shuffle, written as several nodes.
+
+The nodes stay as they are in the file, whose opset may have no such operator.
+Refused: a run of nodes whose inner values something else reads.
+"""
+
+import onnx_ir as ir
+
+from convopt.compiler.context import Context
+from convopt.graph.decisions import decision_of
+from convopt.schedule.patterns import pattern_from
+
+
+class FusePatterns:
+    name = "fuse_patterns"
+
+    def run(self, graph: ir.Graph, context: Context) -> None:
+        for head in graph:
+            pattern = pattern_from(head, context.evaluation)
+            if pattern and not any(decision_of(node).epilogue_of for node in pattern.group.nodes):
+                decision_of(head).reason = f"recognised as {pattern.title}"
+                for node in pattern.group.epilogue:
+                    decision_of(node).epilogue_of = head.name

@@ -1,0 +1,155 @@
+"""What goes to onnxruntime, and what a user can do about it."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+from support.graphs import Graph, assert_close, check, noise, run_reference
+
+import convopt
+
+
+def engines(compiled):
+    return "".join(layer.engine[0] for layer in compiled.layers)
+
+
+def test_independent_foreign_nodes_share_one_sub_model():
+    graph = Graph()
+    x = graph.input(1, 32, 40, 40)
+    graph.conv(graph.Sum(*(graph.Sin(graph.conv(x, 32, 32)) for _ in range(3))), 32, 32)
+    assert engines(check(graph.model())) == "cccooocc"
+
+
+def test_a_model_that_would_keep_changing_engine_is_handed_over():
+    graph = Graph()
+    x = graph.input(1, 4, 6, 6)
+    for _ in range(30):
+        x = graph.Sin(graph.conv(x, 4, 4, 1))
+    compiled = check(graph.model())
+    assert engines(compiled).count("c") <= 2
+    assert "would take an estimated" in compiled.layers[30].reason
+    assert engines(convopt.compile(graph.model(), algorithm="gemm")) == "co" * 30
+
+
+def test_strict_refuses_to_hand_over():
+    graph = Graph()
+    graph.Sin(graph.conv(graph.input(1, 4, 6, 6), 4, 4), name="wave")
+    with pytest.raises(convopt.ConvoptError, match=r"'wave' \(Sin\): convopt has no Sin"):
+        convopt.compile(graph.model(), strict=True)
+
+
+def test_planning_resumes_after_a_shape_that_depends_on_the_data():
+    graph = Graph()
+    x = graph.input(1, 32, "length")
+    kept = graph.Compress(
+        x, graph.Greater(graph.ReduceMax(x, axes=[0, 1], keepdims=0), 0.9), axis=2
+    )
+    graph.Relu(graph.Conv(kept, graph.normal(256, 32, 9), pads=[4, 4]))
+    model = graph.model()
+    compiled = check(model, *[noise(model, seed, x=(1, 32, 30)) for seed in range(4)])
+    assert [(layer.op, layer.engine) for layer in compiled.layers][-2:] == [
+        ("Compress", "onnxruntime"),
+        ("Conv", "convopt"),
+    ]
+
+
+def switching_model():
+    graph = Graph()
+    x, rate = graph.input(1, 4, 6, 6), graph.input(name="sr", dtype=np.int64)
+
+    def branch(seed):
+        inner = Graph(seed=seed)
+        inner.nodes, inner.weights = (
+            [helper.make_node("Identity", [x], ["same"])] * 5,
+            graph.weights[:],
+        )
+        y = inner.Relu(inner.conv("same", 4, 4))
+        result = helper.make_tensor_value_info(y, onnx.TensorProto.FLOAT, None)
+        return helper.make_graph(
+            inner.nodes[4:], "branch", [], [result], inner.weights[len(graph.weights) :]
+        )
+
+    graph.If(graph.Equal(rate, 16000), then_branch=branch(1), else_branch=branch(2))
+    return graph.model()
+
+
+@pytest.mark.parametrize("rate", [8000, 16000])
+def test_fixing_an_input_removes_an_if(rate):
+    model = switching_model()
+    feeds = {**noise(model), "sr": np.array(rate)}
+    assert set(engines(check(model, feeds))) == {"o"}
+    compiled = convopt.compile(model, fix_input={"sr": rate}, strict=True)
+    onnx.checker.check_model(compiled.to_onnx(), full_check=True)
+    assert_close(compiled.session().run(None, {"x": feeds["x"]}), run_reference(model, feeds))
+    assert convopt.verify(compiled, against=model).passed
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [({"rate": 1}, "no input 'rate'"), ({"sr": 0.5}, "is int64"), ({"sr": [1, 2]}, "does not fit")],
+)
+def test_a_value_that_cannot_be_fixed(values, message):
+    with pytest.raises(convopt.ConvoptError, match=message):
+        convopt.compile(switching_model(), fix_input=values)
+
+
+def test_overridable_weights_can_be_kept():
+    graph = Graph()
+    graph.Mul(graph.conv(graph.input(1, 4, 6, 6), 4, 4), graph.normal(4, 1, 1))
+    model = graph.model()
+    feeds = noise(model)
+    model.graph.input.append(helper.make_tensor_value_info("w2", onnx.TensorProto.FLOAT, (4, 1, 1)))
+    compiled = check(model, feeds, {**feeds, "w2": graph.normal(4, 1, 1)}, keep_overridable=True)
+    assert [entry.name for entry in compiled.session().get_inputs()] == ["x"]
+    assert convopt.compile(model).provenance.frozen_inputs == 1
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+def test_other_float_types_are_kept(dtype):
+    graph = Graph()
+    x = graph.Gemm(
+        graph.input(3, 8, dtype=dtype),
+        graph.normal(8, 8).astype(dtype),
+        graph.normal(8).astype(dtype),
+    )
+    statistics = (
+        np.abs(graph.normal(4, 8)).astype(np.float32 if dtype == np.float16 else dtype) + 0.5
+    )
+    graph.Relu(graph.BatchNormalization(x, *statistics))
+    compiled = check(graph.model(), tolerance=2e-3 if dtype == np.float16 else 1e-12)
+    assert compiled.layers[0].fused == ("BatchNormalization",)
+    assert convopt.verify(graph.model()).passed
+
+
+def test_a_sequence_passes_around_convopts_steps():
+    graph = Graph()
+    x = graph.input(1, 32, 40, 40)
+    sequence = graph.SequenceConstruct(x, graph.Sin(x))
+    graph.SequenceInsert(sequence, graph.conv(graph.Cos(x), 32, 32))
+    model = graph.model()
+    compiled = convopt.compile(model)
+    assert engines(compiled) == "oooco"
+    assert_close(
+        compiled.session().run(None, noise(model))[0], run_reference(model, noise(model))[0]
+    )
+
+
+@pytest.mark.parametrize("spelling", ["width", "?", -1, None])
+def test_a_dynamic_size_however_it_is_spelled(spelling):
+    graph = Graph()
+    graph.conv(graph.input(1, 5, spelling, spelling), 5, 4)
+    model = graph.model()
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    assert_close(
+        convopt.InferenceSession(model).run(None, noise(model, x=(1, 5, 3, 9))),
+        run_reference(model, noise(model, x=(1, 5, 3, 9))),
+    )
+
+
+def test_a_session_waits_for_a_feed_where_no_guess_works():
+    graph = Graph()
+    graph.Add(graph.conv(graph.input(1, 3, "h", "w"), 3, 4), graph.normal(5, 7))
+    model = graph.model()
+    session, feeds = convopt.InferenceSession(model), noise(model, x=(1, 3, 5, 7))
+    assert session.get_inputs()[0].shape == [1, 3, "h", "w"]
+    assert_close(session.run(None, feeds), run_reference(model, feeds))

@@ -1,0 +1,70 @@
+"""Living in a long-running process, and among others."""
+
+import gc
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.graphs import MOBILENET, Graph, noise
+
+import convopt
+
+FEED = {"image": np.random.default_rng(0).standard_normal((1, 3, 96, 96), np.float32)}
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads the process's size from /proc")
+
+
+def resident_megabytes():
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+@pytest.mark.parametrize("backend", ["native", "numpy"])
+def test_compiled_models_and_sessions_pickle(backend):
+    compiled = convopt.compile(MOBILENET, algorithm="im2col")
+    assert pickle.loads(pickle.dumps(compiled)).layers == compiled.layers
+    session = convopt.InferenceSession(MOBILENET, backend=backend, threads=1)
+    copy = pickle.loads(pickle.dumps(session))
+    assert copy.backend == session.backend
+    np.testing.assert_array_equal(copy.run(None, FEED), session.run(None, FEED))
+
+
+@on_linux
+def test_no_growth_over_many_runs_shapes_and_sessions():
+    graph = Graph()
+    graph.Softmax(graph.conv(graph.input(1, 3, 4, "w"), 3, 16))
+    model = graph.model()
+    compiled = convopt.compile(model)
+    session = compiled.session()
+
+    def work(widths, sessions):
+        for width in widths:
+            feeds = noise(model, x=(1, 3, 4, width))
+            for _ in range(10):
+                session.run(None, feeds)
+        for _ in range(sessions):
+            compiled.session().run(None, feeds)
+        return resident_megabytes()
+
+    before = work(range(1400, 1000, -1), sessions=20)
+    assert work(range(1, 1001), sessions=200) - before < 3
+
+
+def test_processes_fill_one_cache_at_once(tmp_path):
+    script = f"import convopt; assert convopt.verify({str(MOBILENET)!r}).passed"
+    environment = {**os.environ, "CONVOPT_CACHE_DIR": str(tmp_path)}
+    processes = [
+        subprocess.Popen([sys.executable, "-c", script], env=environment) for _ in range(2)
+    ]
+    assert [process.wait() for process in processes] == [0, 0]
+    assert not list(tmp_path.rglob("*.part"))
+
+
+def test_a_run_too_large_for_memory_is_refused():
+    graph = Graph()
+    graph.conv(graph.input(1, 1, 2, 2), 1, 64, 1, pads=[10**6] * 4)
+    with pytest.raises(convopt.ConvoptError, match=r"a run needs \d+ MiB"):
+        convopt.InferenceSession(graph.model()).run(None, noise(graph.model()))

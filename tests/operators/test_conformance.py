@@ -1,0 +1,97 @@
+"""ONNX's own node cases, for every operator that convopt claims, in both executors."""
+
+import warnings
+from functools import cache
+
+import numpy as np
+import onnx
+import pytest
+from onnx.backend.test.case.node import collect_testcases
+from support.graphs import BACKENDS
+
+import convopt
+from convopt.operators import OPERATORS
+
+CLAIMED = sorted(op_type for op_type in OPERATORS if onnx.defs.has(op_type))
+# These expect align_corners to use the fractional size in * scale. The specification's text,
+# onnxruntime and PyTorch all use the output's whole size, as convopt does.
+DISPUTED = (
+    "test_resize_downsample_scales_linear_align_corners",
+    "test_resize_downsample_scales_cubic_align_corners",
+)
+
+
+@cache
+def cases_by_operator():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        cases = collect_testcases()
+    found = {}
+    for case in cases:
+        if len(case.model.graph.node) == 1 and case.name not in DISPUTED:
+            found.setdefault(case.model.graph.node[0].op_type, []).append(case)
+    return found
+
+
+def as_array(value):
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+
+
+def variants(case):
+    """The model and its feed, with weights as inputs and then as constants."""
+    feeds = dict(
+        zip(
+            (value.name for value in case.model.graph.input),
+            map(as_array, case.data_sets[0][0]),
+            strict=True,
+        )
+    )
+    yield "inputs", case.model, feeds
+    if all(isinstance(value, np.ndarray | np.generic) for value in feeds.values()):
+        kept, model = (
+            int(case.model.graph.node[0].op_type not in ("ConstantOfShape", "Range")),
+            onnx.ModelProto(),
+        )
+        weights = list(feeds)[kept:]
+        model.CopyFrom(case.model)
+        del model.graph.input[kept:]
+        model.graph.initializer.extend(
+            onnx.numpy_helper.from_array(np.asarray(feeds[name]), name) for name in weights
+        )
+        if weights:
+            yield "constants", model, {name: feeds[name] for name in list(feeds)[:kept]}
+
+
+def outcome(case, model, feeds):
+    """Who ran the case, once its outputs have been checked."""
+    compiled = convopt.compile(
+        model, {name: np.shape(value) for name, value in feeds.items() if hasattr(value, "shape")}
+    )
+    engine = (
+        "onnxruntime" if any(layer.engine != "convopt" for layer in compiled.layers) else "convopt"
+    )
+    for backend in BACKENDS if engine == "convopt" else BACKENDS[:1]:
+        try:
+            outputs = compiled.session(backend).run(None, feeds)
+        except convopt.ConvoptError as error:
+            if engine == "convopt" or "onnxruntime cannot" not in str(error):
+                raise
+            return "neither"
+        for actual, expected in zip(outputs, map(as_array, case.data_sets[0][1]), strict=True):
+            if engine == "convopt":
+                assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), case.name
+                np.testing.assert_allclose(
+                    actual, expected, case.rtol, case.atol, err_msg=f"{case.name} on {backend}"
+                )
+    return engine
+
+
+@pytest.mark.parametrize("op_type", CLAIMED)
+def test_node_cases(op_type, record_property):
+    outcomes = [
+        (form, outcome(case, model, feeds))
+        for case in cases_by_operator()[op_type]
+        for form, model, feeds in variants(case)
+    ]
+    record_property("outcomes", outcomes)
+    assert "convopt" in {engine for _, engine in outcomes}
