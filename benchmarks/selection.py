@@ -1,4 +1,4 @@
-"""How much slower `latency`'s pick is than the best measured algorithm, on layers it was not fitted to.
+"""How much slower `latency`'s pick is than the best measured one, on layers new to it.
 
 python benchmarks/selection.py [--layers 120] [--threads 1] [--target host] [--seed 0]
 """

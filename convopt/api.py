@@ -116,7 +116,7 @@ def open_to_run(
     verify: bool | Mapping[str, Any] = False,
     **compile_options: Any,
 ) -> CompiledModel:
-    """Like `compile`, except that a thread count alone leaves a compiled file's decisions standing."""
+    """Like `compile`, but a thread count alone leaves a compiled file's decisions standing."""
     options = Options(**compile_options)
     return _open(source, replace(options, threads=threads), options.any_given, verify)
 

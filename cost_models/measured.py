@@ -21,7 +21,7 @@ class Measured:
         return self.estimate(candidate, target).seconds
 
     def estimate(self, candidate: Candidate, target: Target) -> Estimate:
-        """The layers of a fused step cannot be timed apart, so they share its time by their work."""
+        """Fused layers cannot be timed apart, so they share their step's time by their work."""
         if not runs_here(target):
             raise ConvoptError(f"cannot time {target.name} on this machine")
         step = candidate.step

@@ -73,7 +73,7 @@ def _runs(graph: ir.Graph, context: Context) -> list[list[Member]]:
 
 
 def _check_scratch(edges: Sequence[list[Choice]], context: Context) -> None:
-    """Direct convolution needs none, so only a forced algorithm can leave a layer over the limit."""
+    """Direct convolution needs none, so only a forced algorithm can be over the limit."""
     stuck = [choices[0] for choices in edges if not any(choice.fits for choice in choices)]
     if stuck:
         worst = max(stuck, key=lambda choice: choice.scratch_bytes)

@@ -51,7 +51,7 @@ class TiledLoops:
         return least(round_up(size, self.panels.tallest(self.panels.vectors)), self.block)
 
     def spilled_bytes(self, block: int) -> float:
-        """For each tile: a block takes one pass over the weights, and each panel one over the block."""
+        """For one tile. A block passes once over the weights, and each panel over the block."""
         l2_bytes, weights = self.panels.target.l2_bytes, self.panels.size * FLOAT_BYTES
         scratch = block * self._tile_size * FLOAT_BYTES
         inputs = self.transform.planes * self._tile_pitch * FLOAT_BYTES

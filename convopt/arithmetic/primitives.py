@@ -77,7 +77,7 @@ class Math(ABC):
         return self.polynomial(_EXP_POLYNOMIAL, r) * self.from_bits(self.to_bits(rounded) << 23)
 
     def log(self, x: Lanes) -> Lanes:
-        """log(x) as n log(2) + log(m), where x = 2**n * m and m lies within a factor of sqrt(2) of 1."""
+        """n log(2) + log(m), where x = 2**n * m and m is within a factor of sqrt(2) of 1."""
         n = (self.to_bits(x) - _SQRT_HALF_BITS) >> 23
         m = self.from_bits(self.to_bits(x) - (n << 23))
         ordinary = self.fma(

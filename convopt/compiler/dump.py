@@ -32,9 +32,11 @@ class Dump:
                 if (value := getattr(decision_of(node), key)) not in (None, [])
             )
             call = f"{node.op_type}({', '.join(map(name_of, node.inputs))})"
-            lines.append(
-                f"  [{node.name}] {', '.join(map(typed, node.outputs))} = {call}  {f'{{{decisions}}}' * bool(decisions)}".rstrip()
+            outputs, braced = (
+                ", ".join(map(typed, node.outputs)),
+                f"  {{{decisions}}}" * bool(decisions),
             )
+            lines.append(f"  [{node.name}] {outputs} = {call}{braced}")
         lines += [f"  proposed: {' > '.join(proposal)}" for proposal in context.proposals]
         lines.append(f"  return {', '.join(map(name_of, graph.outputs))}")
         print("\n".join(map(printable, lines)))

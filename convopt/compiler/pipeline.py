@@ -44,7 +44,7 @@ class Pass(Protocol):
 def decide(
     model: ir.Model, options: Options, earlier: Provenance | None, bans: Bans
 ) -> tuple[Evaluation, Provenance]:
-    """Run the passes on `model`, and annotate it. Of an earlier compilation, the shapes are kept."""
+    """Run the passes on `model`, and annotate it."""
     graph, target = model.graph, find_target(options.target or "host")
     if options.sram_limit is not None:
         target = replace(target, scratch_limit=int(options.sram_limit))

@@ -116,7 +116,7 @@ def _attempts(graph: ir.Graph, given: Mapping[str, Any]) -> Iterator[dict[str, S
 
 
 def _guess(value: ir.Value, extents: tuple[int, int]) -> Shape:
-    """A convolution that reads the input tells its channels, and its rank if that is not declared."""
+    """A convolution that reads the input tells its channels and its rank."""
     declared, channels = declared_shape(value), 3
     rank = 4 if declared is None else len(declared)
     for node in value.consumers():

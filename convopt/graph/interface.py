@@ -57,7 +57,7 @@ def fix_inputs(graph: ir.Graph, values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def make_nhwc(graph: ir.Graph, wanted: Collection[str]) -> None:
-    """Put a Transpose after each wanted input, and before each wanted output. They keep their names."""
+    """Put a Transpose after each wanted input and before each wanted output. Names are kept."""
     names = Names.of_values(graph)
 
     def twin(inner: ir.Value) -> ir.Value:

@@ -158,7 +158,7 @@ class Panels:
         return vector_slots * self.groups * self.target.lanes
 
     def reread_bytes(self, rows: int, planes: int = 1) -> float:
-        """Fetched from L2 again, behind the multiplies: weights by each tile, rows by each panel."""
+        """Fetched from L2 again: weights by each tile, and rows by each panel."""
         depth, target = self.depth // planes, self.target
         weights = (
             missed(depth * self.width * 4, target.l1_bytes)

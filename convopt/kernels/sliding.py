@@ -48,7 +48,7 @@ class Sliding(Kernel):
         return int(ceil_div(self.in_channels, target.lanes))
 
     def slots(self, frame: Frame, rows: int, target: Target) -> int:
-        """Lane-cycles of the multiply pipes: for the taps, or for loading them if that is slower."""
+        """Multiply slots taken: by the taps, or by loading them if that is slower."""
         across, left, slots = self.window.columns, frame.out_columns, 0
         for width in tile_sizes(_widest_tile(target)):
             tiles, left = divmod(left, width)

@@ -38,7 +38,7 @@ class ArraySteps:
         out[...] = formula(ArrayMath(), *arguments, **attributes)
 
     def convert(self, out: Array, formula: Formula, *arguments: Array | float) -> None:
-        """A map whose formula takes integers through `to_float`, and gives whole numbers in range."""
+        """A map that may take integers, through `to_float`, or give them, whole and in range."""
         self.map(out, formula, *arguments)
 
     def reduce(
@@ -53,7 +53,7 @@ class ArraySteps:
         )
 
     def mix(self, out: Array, x: Array, axis: int, indices: Array, weights: Array | None) -> None:
-        """Along `axis`, out[i] is the sum of weights[i, t] * x[indices[i, t]], or just x[indices[i, 0]]."""
+        """Along `axis`, out[i] = sum of weights[i, t] * x[indices[i, t]]; unweighted, one tap."""
         if weights is None:
             out[...] = x.take(indices[:, 0], axis)
         else:

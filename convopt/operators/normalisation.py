@@ -76,7 +76,7 @@ def _normalise(
     offset: Array | float,
     epsilon: float,
 ) -> tuple[Array, Array]:
-    """Centred first, so that a large mean costs no precision. Returns the mean and 1 / deviation."""
+    """Centred first, so a large mean costs no precision. Returns the mean and 1 / deviation."""
     count, mean = float(prod(x.shape[axis] for axis in axes)), steps.reduce("sum", x, axes)
     steps.map(mean, divide, mean, count)
     steps.map(out, subtract, x, mean)

@@ -1,4 +1,4 @@
-"""Operators that work element by element: the formulas, and the logic that shapes are steered by."""
+"""Operators that work element by element: the formulas, and the logic that steers shapes."""
 
 import inspect
 from collections.abc import Callable

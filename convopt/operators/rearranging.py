@@ -1,4 +1,4 @@
-"""Operators that copy a tensor into another order: tiling, shuffles, and moves between space and depth."""
+"""Copying a tensor into another order: tiling, shuffles, and moves between space and depth."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -70,7 +70,7 @@ def phase_window(spreads: list[Spread]) -> Window:
 def phase_weights(
     weights: Array, bias: Array, groups: int, spreads: list[Spread]
 ) -> tuple[Array, Array]:
-    """[in, out of a group, ...] as [(group, phase, out of a group), in of a group, rows, columns]."""
+    """[(group, in), out, ...] as [(group, phase, out), in, rows, columns], with its bias."""
     down, across = (*spreads, Spread(Axis(), 0, None))[:2]
     rows, columns = (spread.phase_axis.taps * spread.axis.stride for spread in (down, across))
     dense = np.zeros((*weights.shape[:2], rows, columns), weights.dtype)

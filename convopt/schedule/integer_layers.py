@@ -55,7 +55,7 @@ class IntegerLayer:
         )
 
     def bounds(self, weights: Array) -> Array:
-        """By channel. A sum reaches its bound with each input at the end that its weight favours."""
+        """By channel. A sum is largest with each input at the end that its weight favours."""
         limits, zero = np.iinfo(self.x.zero.dtype), int(self.x.zero.item())
         rows = weights.reshape(len(weights), -1)
         up, down = np.maximum(rows, 0).sum(1, np.int64), np.maximum(-rows, 0).sum(1, np.int64)

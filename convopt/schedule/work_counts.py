@@ -88,7 +88,7 @@ class SizedChain:
 
     @cached_property
     def _repeats(self) -> float:
-        """How many times the strips that were walked stand for: images, and what was left of each."""
+        """All the strips of all the images, over those that were walked."""
         return float(
             self.images * self.tiling.rows / sum(moves[-1].fresh.size for moves in self._strips)
         )

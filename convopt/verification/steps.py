@@ -81,7 +81,7 @@ class StepJudge:
         return program.run(self._inputs(nodes, alone))
 
     def _handed_over(self, row: StepRow, group: Group) -> StepRow:
-        """Agreement here says nothing of convopt. But a fold, or another model, can still differ."""
+        """Agreement here says nothing of convopt, but a fold or another model can differ."""
         accumulated = self._against_reference(self.real_run, group.result)
         row = replace(row, accumulated=accumulated, note="run by onnxruntime")
         if accumulated is None or accumulated.relative <= DEFAULT_TOLERANCE:
