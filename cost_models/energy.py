@@ -31,7 +31,7 @@ def picojoules(candidate: Candidate, target: Target) -> dict[str, float]:
     gated = candidate.zero_share(whole_kernels=in_domain) if target.gates_zeros else 0
     return {
         "multiply_pj": work.multiplies * (1 - gated) * multiply,
-        "add_pj": work.adds * add,
+        "add_pj": (work.adds + work.parallel_adds) * add,
         "transform_pj": work.transform_multiplies * multiply + work.transform_adds * add,
         "sram_pj": (work.cache_bytes + work.reread_bytes + work.shared_bytes) * _SRAM_PJ_A_BYTE,
         "dram_pj": work.dram_bytes * _DRAM_PJ_A_BYTE,

@@ -8,6 +8,7 @@ _EXPOSED = 0.45
 
 class Latency:
     name = "latency"
+    is_time = True
 
     def cost(self, candidate: Candidate, target: Target) -> float:
         return self.estimate(candidate, target).seconds

@@ -13,6 +13,7 @@ from convopt.targets import runs_here
 
 class Measured:
     name = "measured"
+    is_time = True
 
     def __init__(self) -> None:
         self._seconds: dict[str, float] = {}

@@ -42,7 +42,10 @@ class SelectAlgorithms:
             for group, stage in choice.members:
                 group.decision.step, group.decision.strip_bytes = number, stage.strip_bytes
                 if isinstance(stage.kernel, Algorithm):
-                    group.decision.algorithm = stage.kernel.name
+                    group.decision.algorithm, group.decision.variant = (
+                        stage.kernel.name,
+                        stage.kernel.variant,
+                    )
                     group.decision.reason = _reason(group, group.name in forced, context)
         for (writer, _), (reader, _) in (pair for run in runs for pair in pairwise(run)):
             if writer.decision.step != reader.decision.step:

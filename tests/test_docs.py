@@ -15,7 +15,9 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
 def test_python_examples_run(page, tmp_path, monkeypatch):
     (tmp_path / "samples").symlink_to(ROOT / "samples")
     monkeypatch.chdir(tmp_path)
@@ -30,7 +32,13 @@ def test_links_lead_somewhere():
 
 
 def test_everything_is_listed():
-    options = {name for command in main.commands.values() for option in command.params for name in option.opts[:1] if name[0] == "-"}
+    options = {
+        name
+        for command in main.commands.values()
+        for option in command.params
+        for name in option.opts[:1]
+        if name[0] == "-"
+    }
     listed = {
         "models.md": filter(onnx.defs.has, OPERATORS),
         "algorithms.md": ALGORITHMS,

@@ -6,6 +6,7 @@ from convopt.algorithms.direct import Direct, Gemm
 from convopt.algorithms.fft import Fft
 from convopt.algorithms.im2col import Im2col
 from convopt.algorithms.ntt import Ntt
+from convopt.algorithms.paired import PairedGemm
 from convopt.algorithms.winograd import Decomposed, WinogradF2, WinogradF4, WinogradF6
 
 # Of two that cost the same, the earlier is chosen.
@@ -24,9 +25,12 @@ _LISTED: tuple[type[Algorithm], ...] = (
 ALGORITHMS = {algorithm.name: algorithm for algorithm in _LISTED}
 
 
+VARIANTS: dict[str, type[Algorithm]] = {"paired": PairedGemm}
+
+
 def plainest(convolution: Convolution) -> Algorithm:
     """An algorithm that sums each window as it stands, and so is never in doubt."""
     return next(kind(convolution) for kind in _LISTED if not kind.refusal(convolution))
 
 
-__all__ = ["ALGORITHMS", "Algorithm", "Convolution", "plainest"]
+__all__ = ["ALGORITHMS", "VARIANTS", "Algorithm", "Convolution", "plainest"]

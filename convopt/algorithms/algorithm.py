@@ -64,6 +64,9 @@ class Algorithm(Kernel):
 
     convolution: Convolution
 
+    variant: ClassVar[str | None] = (
+        None  # of the algorithm of this name, if it is not the plain one
+    )
     safer: ClassVar[str | None] = None  # what to try if its rounding breaks the tolerance
     reservation: ClassVar[str | None] = None  # why it is used only when forced
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from convopt.algorithms.algorithm import Convolution
 from convopt.algorithms.product import Product
 from convopt.arithmetic.primitives import Array, ArrayMath
-from convopt.codegen.values import Index, Pointer, least
+from convopt.codegen.values import Flag, Index, Pointer, Vector, least
 from convopt.kernels.kernel import FLOAT_BYTES, Parameters
+from convopt.kernels.micro_kernel import Multiply
 from convopt.kernels.slab import Slab
 from convopt.kernels.task import Task
 from convopt.kernels.window import Frame, Span
@@ -55,11 +57,59 @@ class Direct(Product):
         for block in self._blocks(task):
             for panel in self.panels(code.target).each(code, weights, task.share):
                 for first, height, multiply in panel.tiles(block):
-                    locate = self._locator(task, first, height, panel.group * inputs, zeros)
-                    sums = panel.load(bias + panel.channel) * height
-                    for tap in code.range(0, self.window.taps, carry=sums):
-                        multiply(sums, locate(tap), tap * inputs, inputs, self.encoding)
-                    task.sink.at(first, panel.channel).put_tile(sums, height, panel.mask)
+                    sink, start = (
+                        task.sink.at(first, panel.channel),
+                        panel.load(bias + panel.channel) * height,
+                    )
+                    by_taps: Any = True
+                    if self._has_short_taps(task) and height == panel.tallest:
+                        inside, corner = self._within_one_row(task, first, height)
+                        with code.when(inside):
+                            sink.put_tile(
+                                self._by_window_rows(task, multiply, corner, list(start), height),
+                                height,
+                                panel.mask,
+                            )
+                        by_taps = ~inside
+                    with code.when(by_taps):
+                        locate, sums = (
+                            self._locator(task, first, height, panel.group * inputs, zeros),
+                            list(start),
+                        )
+                        for tap in code.range(0, self.window.taps, carry=sums):
+                            multiply(sums, locate(tap), tap * inputs, inputs, self.encoding)
+                        sink.put_tile(sums, height, panel.mask)
+
+    def _has_short_taps(self, task: Task) -> bool:
+        """With few channels, finding a tap takes longer than using it; but a window's row is one run."""
+        is_gapless = (
+            self.convolution.group_inputs == task.source.pitch and self.window.columns.dilation == 1
+        )
+        return is_gapless and self.window.columns.taps > 1 and self.in_channels < task.code.lanes
+
+    def _within_one_row(self, task: Task, first: Index, height: int) -> tuple[Flag, Pointer]:
+        """Whether a tile lies in one row and needs no padding; and the corner of its first window."""
+        frame, (down, across) = task.frame, self.window.axes
+        row, column = first // frame.out_columns, first % frame.out_columns
+        top, left = row * down.stride - frame.pad_top, column * across.stride - frame.pad_left
+        inside = (
+            (top >= 0)
+            & (top + down.reach <= frame.in_rows)
+            & (column + height <= frame.out_columns)
+        )
+        inside &= (left >= 0) & (left + across.inputs_for(height) <= frame.in_columns)
+        return inside, task.source.at(top * frame.in_columns + left)
+
+    def _by_window_rows(
+        self, task: Task, multiply: Multiply, corner: Pointer, sums: list[Vector], height: int
+    ) -> list[Vector]:
+        down, across = self.window.axes
+        run = across.taps * self.in_channels
+        for tap_row in task.code.range(0, down.taps, carry=sums):
+            line = corner + tap_row * down.dilation * task.frame.in_columns * self.in_channels
+            rows = [line + row * across.stride * self.in_channels for row in range(height)]
+            multiply(sums, rows, tap_row * run, run, self.encoding)
+        return sums
 
     @property
     def _is_flat(self) -> bool:

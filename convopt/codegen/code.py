@@ -1,7 +1,9 @@
 """One generated function: its loops, branches and local memory, and arithmetic on its vectors."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from copy import copy
+from operator import add
 from typing import Any, Literal
 
 import numpy as np
@@ -45,6 +47,12 @@ class Code(Math):
             (Pointer if argument.type is ADDRESS else Int)(self.builder, argument)
             for argument in self.function.args
         ]
+
+    def with_lanes(self, lanes: int) -> "Code":
+        """The same function, with vectors of another width. LLVM splits any that are too wide."""
+        other = copy(self)
+        other.lanes = lanes
+        return other
 
     def finish(self) -> None:
         self.builder.ret_void()
@@ -193,6 +201,12 @@ class Code(Math):
 
     def round(self, x: Lanes) -> Lanes:
         return self._lanewise("roundeven", x)
+
+    def across(self, x: Vector, combine: Callable[[Vector, Vector], Vector] = add) -> Vector:
+        """All the lanes combined, in every lane."""
+        for power in range(x.lanes.bit_length() - 1):
+            x = combine(x, x.shuffle(x, [lane ^ 1 << power for lane in range(x.lanes)]))
+        return x
 
     def spread(self, x: Lanes) -> Lanes:
         return self.vector(x)

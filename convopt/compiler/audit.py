@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import onnx_ir as ir
 
-from convopt.algorithms import ALGORITHMS
+from convopt.algorithms import ALGORITHMS, VARIANTS, Algorithm
 from convopt.errors import OptionError
 from convopt.graph.decisions import CONVOPT, ONNXRUNTIME, Provenance, damaged
 from convopt.graph.groups import Group, groups_of, steps_of
@@ -50,6 +50,10 @@ def _audited_stage(group: Group, evaluation: Evaluation) -> Stage | None:
         ("engine", engines),
         ("layout", ("NHWC", "NCHW", None)),
         ("algorithm", (*ALGORITHMS, None)),
+        (
+            "variant",
+            (*(name for name, kind in VARIANTS.items() if kind.name == decision.algorithm), None),
+        ),
     ):
         if getattr(decision, key) not in allowed:
             raise damaged(where, f"its {key} cannot be {getattr(decision, key)!r}")
@@ -62,6 +66,8 @@ def _audited_stage(group: Group, evaluation: Evaluation) -> Stage | None:
         problem = (
             algorithm_refusal(stage, decision.algorithm) if stage else "the layer has no kernel"
         )
+        if stage and isinstance(stage.kernel, Algorithm):
+            problem = problem or stage.kernel.refusal(stage.kernel.convolution)
         if problem:
             raise damaged(where, f"it cannot use {decision.algorithm}: {problem}")
     return stage

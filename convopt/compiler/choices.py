@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 
-from convopt.algorithms import ALGORITHMS, Algorithm, plainest
+from convopt.algorithms import ALGORITHMS, VARIANTS, Algorithm, plainest
 from convopt.compiler.context import Context
 from convopt.compiler.pricing import Member, Pricing
 from convopt.compiler.records import Candidate, Estimate, matches
@@ -93,6 +93,10 @@ def choices_alone(member: Member, forced: str | None, context: Context) -> list[
         choice = (
             None if why_not else Choice(((group, with_algorithm(stage, name)),), context.pricing)
         )
+        if choice is not None and not forced:
+            choice = min(
+                [choice, *_variants(member, name, context)], key=lambda each: each.costs[0]
+            )
         verdict = Verdict(name, ruled_out=why_not) if choice is None else _verdict(name, choice)
         group.decision.candidates.append(verdict)
         if choice is not None and (name == forced if forced else verdict.cost is not None):
@@ -131,6 +135,22 @@ def chains_from(alone: Sequence[list[Choice]], context: Context) -> Iterator[Cho
 
 
 _FORBIDDEN = "forbidden by the cost model"
+
+
+def _variants(member: Member, name: str, context: Context) -> Iterator[Choice]:
+    """They buy speed with a little accuracy, so are offered only to a cost model that is after speed."""
+    group, stage = member
+    assert isinstance(stage.kernel, Algorithm)
+    for variant in context.target.variants if getattr(context.cost_model, "is_time", False) else ():
+        kind = VARIANTS.get(variant)
+        if (
+            kind
+            and kind.name == name
+            and not kind.refusal(stage.kernel.convolution)
+            and variant not in context.bans.get(group.name, {})
+        ):
+            choice = Choice(((group, with_algorithm(stage, name, variant)),), context.pricing)
+            yield from [choice] * choice.fits
 
 
 def _verdict(name: str, choice: Choice) -> Verdict:

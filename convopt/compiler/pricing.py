@@ -38,7 +38,7 @@ class Pricing:
         )
         self._energy = plugin(COST_MODELS, "energy")
         self._works: dict[object, list[Work]] = {}
-        self._layers: dict[tuple[str, str], Layer] = {}
+        self._layers: dict[tuple[str, type], Layer] = {}
 
     def candidates(self, members: Sequence[Member]) -> list[Candidate]:
         """Each member, with the work that it would do as part of this chain."""
@@ -96,11 +96,13 @@ class Pricing:
             return Estimate(own.seconds, own.joules, own.breakdown)
 
     def _layer(self, group: Group, stage: Stage) -> Layer:
-        key = group.name, stage.kernel.name
+        key = group.name, type(stage.kernel)
         if key not in self._layers:
-            algorithm = stage.kernel.name if isinstance(stage.kernel, Algorithm) else None
-            self._layers[key] = replace(
-                layer_record(group, stage, self._evaluation), algorithm=algorithm
+            layer, kernel = layer_record(group, stage, self._evaluation), stage.kernel
+            self._layers[key] = (
+                replace(layer, algorithm=kernel.name, variant=kernel.variant)
+                if isinstance(kernel, Algorithm)
+                else layer
             )
         return self._layers[key]
 

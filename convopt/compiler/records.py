@@ -29,6 +29,7 @@ class Layer:
     fused: tuple[str, ...]  # op types that were folded into it, then those of its epilogue
     layout: str | None
     algorithm: str | None
+    variant: str | None  # of that algorithm
     engine: str
     reason: str
     candidates: tuple[Verdict, ...]
@@ -108,6 +109,7 @@ def layer_record(group: Group, stage: Stage | None, evaluation: Evaluation) -> L
         fused=(*decision.folded, *(node.op_type for node in group.nodes if node is not head)),
         layout=decision.layout,
         algorithm=decision.algorithm,
+        variant=decision.variant,
         engine=decision.engine or CONVOPT,
         reason=decision.reason or "",
         candidates=tuple(decision.candidates),

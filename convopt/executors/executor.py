@@ -16,7 +16,7 @@ Runner = Callable[[Sequence[Array]], list[Array]]
 
 
 class NotFinite(Exception):
-    """A NaN or an infinity reached a transform, so the run must be made again without any."""
+    """A transform met a NaN, an infinity or too much cancellation: run again without any."""
 
 
 class Executor(ABC):

@@ -40,6 +40,7 @@ class Decision:
     engine: str | None = None
     layout: str | None = None
     algorithm: str | None = None
+    variant: str | None = None
     reason: str | None = None
     notes: list[str] = field(default_factory=list)  # folds and fusions refused, with the cause
     candidates: list[Verdict] = field(default_factory=list)

@@ -23,6 +23,7 @@ from convopt.kernels.work import missed
 from convopt.targets import Target
 
 _FLOATS_IN_LINE = 16
+_PAIRED_SHARE = 0.73  # of the time; two thirds, if the pipes were never idle
 _TILE_SLOTS, _STORE_SLOTS = 16, 2  # to start and end a tile, and to store one of its vectors
 _SUMS_TO_HIDE_LATENCY = 8  # two pipes, four cycles
 
@@ -78,18 +79,41 @@ class Multiply:
     ) -> None:
         """Add `count` products to `sums`, with the panel's weights from k = `start` on."""
         panel, code = self.panel, self.panel.code
-        weights, ahead = panel.weights + start * panel.width, self.ahead + start * self.pace
         for k in code.range(0, count, carry=sums, hot=True):
-            columns = panel.load(weights + k * panel.width)
-            # A short tile may be the only one, and must then fetch the whole of the next panel.
-            for line in range(
-                ceil_div(panel.width, _FLOATS_IN_LINE * (1 if len(rows) < panel.tallest else 2))
-            ):
-                (ahead + k * self.pace + line * _FLOATS_IN_LINE).prefetch()
+            columns = self._columns(start + k, len(rows))
             for row, address in enumerate(rows):
                 activation = encoding.decode((address + k).broadcast(code.lanes))
                 for index, column in enumerate(columns, row * panel.vectors):
                     sums[index] = code.fma(activation, column, sums[index])
+
+    def in_pairs(self, sums: list[Vector], rows: Sequence[Pointer], run: int) -> None:
+        """Add (x0 + w1)(x1 + w0) + x2 w2 for each three k. A row's x0, x1 and x2 lie `run` apart."""
+        panel, code = self.panel, self.panel.code
+        for k in code.range(0, panel.depth // 3, carry=sums, hot=True):
+            pairs = list(
+                zip(
+                    self._columns(3 * k, len(rows)),
+                    self._columns(3 * k + 1, len(rows)),
+                    strict=True,
+                )
+            )
+            for row, address in enumerate(rows):
+                x0, x1 = ((address + k + third * run).broadcast(code.lanes) for third in range(2))
+                for index, (w0, w1) in enumerate(pairs, row * panel.vectors):
+                    sums[index] = code.fma(x0 + w1, x1 + w0, sums[index])
+            columns = self._columns(3 * k + 2, len(rows))
+            for row, address in enumerate(rows):
+                x2 = (address + k + 2 * run).broadcast(code.lanes)
+                for index, w2 in enumerate(columns, row * panel.vectors):
+                    sums[index] = code.fma(x2, w2, sums[index])
+
+    def _columns(self, k: Index, height: int) -> list[Vector]:
+        panel = self.panel
+        # A short tile may be the only one, and must then fetch the whole of the next panel.
+        lines = ceil_div(panel.width, _FLOATS_IN_LINE * (1 if height < panel.tallest else 2))
+        for line in range(lines):
+            (self.ahead + k * self.pace + line * _FLOATS_IN_LINE).prefetch()
+        return panel.load(panel.weights + k * panel.width)
 
 
 @dataclass(frozen=True)
@@ -101,12 +125,13 @@ class Panels:
     depth: int
     target: Target
     widest: int = 8  # vectors
+    is_paired: bool = False  # for `in_pairs`, which holds two k of weights at once
 
     @cached_property
     def vectors(self) -> int:
         """A full panel's width. One that divides the channels needs no second form of the code."""
         total = ceil_div(self.channels, self.target.lanes)
-        widths = (4, 3, 5) if self.target.registers >= 32 else (2, 3)
+        widths = (2, 3) if self.target.registers < 32 else (3, 4) if self.is_paired else (4, 3, 5)
         return int(
             min(
                 total,
@@ -130,7 +155,8 @@ class Panels:
         return self.groups * self.depth * self.target.padded(self.channels)
 
     def tallest(self, vectors: int) -> int:
-        return min(8, (self.target.registers - 1) // vectors - 1)
+        held = 2 * vectors + 4 if self.is_paired else vectors + 1
+        return max(1, min(8, (self.target.registers - held) // vectors))
 
     def slots(self, rows: int, planes: int = 1) -> int:
         """Multiply-add slots that the products over `rows` occupy, one for each of `planes`."""
@@ -140,13 +166,17 @@ class Panels:
                 self.channels, self.target.array_columns
             )
             return int(self.groups * planes * block_weights * max(rows, height))
-        vector_slots = 0
+        vector_slots = 0.0
         for vectors, run in self._runs():
             left = rows
             for height in tile_sizes(self.tallest(vectors)):
                 tiles, left = divmod(left, height)
                 # Each k loads a vector of weights and a value for each row, two a cycle.
-                bound = max(height * vectors, height + vectors + 1, _SUMS_TO_HIDE_LATENCY)
+                bound = max(
+                    height * vectors * (_PAIRED_SHARE if self.is_paired else 1),
+                    height + vectors + 1,
+                    _SUMS_TO_HIDE_LATENCY,
+                )
                 ends = planes * (
                     _TILE_SLOTS
                     + _STORE_SLOTS
@@ -155,7 +185,7 @@ class Panels:
                     * (1 + (self.channels % self.target.lanes > 0))
                 )
                 vector_slots += run.size * tiles * (bound * self.depth + ends)
-        return vector_slots * self.groups * self.target.lanes
+        return int(vector_slots * self.groups * self.target.lanes)
 
     def reread_bytes(self, rows: int, planes: int = 1) -> float:
         """Fetched from L2 again: weights by each tile, and rows by each panel."""

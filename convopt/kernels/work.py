@@ -12,6 +12,7 @@ class Work:
         0  # slots lost to unused lanes, short tiles or an array left part empty
     )
     adds: float = 0  # other arithmetic: pooling and the epilogue
+    parallel_adds: float = 0  # done by other pipes, while the multiplies go on
     transform_adds: float = 0
     transform_multiplies: float = 0
     cache_bytes: float = 0  # moved within L2

@@ -20,6 +20,7 @@ _CSV_COLUMNS = (
     "fused",
     "layout",
     "algorithm",
+    "variant",
     "engine",
     "reason",
     "input_shape",

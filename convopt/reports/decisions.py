@@ -28,7 +28,7 @@ def layer_table(layers: Sequence[Layer]) -> str:
             operation_text(layer),
             shape_text(layer.output_shape),
             layer.layout or "",
-            layer.engine if layer.engine == ONNXRUNTIME else layer.algorithm or "",
+            layer.engine if layer.engine == ONNXRUNTIME else algorithm_text(layer),
             "" if layer.estimated_seconds is None else f"{layer.estimated_seconds * 1e6:.1f}",
         )
         for before, layer in zip([None, *layers], layers, strict=False)
@@ -39,6 +39,10 @@ def layer_table(layers: Sequence[Layer]) -> str:
         "><<<<<>",
         (1, 2, 3),
     )
+
+
+def algorithm_text(layer: Layer) -> str:
+    return " ".join(filter(None, [layer.algorithm, layer.variant]))
 
 
 def operation_text(layer: Layer) -> str:
@@ -124,7 +128,7 @@ def explanation(layer: Layer) -> str:
         labelled(
             "Is", f"{operation_text(layer)}, {shapes}, in step {layer.step}, run by {layer.engine}"
         ),
-        labelled("Decision", ": ".join(filter(None, [layer.algorithm, layer.reason]))),
+        labelled("Decision", ": ".join(filter(None, [algorithm_text(layer), layer.reason]))),
         *(labelled("Note", note) for note in layer.notes),
     ]
     if layer.estimated_seconds:

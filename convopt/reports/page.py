@@ -8,7 +8,13 @@ from convopt.compiled import CompiledModel
 from convopt.compiler.records import Layer
 from convopt.pareto import Point
 from convopt.reports import charts
-from convopt.reports.decisions import breakdown_text, operation_text, ranked, summary_lines
+from convopt.reports.decisions import (
+    algorithm_text,
+    breakdown_text,
+    operation_text,
+    ranked,
+    summary_lines,
+)
 from convopt.reports.text import quantity, shape_text
 from convopt.text import printable
 
@@ -25,6 +31,7 @@ def report_page(
         quantity=quantity,
         shape=shape_text,
         operation=operation_text,
+        algorithm=algorithm_text,
         ranked=ranked,
         breakdown=breakdown_text,
         printable=printable,

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from convopt.algorithms import ALGORITHMS, Algorithm, plainest
+from convopt.algorithms import ALGORITHMS, VARIANTS, Algorithm, plainest
 from convopt.graph.groups import Group
 from convopt.graph.nodes import is_standard, name_of
 from convopt.graph.shapes import Evaluation
@@ -74,14 +74,17 @@ def stage_for(group: Group, evaluation: Evaluation, *, channels_last: bool = Fal
 
 def _as_decided(stage: Stage, group: Group) -> Stage:
     return with_algorithm(
-        replace(stage, strip_bytes=group.decision.strip_bytes), group.decision.algorithm
+        replace(stage, strip_bytes=group.decision.strip_bytes),
+        group.decision.algorithm,
+        group.decision.variant,
     )
 
 
-def with_algorithm(stage: Stage, name: str | None) -> Stage:
+def with_algorithm(stage: Stage, name: str | None, variant: str | None = None) -> Stage:
     if name is None or not isinstance(stage.kernel, Algorithm):
         return stage
-    return replace(stage, kernel=ALGORITHMS[name](stage.kernel.convolution))
+    kind = VARIANTS[variant] if variant else ALGORITHMS[name]
+    return replace(stage, kernel=kind(stage.kernel.convolution))
 
 
 def algorithm_refusal(stage: Stage, name: str) -> str | None:

@@ -35,6 +35,7 @@ class Target:
     operand_bits: int = 0  # what it computes in, whatever the model's types; 0 for as they are
     gates_zeros: bool = False  # whether a zero weight saves the energy of its multiply
     algorithms: tuple[str, ...] = ()  # the only ones that it can run; none for all
+    variants: tuple[str, ...] = ()  # of algorithms, that can pay here
     scratch_limit: int | None = None  # bytes for one thread, which blocks and strips shrink to fit
     sources: Mapping[str, str] = field(default_factory=dict, compare=False)  # else it is assumed
 

@@ -1,11 +1,12 @@
 """Compiling with verification: a layer that breaks the tolerance moves to a safer algorithm."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from convopt.algorithms import ALGORITHMS
 from convopt.compiled import CompiledModel
 from convopt.compiler.context import Bans
+from convopt.compiler.records import Layer
 from convopt.graph.importer import ModelSource
 from convopt.verification.report import Report
 from convopt.verification.verify import verify
@@ -21,20 +22,25 @@ def compile_verified(
     while True:
         compiled = compile_with(bans)
         compiled.verification = report = verify(compiled, feeds, source)
-        offenders = [] if report.passed else _offenders(report)
+        offenders = [] if report.passed else _offenders(report, compiled.layers)
         if not offenders:
             return compiled
         for layer, algorithm, error in offenders:
             bans.setdefault(layer, {})[algorithm] = f"its error of {error:.1e} broke the tolerance"
 
 
-def _offenders(report: Report) -> list[tuple[str, str, float]]:
+def _offenders(report: Report, layers: Sequence[Layer]) -> list[tuple[str, str, float]]:
     """The layers that fail alone; if errors only add up, the third that contribute most."""
+    risky = {
+        layer.name: layer.variant or layer.algorithm
+        for layer in layers
+        if layer.algorithm and (layer.variant or ALGORITHMS[layer.algorithm].safer)
+    }
     suspects = [
-        (row, (layer, algorithm, row.alone.relative))
+        (row, (name, risky[name], row.alone.relative))
         for row in report.rows
-        for layer, algorithm in zip(row.layers, row.algorithms, strict=True)
-        if row.alone and algorithm and ALGORITHMS[algorithm].safer
+        for name in row.layers
+        if row.alone and name in risky
     ]
     if any(row.passed is False for row in report.rows):
         return [entry for row, entry in suspects if row.passed is False]

@@ -178,11 +178,7 @@ class Reduce(ArrayLoop):
                 for place, mask in self._vectors(code, begin, end, carry)
             ),
         )
-        for power in range(code.lanes.bit_length() - 1):
-            total = self._combine(
-                code, total, total.shuffle(total, [lane ^ 1 << power for lane in range(code.lanes)])
-            )
-        row.starts[0].store(total, code.first_lanes(1))
+        row.starts[0].store(code.across(total, partial(self._combine, code)), code.first_lanes(1))
 
     def _total(
         self,
