@@ -15,6 +15,7 @@ from convopt.graph.decisions import CONVOPT, Provenance
 from convopt.graph.fused_form import fuse
 from convopt.graph.groups import groups_of
 from convopt.graph.importer import HAD_EXTERNAL_DATA
+from convopt.graph.protos import to_proto
 from convopt.graph.shapes import Evaluation
 from convopt.graph.writer import write_model
 from convopt.schedule.stages import stage_for
@@ -56,7 +57,7 @@ class CompiledModel:
 
     def to_onnx(self, fused: bool = False) -> onnx.ModelProto:
         if not fused:
-            return ir.serde.serialize_model(self.model)
+            return to_proto(self.model)
         facts = self.evaluation.facts
         return fuse(
             self.model,
@@ -85,7 +86,7 @@ class CompiledModel:
             if self._is_fresh and runs_here(costed)
             else replace(host, scratch_limit=costed.scratch_limit)
         )
-        return Backend(name, target, checked_threads(threads, host))
+        return Backend(name, target, checked_threads(threads, host), self.provenance.strict)
 
 
 def _unpickle(graph: bytes, weights: list[bytes]) -> CompiledModel:

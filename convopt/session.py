@@ -48,7 +48,7 @@ class Session:
             )
             raise InputError(f"the model cannot run when {shapes}: {error}") from error
         for name in self._copied:
-            values[name] = np.array(
+            values[name] = _fresh(
                 values[name] if name in values else self.compiled.evaluation.facts[name].value
             )
         return [values[name] for name in output_names or self._output_names]
@@ -90,3 +90,14 @@ class Session:
         # An output that no part makes is a constant or an input, and is returned as a copy.
         made = {name for part in self._program.parts for name in part.outputs}
         self._copied = [name for name in self._output_names if name not in made]
+
+
+def _fresh(value: Any) -> Any:
+    """ONNX keeps strings as bytes, and onnxruntime returns them as text."""
+    if not isinstance(value, np.ndarray):
+        return value
+    if value.dtype.kind in "OS":
+        return np.frompyfunc(lambda text: text.decode() if isinstance(text, bytes) else text, 1, 1)(
+            value
+        )
+    return value.copy()

@@ -41,7 +41,8 @@ class FoldScaleShift:
         names = Names.of_values(graph)
         for node in graph:
             if is_standard(node, "Conv", "ConvTranspose", "Gemm"):
-                _fold_into(graph, node, names)
+                with np.errstate(all="ignore"):  # a result that is not finite is refused
+                    _fold_into(graph, node, names)
         for node in graph:
             if is_standard(node, "BatchNormalization"):
                 decision_of(node).notes.append(f"not folded: {_why_left(node)}")
@@ -68,12 +69,11 @@ def _fold_into(graph: ir.Graph, node: ir.Node, names: Names) -> None:
         value = reader.outputs[0]
     if not run:
         return
-    with np.errstate(all="ignore"):
-        scale = np.broadcast_to(np.asarray(total.scale, np.float64), channels)
-        folded = (
-            (weights * scale[channel_of]).astype(weights.dtype),
-            (total.shift + 0 * scale).astype(weights.dtype),
-        )
+    scale = np.broadcast_to(np.asarray(total.scale, np.float64), channels)
+    folded = [
+        array.astype(weights.dtype)
+        for array in (weights * scale[channel_of], total.shift + 0 * scale)
+    ]
     if not all(np.isfinite(array).all() for array in folded):
         decision_of(node).notes.append(
             f"{run[0].op_type} not folded: the weights would not be finite"

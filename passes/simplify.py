@@ -22,7 +22,7 @@ from convopt.graph.nodes import (
     name_nodes,
     name_of,
 )
-from convopt.operators.operation import LARGEST_GROWTH
+from convopt.operators.operation import LARGEST_GROWTH, is_plain
 
 
 class Simplify:
@@ -30,7 +30,13 @@ class Simplify:
 
     def run(self, graph: ir.Graph, context: Context) -> None:
         if context.model.functions:
-            InlinePass()(context.model)
+            # One of another opset has that opset's meaning, and is left to onnxruntime.
+            InlinePass(
+                lambda function: all(
+                    graph.opset_imports.get(domain, version) == version
+                    for domain, version in function.opset_imports.items()
+                )
+            )(context.model)
             RemoveUnusedOpsetsPass()(context.model)
         learnt_more = True
         while learnt_more:
@@ -103,7 +109,7 @@ def _constant_outputs(node: ir.Node, context: Context) -> list[Array]:
         len(sizes) < len(inputs)
         or is_random(node)
         or is_standard(node, "If", "Loop", "Scan")
-        or not all(facts)
+        or not all(fact and is_plain(fact.dtype) for fact in facts)
     ):
         return []
     if sum(np.prod(fact.shape, dtype=float) for fact in facts if fact) > LARGEST_GROWTH + sum(

@@ -202,11 +202,10 @@ def bench(
     **options: Any,
 ) -> None:
     """Time the model beside onnxruntime, in alternating rounds."""
-    from onnx_ir.serde import serialize_model
-
     from convopt.executors import profiling
     from convopt.executors.handover import OnnxRuntime
     from convopt.feeds import completed_feeds
+    from convopt.graph.protos import to_proto
     from convopt.reports.data import to_json
     from convopt.reports.timings import profile_rows, profile_text, timing_text
     from convopt.timing import time_alternately
@@ -219,7 +218,7 @@ def bench(
         compiled.session(backend, options["threads"]),
     )
     threads = ours.backend.threads
-    theirs = OnnxRuntime(serialize_model(reference_model(model, compiled)), threads)
+    theirs = OnnxRuntime(to_proto(reference_model(model, compiled)), threads)
     calls = {
         "convopt": partial(ours.run, None, feeds),
         "onnxruntime": partial(theirs.run, None, feeds),

@@ -52,8 +52,10 @@ class Options:
             raise OptionError(f"fix_input must map names to values, not be {self.fix_input!r}")
         if self.io_layout not in (None, "nchw", "nhwc"):
             raise OptionError(f"io_layout must be nchw or nhwc, not {self.io_layout!r}")
-        for name in self.forced.values():
-            if name not in ALGORITHMS:
+        for pattern, name in self.forced.items():
+            if not isinstance(pattern, str):
+                raise OptionError(f"a glob of layer names must be text, not {pattern!r}")
+            if not isinstance(name, str) or name not in ALGORITHMS:
                 raise OptionError(
                     f"unknown algorithm {name!r}: choose from {', '.join(ALGORITHMS)}"
                 )

@@ -17,6 +17,8 @@ from convopt.compiler.running_order import runs_in_numpy
 from convopt.graph.decisions import CONVOPT
 from convopt.graph.groups import Group, groups_of
 from convopt.graph.nodes import name_of, values_read
+from convopt.graph.shapes import Evaluation
+from convopt.operators.operation import is_plain
 from convopt.schedule.stages import stage_for
 
 _HANDOVER_SECONDS = 40e-6
@@ -59,6 +61,36 @@ def unprofitable(graph: ir.Graph, context: Context) -> dict[ir.Node, str]:
             f"and {run.theirs * 1e6:.0f} us there"
         )
         reasons.update((node, reason) for group in run.groups for node in group.nodes)
+    return reasons
+
+
+def in_the_way(graph: ir.Graph, evaluation: Evaluation) -> dict[ir.Node, str]:
+    """Nodes between the maker and a reader of a tensor that cannot pass through NumPy."""
+    reasons: dict[ir.Node, str] = {}
+    nodes = list(graph)
+    places = {node: place for place, node in enumerate(nodes)}
+    for reader in evaluation.foreign:
+        for value in values_read(reader):
+            maker, kind = value.producer(), evaluation.types.get(name_of(value))
+            dtype = (
+                ir.DataType(kind.tensor_type.elem_type).numpy()
+                if kind and kind.tensor_type.elem_type
+                else None
+            )
+            if (
+                maker is not None
+                and dtype is not None
+                and dtype.kind != "O"
+                and not is_plain(dtype)
+            ):
+                between = (
+                    node
+                    for node in nodes[places[maker] : places[reader]]
+                    if node not in evaluation.foreign
+                )
+                reasons |= dict.fromkeys(
+                    between, f"a {dtype} tensor passes by it, which cannot leave onnxruntime"
+                )
     return reasons
 
 

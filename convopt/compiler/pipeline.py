@@ -6,14 +6,15 @@ from typing import Protocol
 
 import onnx_ir as ir
 
+from convopt.algorithms import ALGORITHMS, VARIANTS
 from convopt.compiler.context import Bans, Context
 from convopt.compiler.dump import Dump
 from convopt.compiler.options import Options
-from convopt.compiler.partition import unprofitable
+from convopt.compiler.partition import in_the_way, unprofitable
 from convopt.compiler.plugins import COST_MODELS, PASSES, plugin
-from convopt.compiler.preparation import prepare
+from convopt.compiler.preparation import prepare, shape_failure
 from convopt.compiler.running_order import settle
-from convopt.errors import OptionError
+from convopt.errors import OptionError, ShapeError
 from convopt.graph.decisions import Provenance, forget_decisions, write_annotations
 from convopt.graph.nodes import name_nodes
 from convopt.graph.shapes import Evaluation
@@ -46,6 +47,10 @@ def decide(
 ) -> tuple[Evaluation, Provenance]:
     """Run the passes on `model`, and annotate it."""
     graph, target = model.graph, find_target(options.target or "host")
+    for name in {*target.algorithms, *target.variants} - {*ALGORITHMS, *VARIANTS}:
+        raise OptionError(
+            f"target {target.name!r} lists {name!r}, which is not one of {', '.join([*ALGORITHMS, *VARIANTS])}"
+        )
     if options.sram_limit is not None:
         target = replace(target, scratch_limit=int(options.sram_limit))
     cost_model, threads = (
@@ -57,12 +62,17 @@ def decide(
     context = Context(model, options, prepared.input_shapes, target, threads, cost_model, bans)
 
     forget_decisions(graph)
-    for entry in passes:
-        entry.run(graph, context)
-        if entry.name not in PIPELINE:
-            name_nodes(graph)
-            context.graph_changed()
-    settle(graph, context)
+    try:
+        for entry in passes:
+            entry.run(graph, context)
+            if entry.name not in PIPELINE:
+                name_nodes(graph)
+                context.graph_changed()
+        settle(graph, context)
+    except ShapeError as error:  # in a branch that has only now been inlined
+        raise shape_failure(
+            error, graph, prepared.input_shapes, options.input_shapes or {}
+        ) from error
     _hand_over(graph, context)
 
     made = {value.name for node in context.evaluation.foreign for value in node.outputs}
@@ -74,6 +84,7 @@ def decide(
         cost_model.name,
         source_nodes=source_nodes,
         samples=samples,
+        strict=options.strict,
         **vars(prepared),
     )
     write_annotations(model, provenance)
@@ -91,9 +102,10 @@ def _hand_over(graph: ir.Graph, context: Context) -> None:
             f"is not strict: onnxruntime would have to run {len(foreign)} node(s): {listed}"
         )
     # Layers that the user has forced, or that are costed for another machine, stay with convopt.
-    if options.strict or options.forced or not runs_here(context.target):
-        return
-    if reasons := unprofitable(graph, context):
+    by_cost = not (options.strict or options.forced) and runs_here(context.target)
+    if reasons := (unprofitable(graph, context) if by_cost else {}) | in_the_way(
+        graph, context.evaluation
+    ):
         foreign.update(reasons)
         forget_decisions(reasons)
         settle(graph, context)

@@ -1,21 +1,21 @@
 """Before the passes: settle the model's interface, and find input shapes to cost at."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from convopt.compiler.options import Options
-from convopt.errors import ModelError, NeedsShapeError, ShapeError
+from convopt.errors import ConvoptError, ModelError, NeedsShapeError, OptionError, ShapeError
 from convopt.graph.decisions import Provenance
 from convopt.graph.interface import TO_NCHW, TO_NHWC, fix_inputs, freeze_overridable, make_nhwc
-from convopt.graph.nodes import is_standard, name_of
+from convopt.graph.nodes import constant_of, is_standard, name_of, permutation
 from convopt.graph.shapes import (
     Evaluation,
     declared_shape,
     evaluate_graph,
-    fits,
     is_static,
     sample_shapes,
 )
@@ -45,14 +45,19 @@ def prepare(graph: ir.Graph, options: Options, earlier: Provenance | None) -> Pr
     }
     given |= options.input_shapes or {}
     to_nhwc = options.io_layout == "nhwc" and not (earlier and earlier.nhwc)
-    for name, shape in given.items():
-        declared = declared_shape(inputs[name]) if to_nhwc and name in inputs else None
-        if declared and len(declared) == len(shape) == 4 and not fits(shape, declared):
-            given[name] = [
-                shape[axis] for axis in TO_NCHW
-            ]  # it was given as the new model takes it
-
-    shapes, evaluation = _working_shapes(graph, given)
+    if options.io_layout == "nchw" and earlier and earlier.nhwc:
+        raise OptionError("takes NHWC already: for NCHW, compile its source again")
+    try:
+        shapes, evaluation = _working_shapes(graph, given)
+    except ConvoptError:
+        if not (to_nhwc and given):
+            raise
+        # The shapes may have been given as the new model will take them.
+        turned = {
+            name: np.take(shape, TO_NCHW).tolist() if np.shape(shape) == (4,) else shape
+            for name, shape in given.items()
+        }
+        shapes, evaluation = _working_shapes(graph, turned)
     prepared = Prepared(shapes, frozen, fixed)
     if to_nhwc:
         prepared.nhwc = [
@@ -74,6 +79,8 @@ def prepare(graph: ir.Graph, options: Options, earlier: Provenance | None) -> Pr
 
 
 def _is_image(value: ir.Value, evaluation: Evaluation) -> bool:
+    if permutation(value.producer()) == TO_NHWC or TO_NCHW in map(permutation, value.consumers()):
+        return False  # it is NHWC already
     fact = evaluation.facts.get(name_of(value))
     shape = fact.shape if fact else declared_shape(value)
     return (
@@ -93,17 +100,23 @@ def _working_shapes(
         except ShapeError as failure:
             failures.append((shapes, failure))
     shapes, error = failures[0]
+    raise shape_failure(error, graph, shapes, given) from error
+
+
+def shape_failure(
+    error: ShapeError, graph: ir.Graph, shapes: Mapping[str, Shape], given: Collection[str]
+) -> ModelError:
     guessed = [
         name_of(value)
         for value in graph.inputs
         if value.name in shapes and value.name not in given and not is_static(value)
     ]
     if not guessed:
-        raise ModelError(str(error)) from error
+        return ModelError(str(error))
     guesses = ", ".join(f"{name!r} as {list(shapes[name])}" for name in guessed)
-    raise NeedsShapeError(
+    return NeedsShapeError(
         f"{error} (convopt guessed {guesses}: give a shape that works with --input-shape)"
-    ) from error
+    )
 
 
 def _attempts(graph: ir.Graph, given: Mapping[str, Any]) -> Iterator[dict[str, Shape]]:
@@ -117,18 +130,18 @@ def _attempts(graph: ir.Graph, given: Mapping[str, Any]) -> Iterator[dict[str, S
 
 def _guess(value: ir.Value, extents: tuple[int, int]) -> Shape:
     """A convolution that reads the input tells its channels and its rank."""
-    declared, channels = declared_shape(value), 3
+    declared = declared_shape(value)
     rank = 4 if declared is None else len(declared)
+    channels = 3 if rank == 4 else 1
     for node in value.consumers():
+        if permutation(node) == TO_NCHW and len(inner := _guess(node.outputs[0], extents)) == 4:
+            return tuple(inner[axis] for axis in TO_NHWC)
         if (
             is_standard(node, "Conv")
-            and node.inputs[1] is not None
-            and (weights := node.inputs[1].const_value)
+            and (weights := constant_of(node.inputs[1])) is not None
+            and weights.ndim > 2
         ):
-            rank, channels = (
-                len(weights.shape),
-                weights.shape.numpy()[1] * node.attributes.get_int("group", 1),
-            )
+            rank, channels = weights.ndim, weights.shape[1] * node.attributes.get_int("group", 1)
     if declared and rank == 4 and declared[-1] in (1, 3) and not isinstance(declared[1], int):
         return 1, *extents, channels
     guess = (1, channels, *extents[-(rank - 2) :]) if rank > 2 else (1, extents[1])

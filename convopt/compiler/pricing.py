@@ -91,9 +91,14 @@ class Pricing:
             return None
         with self._blaming(candidate):
             own = self.model.estimate(candidate, self.target)
-            if not all(map(math.isfinite, (own.seconds, own.joules or 0, *own.breakdown.values()))):
+            if (
+                not all(map(math.isfinite, (own.seconds, own.joules or 0, *own.breakdown.values())))
+                or min(own.seconds, own.joules or 0) < 0
+            ):
                 raise OptionError(f"returned {own}")
-            return Estimate(own.seconds, own.joules, own.breakdown)
+            return Estimate(
+                float(own.seconds), None if own.joules is None else float(own.joules), own.breakdown
+            )
 
     def _layer(self, group: Group, stage: Stage) -> Layer:
         key = group.name, type(stage.kernel)

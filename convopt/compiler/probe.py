@@ -13,6 +13,7 @@ import onnx_ir as ir
 from convopt.errors import ConvoptError
 from convopt.executors.handover import OnnxRuntime
 from convopt.graph.nodes import is_standard, name_of, seed_random_nodes
+from convopt.graph.protos import to_proto
 from convopt.graph.shapes import Evaluation, Samples
 from convopt.operators import Shape
 
@@ -43,7 +44,7 @@ def probe(model: ir.Model, input_shapes: Mapping[str, Shape], names: list[str]) 
             feeds[name_of(value)] = (
                 random.random(shape) if dtype.kind == "f" and len(shape) > 1 else np.ones(shape)
             ).astype(dtype)
-    proto = ir.serde.serialize_model(copy)
+    proto = to_proto(copy)
     outputs = {output.name for output in proto.graph.output}
     proto.graph.output.extend(
         onnx.ValueInfoProto(name=name) for name in names if name not in outputs

@@ -16,6 +16,7 @@ from convopt.executors.profiling import StepTime, recording, timed
 from convopt.graph.decisions import ONNXRUNTIME
 from convopt.graph.nodes import name_of
 from convopt.graph.parts import Part, cut_out
+from convopt.graph.protos import declared_type
 from convopt.graph.shapes import Evaluation
 from convopt.graph.writer import is_too_large_to_inline, write_model
 
@@ -77,16 +78,20 @@ class HandedOverPart:
         if self._session is None:
             declared = {value.name: value for value in self._model.graph.inputs}
             types = [
-                ir.serde.serialize_value(declared[name]).type
+                declared_type(declared[name])
                 if name in declared
-                else _type_of(array)
+                else _type_of(array, self._evaluation.types.get(name))
                 for name, array in zip(self.inputs, arrays, strict=True)
             ]
             # Its threads must not spin on while convopt's are at work.
             self._session = OnnxRuntime(
                 cut_out(self._model, self._part, self._evaluation, types), self._threads, spin=False
             )
-        feeds = dict(zip(self.inputs, arrays, strict=True))
+        feeds = {
+            name: array
+            for name, array in zip(self.inputs, arrays, strict=True)
+            if array is not None
+        }
         if recording.get() is None:
             return self._session.run(self.outputs, feeds)
         with timed(self._describe):
@@ -109,9 +114,19 @@ def run_on_constants(model: ir.Model, node: ir.Node) -> list[Array]:
     )
 
 
-def _type_of(value: Any) -> onnx.TypeProto:
-    if isinstance(value, list):
-        return onnx.helper.make_sequence_type_proto(_type_of(value[0] if value else np.float32()))
+def _type_of(value: Any, inferred: onnx.TypeProto | None) -> onnx.TypeProto:
+    """With no shape: what was inferred holds only at the shapes that the model was costed at."""
+    kind = inferred.WhichOneof("value") if inferred else None
+    if kind == "optional_type":
+        return onnx.helper.make_optional_type_proto(
+            _type_of(value, inferred and inferred.optional_type.elem_type)
+        )
+    if kind == "sequence_type" or isinstance(value, list):
+        return onnx.helper.make_sequence_type_proto(
+            _type_of((value or [np.float32()])[0], inferred and inferred.sequence_type.elem_type)
+        )
+    if inferred and kind == "tensor_type":
+        return onnx.helper.make_tensor_type_proto(inferred.tensor_type.elem_type, None)
     return onnx.helper.make_tensor_type_proto(
         onnx.helper.np_dtype_to_tensor_dtype(value.dtype), None
     )

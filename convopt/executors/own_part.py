@@ -1,11 +1,14 @@
 """A part of the graph that convopt runs itself: lowered once, planned once for each input shape."""
 
 import threading
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 
 from convopt.arithmetic.primitives import Array
+from convopt.errors import ConvoptError, ShapeError
 from convopt.executors.executor import Executor, NotFinite, Runner
+from convopt.executors.handover import HandedOverPart
 from convopt.graph.nodes import name_of
 from convopt.graph.parts import Part
 from convopt.graph.shapes import Evaluation, evaluate
@@ -26,10 +29,11 @@ class OwnPart:
         make_executor: Callable[[Schedule], Executor],
         *,
         transforms: bool = True,
+        last_resort: HandedOverPart | None = None,
     ) -> None:
         self.inputs, self.outputs = part.inputs, part.outputs
         self._part, self._evaluation, self._make_executor = part, evaluation, make_executor
-        self._transforms = transforms
+        self._transforms, self._last_resort = transforms, last_resort
         self._samples = [evaluation.facts[name] for name in part.inputs]
         # A shape that was computed in an earlier part steers this one by its value.
         self._steering = [
@@ -61,9 +65,13 @@ class OwnPart:
                 for array, sample in zip(arrays, self._samples, strict=True)
             ]
             with self._lock:
+                try:
+                    runner = self._runner_for(facts)
+                except ShapeError as error:
+                    runner = self._handed_over(error)
                 if len(self._runners) >= _MOST_PLANS:
                     del self._runners[next(iter(self._runners))]
-                runner = self._runners[key] = self._runner_for(facts)
+                self._runners[key] = runner
         try:
             return runner(arrays)
         except NotFinite:
@@ -72,9 +80,27 @@ class OwnPart:
             )
             return self._without_transforms.run(arrays)
 
+    def _handed_over(self, error: ShapeError) -> Runner:
+        """For odd shapes, such as one that empties a map. If onnxruntime fails, so do we."""
+        if self._last_resort is None:
+            raise error
+        part = self._last_resort
+
+        def run(arrays: Sequence[Array]) -> list[Array]:
+            try:
+                results = part.run(arrays)
+            except ConvoptError:
+                raise error from None
+            warnings.warn(
+                f"convopt handed layers to onnxruntime at this input shape: {error}", stacklevel=2
+            )
+            return results
+
+        return run
+
     def _runner_for(self, inputs: Sequence[Fact]) -> Runner:
         for executor in self._executors:
-            with suppress(StaleSchedule):
+            with suppress(StaleSchedule, ShapeError):
                 return _plan(executor, inputs)
         # An integer layer reads its weights through the nodes that dequantise them.
         read = [value for node in self._part.nodes for value in node.inputs if value is not None]

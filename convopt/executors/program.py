@@ -14,6 +14,7 @@ from convopt.executors.numpy_executor import BitTrueExecutor, NumpyExecutor
 from convopt.executors.own_part import OwnPart
 from convopt.graph.decisions import CONVOPT
 from convopt.graph.parts import parts_of
+from convopt.graph.protos import to_proto
 from convopt.graph.shapes import Evaluation
 from convopt.schedule.steps import Schedule
 from convopt.targets import Target
@@ -30,6 +31,7 @@ class Backend:
     name: str
     target: Target  # one that runs here
     threads: int
+    strict: bool = False  # onnxruntime may not take over at a shape that convopt cannot plan
 
     def __post_init__(self) -> None:
         if self.name not in EXECUTORS:
@@ -51,17 +53,22 @@ class Program:
         self._model, self._threads = model, backend.threads
         self.parts: list[OwnPart | HandedOverPart] = []
         for part in parts_of(nodes, outputs, evaluation):
+            handed_over = HandedOverPart(model, part, evaluation, backend.threads)
             if part.engine == CONVOPT:
-                self.parts.append(own := OwnPart(part, evaluation, backend.executor))
+                own = OwnPart(
+                    part,
+                    evaluation,
+                    backend.executor,
+                    last_resort=None if backend.strict else handed_over,
+                )
                 own.warm_up()
-            else:
-                self.parts.append(HandedOverPart(model, part, evaluation, backend.threads))
+            self.parts.append(own if part.engine == CONVOPT else handed_over)
 
     def whole_in_onnxruntime(self) -> OnnxRuntime | None:
         """A session of the model as it is, if convopt runs none of it, to be called directly."""
         if not self.parts or any(isinstance(part, OwnPart) for part in self.parts):
             return None
-        return OnnxRuntime(ir.serde.serialize_model(self._model), self._threads)
+        return OnnxRuntime(to_proto(self._model), self._threads)
 
     def run(self, values: dict[str, Any]) -> dict[str, Any]:
         """Add to `values`, which holds checked inputs, whatever the parts make."""

@@ -65,7 +65,12 @@ class FeedChecker:
             for value in graph.inputs
         }
         self._constants = graph.initializers.keys() - self._inputs.keys()
-        self._defaults = {
+        self._defaults: dict[str, Any] = {
+            name_of(value): None
+            for value in graph.inputs
+            if isinstance(value.type, ir.OptionalType)
+        }
+        self._defaults |= {
             name_of(value): value.const_value.numpy() for value in graph.inputs if value.const_value
         }
 

@@ -59,8 +59,9 @@ class Provenance:
     machine: Target  # that target's figures
     threads: int
     cost_model: str
-    input_shapes: dict[str, tuple[int, ...]]
     source_nodes: int
+    input_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    strict: bool = False
     samples: dict[str, tuple[str, tuple[int, ...]]] = field(default_factory=dict)  # see `probe`
     # How its interface differs from the source's
     frozen_inputs: int = 0  # weights that could be overridden, and now cannot
@@ -194,6 +195,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "seconds": _number,
     "candidates": lambda entries: [_verdict(**entry) for entry in entries],
     "threads": _count,
+    "strict": lambda value: _checked(value, bool),
     "frozen_inputs": _count,
     "fixed_inputs": lambda values: _checked(values, dict),
     "nhwc": _texts,

@@ -13,6 +13,7 @@ from onnx import helper
 from convopt.graph.decisions import PREFIX, damaged
 from convopt.graph.groups import Group, groups_of, steps_of
 from convopt.graph.nodes import Names, name_of, values_read
+from convopt.graph.protos import to_proto
 
 DOMAIN = "convopt"
 _CONVERSION = PREFIX + "conversion"
@@ -23,7 +24,7 @@ _AS_ATTRIBUTES = ("algorithm", "layout", "reason")
 
 def fuse(model: ir.Model, ranks: dict[str, int]) -> onnx.ModelProto:
     """`ranks` are those of the tensors that are not constants."""
-    proto = ir.serde.serialize_model(model)
+    proto = to_proto(model)
     writer = _Writer(model.graph, proto, ranks)
     for step in steps_of(groups_of(model.graph)):
         writer.add_step(step)

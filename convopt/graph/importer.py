@@ -12,7 +12,8 @@ from convopt.errors import ModelError
 from convopt.graph.fused_form import unfuse
 from convopt.graph.interface import freeze_overridable
 from convopt.graph.limits import check_limits
-from convopt.graph.nodes import name_nodes, values_read
+from convopt.graph.nodes import Names, name_nodes, name_of, values_read
+from convopt.graph.protos import from_proto
 from convopt.operators import OPERATORS
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
@@ -37,18 +38,16 @@ def import_model(source: ModelSource) -> ir.Model:
     check_limits(proto)
     _check_nodes(proto)
     try:
-        model = ir.serde.deserialize_model(proto)
-        # An input that is an output too has been given that one's type, which may be left out.
-        for info, value in zip(proto.graph.input, model.graph.inputs, strict=True):
-            ir.serde.deserialize_value_info_proto(info, value)
+        model = from_proto(proto)
         model.meta[HAD_EXTERNAL_DATA] = _load_weights(model.graph, source)
-    except (ir.serde.SerdeError, OSError, TypeError, ValueError) as error:
+    except (ir.serde.SerdeError, IndexError, OSError, TypeError, ValueError) as error:
         raise ModelError(f"is not a valid ONNX model: {_root_cause(error)}") from error
     if model.ir_version < 4:  # when every weight had to be an input, and none could be overridden
         model.ir_version = 4
         freeze_overridable(model.graph)
     name_nodes(model.graph)
     _check_and_sort(model.graph)
+    _rename_shadows(model.graph)
     return model
 
 
@@ -101,6 +100,8 @@ def _check_nodes(proto: onnx.ModelProto) -> None:
                 onnx.checker.check_node(node, context)
             except onnx.checker.ValidationError as error:
                 problem = str(error).splitlines()[0]
+                if "is deprecated" in problem or "No Op registered" in problem:
+                    continue  # onnxruntime runs some of these, and its optimiser writes them
                 raise ModelError(
                     f"node {node.name!r} ({node.op_type}) is not valid: {problem}"
                 ) from error
@@ -155,6 +156,20 @@ def _check_and_sort(graph: ir.Graph) -> None:
             graph.sort()
         except ValueError as error:
             raise ModelError("its graph has a cycle") from error
+
+
+def _rename_shadows(graph: ir.Graph) -> None:
+    """A subgraph may reuse a name that its parent defines later, but steps get reordered."""
+    outer, names = {name_of(value) for node in graph for value in node.outputs} - {""}, None
+    for scope in graph.subgraphs():
+        for value in (
+            *scope.inputs,
+            *scope.initializers.values(),
+            *(value for node in scope for value in node.outputs),
+        ):
+            if value.name in outer:
+                names = names or Names.of_values(graph)
+                value.name = names.fresh(name_of(value))
 
 
 def _root_cause(error: BaseException) -> BaseException:

@@ -14,7 +14,8 @@ import onnx_ir as ir
 
 from convopt.arithmetic.primitives import Array
 from convopt.errors import OptionError, ShapeError
-from convopt.graph.nodes import constant_of, name_of, operation_of
+from convopt.graph.nodes import constant_of, name_of, operation_of, values_read
+from convopt.graph.protos import declared_type
 from convopt.operators import Fact, Shape, Unsupported
 from convopt.operators.operation import SMALL
 
@@ -26,6 +27,7 @@ Samples = Mapping[str, tuple[str, Shape]]
 class Evaluation:
     facts: dict[str, Fact]  # a tensor whose shape depends on the data has none
     foreign: dict[ir.Node, str] = field(default_factory=dict)  # why onnxruntime must run a node
+    types: dict[str, onnx.TypeProto] = field(default_factory=dict)  # of those nodes' outputs
 
     def of(self, value: ir.Value | None) -> Fact:
         return self.facts[name_of(value)]
@@ -71,7 +73,10 @@ def sample_shapes(
     shapes = {}
     for name in given.keys() - inputs.keys():
         raise OptionError(f"has no input {name!r}; its inputs are {', '.join(map(repr, inputs))}")
-    for name, value in inputs.items():
+    named: dict[
+        str, int
+    ] = {}  # a size that one input has given to a name is the best guess for another
+    for name, value in sorted(inputs.items(), key=lambda entry: entry[0] not in given):
         declared = declared_shape(value)
         if name in given:
             shape = given[name]
@@ -87,11 +92,17 @@ def sample_shapes(
         elif guess is not None:
             pairs = zip(declared or repeat(None), guess(value), strict=False)
             shapes[name] = tuple(
-                size if isinstance(size, int) else guessed for size, guessed in pairs
+                size if isinstance(size, int) else named.get(size or "", guessed)
+                for size, guessed in pairs
             )
         else:
             raise OptionError(f"input {name!r} has no shape")
-    return shapes
+        named = {
+            size: own
+            for size, own in zip(declared or (), shapes[name], strict=False)
+            if isinstance(size, str) and size != "?"
+        } | named
+    return {name: shapes[name] for name in inputs}
 
 
 def evaluate_graph(
@@ -130,7 +141,7 @@ def evaluate(
             facts.pop("", None)
         except Unsupported as reason:
             evaluation.foreign[node] = str(reason)
-            facts.update(_infer_with_onnx(node, facts))
+            _infer_with_onnx(node, evaluation)
             for name in map(name_of, node.outputs):
                 if samples and name in samples:
                     facts[name] = Fact(samples[name][1], np.dtype(samples[name][0]))
@@ -139,21 +150,22 @@ def evaluate(
     return evaluation
 
 
-def _infer_with_onnx(node: ir.Node, facts: Mapping[str, Fact]) -> dict[str, Fact]:
+def _infer_with_onnx(node: ir.Node, evaluation: Evaluation) -> None:
     """Good enough to cost with, but never `fixed`: a run goes by the arrays that really arrive."""
     assert node.graph is not None
-    inputs = {
-        name_of(value): facts.get(name_of(value)) for value in node.inputs if value is not None
-    }
     types, values = {}, {}
-    for name, fact in inputs.items():
-        if fact is None:
-            return {}
-        types[name] = onnx.helper.make_tensor_type_proto(
-            ir.DataType.from_numpy(fact.dtype), fact.shape
-        )
-        if fact.value is not None and fact.value.size <= SMALL:
-            values[name] = onnx.numpy_helper.from_array(np.asarray(fact.value), name)
+    for value in values_read(node):
+        name, fact = name_of(value), evaluation.facts.get(name_of(value))
+        if fact is not None:
+            types[name] = onnx.helper.make_tensor_type_proto(
+                ir.DataType.from_numpy(fact.dtype), fact.shape
+            )
+            if fact.value is not None and fact.value.size <= SMALL:
+                values[name] = onnx.numpy_helper.from_array(np.asarray(fact.value), name)
+        elif name in evaluation.types or value.type is not None:
+            types[name] = evaluation.types.get(name) or declared_type(value)
+        else:
+            return
     opsets = [onnx.helper.make_opsetid(*entry) for entry in node.graph.opset_imports.items()]
     try:
         schema = onnx.defs.get_schema(
@@ -166,11 +178,19 @@ def _infer_with_onnx(node: ir.Node, facts: Mapping[str, Fact]) -> dict[str, Fact
         onnx.defs.SchemaError,
         onnx.shape_inference.InferenceError,
         onnx.checker.ValidationError,
+        ValueError,
     ):
-        return {}
-    results = {}
+        return
     for name, proto in inferred.items():
-        shape, kind = ir.serde.deserialize_type_proto_for_shape(proto), proto.tensor_type.elem_type
-        if kind and shape is not None and shape.is_static():
-            results[name] = Fact(shape.numpy(), ir.DataType(kind).numpy())
-    return results
+        tensor = proto.tensor_type
+        if tensor.elem_type or proto.WhichOneof("value") not in (None, "tensor_type"):
+            evaluation.types[name] = proto
+        if (
+            tensor.elem_type
+            and tensor.HasField("shape")
+            and all(dim.HasField("dim_value") and dim.dim_value >= 0 for dim in tensor.shape.dim)
+        ):
+            evaluation.facts[name] = Fact(
+                tuple(dim.dim_value for dim in tensor.shape.dim),
+                ir.DataType(tensor.elem_type).numpy(),
+            )

@@ -40,6 +40,9 @@ class Axis:
     dilation: int = 1
     padding: tuple[int, int] | Literal["SAME_UPPER", "SAME_LOWER"] = (0, 0)
     ceil_mode: bool = False
+    may_overhang: bool = (
+        False  # a pool a little larger than its map has one output, as in onnxruntime
+    )
 
     @property
     def reach(self) -> int:
@@ -56,14 +59,15 @@ class Axis:
     def overhang(self) -> tuple[int, int]:
         """The furthest that a window reaches beyond either end, at any extent."""
         before, after = self.pads(1)
-        return before, after + (self.stride - 1 if self.ceil_mode else 0)
+        return before, after + (self.stride - 1 if self.ceil_mode or self.may_overhang else 0)
 
     def outputs(self, extent: int) -> int:
         if self == _ONE_TAP:
             return extent
         before, after = self.pads(extent)
         room = extent + before + after - self.reach
-        count = (ceil_div(room, self.stride) if self.ceil_mode else room // self.stride) + 1
+        rounds_up = self.ceil_mode or (self.may_overhang and room < 0)
+        count = (ceil_div(room, self.stride) if rounds_up else room // self.stride) + 1
         if self.ceil_mode and (count - 1) * self.stride >= extent + before:
             count -= 1  # a window may not start in the padding after the map
         if count < 1 or extent < 1:

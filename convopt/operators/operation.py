@@ -176,7 +176,8 @@ class Operation:
                 raise Unsupported("its output's shape depends on the data")
             if index in entry.constants and fact.constant is None:
                 raise Unsupported("its parameters are computed while the model runs")
-        arrays = [fact and _stand_in(fact) for fact in inputs]
+        with _as_shape_errors():
+            arrays = [fact and _stand_in(fact) for fact in inputs]
         results = self._call(entry.rule or entry.function, arrays)
         for result in results:
             _check_type(result.dtype)
@@ -212,6 +213,11 @@ def _stand_in(fact: Fact) -> Array:
     return phantom(fact.shape, fact.dtype) if fact.value is None else fact.value
 
 
+def is_plain(dtype: np.dtype[Any]) -> bool:
+    """Whether NumPy itself computes with it: not strings, bfloat16, float8 or four bits."""
+    return dtype.kind in "biuf" and dtype.isbuiltin != 2
+
+
 def _check_type(dtype: np.dtype[Any]) -> None:
-    if dtype.kind not in "biuf" or dtype.isbuiltin == 2:
+    if not is_plain(dtype):
         raise Unsupported(f"convopt does not compute with {dtype}")

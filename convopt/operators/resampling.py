@@ -226,7 +226,7 @@ def _padded(
 ) -> Array:
     widths = pad_widths(x.ndim, pads, axes)
     if mode not in ("constant", "edge", "reflect", "wrap") or any(
-        size + min(0, a) + min(0, b) < (mode != "constant")
+        size + min(0, a) + min(0, b) < (mode != "constant" and max(a, b) > 0)
         for size, (a, b) in zip(x.shape, widths, strict=True)
     ):
         raise Unsupported("convopt's Pad does not know this mode, or has nothing left to pad")

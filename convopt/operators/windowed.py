@@ -20,6 +20,7 @@ def window_of(
     pads: Sizes = (),
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
+    is_pool: bool = False,
     **_: Any,
 ) -> Window:
     rank = len(kernel_shape)
@@ -41,7 +42,17 @@ def window_of(
         paddings = [(0, 0)] * rank
     elif auto_pad not in ("NOTSET", ""):
         raise ValueError(f"auto_pad cannot be {auto_pad!r}")
-    return Window(*map(Axis, kernel_shape, strides, dilations, paddings, [bool(ceil_mode)] * rank))
+    return Window(
+        *map(
+            Axis,
+            kernel_shape,
+            strides,
+            dilations,
+            paddings,
+            [bool(ceil_mode)] * rank,
+            [is_pool] * rank,
+        )
+    )
 
 
 def check_map(x: Array, *parameters: Array | None) -> None:
@@ -113,7 +124,7 @@ def pool(
     check_map(x)
     if x.ndim == 4 and kernel_shape[-1] > WIDEST_WINDOW:
         raise Unsupported(f"its window is over {WIDEST_WINDOW} columns wide")
-    return _slide(x, x.shape[1], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    return _slide(x, x.shape[1], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode, True)
 
 
 @operator("GlobalAveragePool", has_function=False)

@@ -61,7 +61,7 @@ def summary_lines(compiled: CompiledModel) -> dict[str, str]:
     sizes = Counter(layer.step for layer in layers)
     fused = Counter(op for layer in layers for op in layer.fused)
     chains = [size for size in sizes.values() if size > 1]
-    fusions = [f"{count} {op}" for op, count in fused.most_common()]
+    fusions = [_counted(fused)] * bool(fused)
     if chains:
         fusions.append(f"{plural(sum(chains), 'layer')} in {plural(len(chains), 'chain')}")
     shapes = ", ".join(
@@ -84,19 +84,18 @@ def summary_lines(compiled: CompiledModel) -> dict[str, str]:
         )
         + (f", leaving out {plural(unpriced, 'layer')} handed to onnxruntime" if unpriced else ""),
     }
-    reasons = Counter(
-        (layer.op, layer.reason.partition(": ")[2])
-        for layer in layers
-        if layer.engine == ONNXRUNTIME
-    )
-    if reasons:
-        ops_by_reason: dict[str, list[str]] = {}
-        for (op, reason), count in reasons.items():
+    ops_by_reason: dict[str, Counter[str]] = {}
+    for layer in layers:
+        if layer.engine == ONNXRUNTIME:
+            reason = re.sub(
+                r"an estimated \d.*", "longer in convopt", layer.reason.partition(": ")[2]
+            )
             ops_by_reason.setdefault(
-                re.sub(r"an estimated \d.*", "longer in convopt", reason), []
-            ).append(f"{count} {op}")
+                reason.replace(f"no {layer.op}", "no such operator"), Counter()
+            )[layer.op] += 1
+    if ops_by_reason:
         lines["Handed"] = "to onnxruntime: " + "; ".join(
-            f"{', '.join(ops)} ({reason})" for reason, ops in ops_by_reason.items()
+            f"{_counted(ops)} ({reason})" for reason, ops in ops_by_reason.items()
         )
     changes = [f"{name} is fixed at {value}" for name, value in provenance.fixed_inputs.items()]
     changes += [f"{name} is NHWC" for name in provenance.nhwc]
@@ -118,6 +117,10 @@ def summary_lines(compiled: CompiledModel) -> dict[str, str]:
         )
         lines["Scratch"] = f"{scratch} bytes for each thread"
     return lines
+
+
+def _counted(ops: Counter[str]) -> str:
+    return ", ".join(f"{count} {op}" for op, count in ops.most_common())
 
 
 def explanation(layer: Layer) -> str:

@@ -20,13 +20,15 @@ def pool_of(node: ir.Node, channels: int) -> Kernel | None:
     attributes = operation_of(node).attributes
     match node.op_type:
         case "MaxPool":
-            return MaxPool(channels, window_of(**attributes))
+            return MaxPool(channels, window_of(**attributes, is_pool=True))
         case "AveragePool":
             return AveragePool(
-                channels, window_of(**attributes), bool(attributes.get("count_include_pad"))
+                channels,
+                window_of(**attributes, is_pool=True),
+                bool(attributes.get("count_include_pad")),
             )
         case "LpPool":
-            return LpPool(channels, window_of(**attributes), attributes.get("p", 2))
+            return LpPool(channels, window_of(**attributes, is_pool=True), attributes.get("p", 2))
         case "GlobalAveragePool":
             return GlobalAveragePool(channels)
     return None

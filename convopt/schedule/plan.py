@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convopt.errors import ShapeError
+from convopt.errors import InputError, ShapeError
 from convopt.kernels.passthrough import Conversion
 from convopt.kernels.window import Frame
 from convopt.operators import Fact, Unsupported
@@ -79,7 +79,7 @@ def make_plan(schedule: Schedule, inputs: Sequence[Fact], target: Target, thread
     offsets, arena_bytes = assign_offsets(lifetimes)
     needed = arena_bytes + sum(prod(fact.shape) * fact.dtype.itemsize for fact in results)
     if needed > memory_bytes():
-        raise ShapeError(
+        raise InputError(
             f"a run needs {needed >> 20} MiB, and this machine has {memory_bytes() >> 20}"
         )
     places |= {tensor: Place(ARENA, offset) for tensor, offset in offsets.items()}

@@ -15,6 +15,7 @@ from convopt.graph.decisions import read_annotations, was_edited
 from convopt.graph.importer import ModelSource, import_model
 from convopt.graph.interface import fix_inputs, make_nhwc, required_inputs
 from convopt.graph.nodes import name_of, operation_of, seed_random_nodes
+from convopt.graph.protos import to_proto
 from convopt.schedule.integer_layers import IntegerLayer
 
 
@@ -28,7 +29,7 @@ class Reference:
         ]
 
         def run(optimise: bool) -> dict[str, Any]:
-            proto = ir.serde.serialize_model(model)
+            proto = to_proto(model)
             proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
             return dict(
                 zip(

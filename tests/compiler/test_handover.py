@@ -153,3 +153,73 @@ def test_a_session_waits_for_a_feed_where_no_guess_works():
     session, feeds = convopt.InferenceSession(model), noise(model, x=(1, 3, 5, 7))
     assert session.get_inputs()[0].shape == [1, 3, "h", "w"]
     assert_close(session.run(None, feeds), run_reference(model, feeds))
+
+
+@pytest.mark.parametrize("narrow", [onnx.TensorProto.FLOAT8E4M3FN, onnx.TensorProto.BFLOAT16])
+def test_types_that_numpy_lacks_never_leave_onnxruntime(narrow):
+    graph = Graph(opset=19)
+    x = graph.input(1, 32, 40, 40)
+    weights = graph.Cast(graph.Cast(graph.normal(32, 32, 3, 3), to=narrow), to=1)
+    early = graph.Cast(x, to=narrow)
+    late = graph.Cast(graph.conv(graph.Cast(early, to=1), 32, 32), to=narrow)
+    joined = graph.Cast(graph.CastLike(early, late), to=1)
+    compiled = check(graph.model(graph.Conv(x, weights), joined))
+    assert any("cannot leave onnxruntime" in layer.reason for layer in compiled.layers)
+
+
+def test_maps_sparse_weights_and_a_sequence_as_the_only_input():
+    graph = Graph()
+    graph.ZipMap(
+        graph.MatMul(graph.SequenceAt("rows", np.int64(0)), "sparse"), classlabels_int64s=[3, 5]
+    )
+    graph.nodes[-1].domain = "ai.onnx.ml"
+    row = helper.make_tensor_type_proto(1, None)
+    scores = helper.make_sequence_type_proto(
+        helper.make_map_type_proto(onnx.TensorProto.INT64, helper.make_tensor_type_proto(1, []))
+    )
+    sparse = helper.make_sparse_tensor(
+        helper.make_tensor("sparse", 1, [2], [2, 4]),
+        helper.make_tensor("at", 7, [2], [0, 5]),
+        [3, 2],
+    )
+    inputs, outputs = (
+        [helper.make_value_info("rows", helper.make_sequence_type_proto(row))],
+        [helper.make_value_info(graph.nodes[-1].output[0], scores)],
+    )
+    body = helper.make_graph(
+        graph.nodes, "odd", inputs, outputs, graph.weights, sparse_initializer=[sparse]
+    )
+    model = helper.make_model(
+        body,
+        ir_version=8,
+        opset_imports=[helper.make_opsetid("", 17), helper.make_opsetid("ai.onnx.ml", 1)],
+    )
+    file = convopt.compile(model).to_onnx()
+    assert file.graph.output == model.graph.output
+    assert convopt.load(file).session().run(None, {"rows": [np.float32([[1, 2, 3]])]}) == [
+        [{3: 2, 5: 12}]
+    ]
+
+
+def test_onnxruntime_takes_over_at_a_shape_that_convopt_cannot_plan():
+    graph = Graph()
+    graph.MaxPool(
+        graph.conv(graph.input(1, 4, "h", "w"), 4, 4), kernel_shape=[3, 3], strides=[2, 2]
+    )
+    model = graph.model()
+    check(model, noise(model, x=(1, 4, 2, 2)), strict=True)
+    empty = noise(model, x=(1, 4, 1, 9))
+    with pytest.warns(UserWarning, match="handed layers to onnxruntime"):
+        assert convopt.InferenceSession(model).run(None, empty)[0].shape == (1, 4, 0, 4)
+    with pytest.raises(convopt.ConvoptError, match="does not fit"):
+        convopt.InferenceSession(model, strict=True).run(None, empty)
+
+
+def test_operators_that_the_checker_rejects_but_onnxruntime_runs():
+    old, deprecated = Graph(opset=12), Graph(opset=18)
+    old.LayerNormalization(old.input(2, 6), old.normal(6), old.normal(6))
+    deprecated.GroupNormalization(
+        deprecated.input(1, 6, 3, 3), *deprecated.normal(2, 2), num_groups=2
+    )
+    for graph in (old, deprecated):
+        check(graph.model(), strict=True)

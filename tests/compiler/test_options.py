@@ -69,6 +69,14 @@ def test_a_bad_option_is_named(options, message):
         convopt.compile(RESNET, **options)
 
 
+def test_guesses_follow_named_sizes_and_transposes():
+    graph = Graph()
+    x = graph.conv(graph.Transpose(graph.input("n", "h", "w", "c"), perm=[0, 3, 1, 2]), 5, 4)
+    graph.Add(x, graph.input("n", 4, 1, 1, name="state"))
+    compiled = convopt.compile(graph.model(), {"state": (7, 4, 1, 1)})
+    assert compiled.provenance.input_shapes["x"] == (7, 224, 224, 5)
+
+
 def test_a_guessed_shape_that_cannot_work_asks_for_one():
     graph = Graph()
     graph.Add(graph.input("n", 3, "h", "w"), graph.normal(5, 5))

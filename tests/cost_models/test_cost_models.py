@@ -146,7 +146,7 @@ def test_the_sample_cost_model():
 
 def test_a_models_own_estimates_reach_the_report():
     class Flat:
-        name, seconds = "flat", 2.0
+        name, seconds = "flat", np.float64(2)
 
         def cost(self, candidate, target):
             return 1.0

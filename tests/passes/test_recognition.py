@@ -74,6 +74,7 @@ def test_a_tensorflow_exports_transposes_cancel():
         "Softmax",
     ]
     assert not conversions(compiled, model)
+    assert convopt.compile(model, io_layout="nhwc").to_onnx().graph.node[1].op_type == "Conv"
 
 
 def test_io_layout_nhwc():

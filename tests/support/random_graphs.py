@@ -175,7 +175,10 @@ class RandomGraph:
         self.maps.append((second, channels - channels // 2, level))
         return (
             self.pick(
-                first, self.graph.Slice(x, [-1], [-99], [1], [-2]) if channels % 2 == 0 else first
+                first,
+                self.graph.Slice(x, [-1], [-channels - 1], [1], [-2])
+                if channels % 2 == 0
+                else first,
             ),
             channels // 2,
             level,
