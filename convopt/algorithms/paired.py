@@ -110,7 +110,7 @@ class PairedGemm(Gemm):
     def _block(self, target: Target) -> int:
         height = (panels := self.panels(target)).tallest(panels.vectors)
         weights_stay = self.packed_bytes(target) <= target.l2_bytes // 4
-        room = target.scratch_room(target.l1_bytes // 2 if weights_stay else target.l2_bytes // 2)
+        room = target.scratch_room(target.l2_bytes // (8 if weights_stay else 2))
         return max(1, room // (self._pitch * FLOAT_BYTES * height)) * height
 
     def _scaled(self, parameters: Parameters) -> _Scaled:

@@ -42,9 +42,9 @@ def hard_swish(math: Math, x: Lanes) -> Lanes:
     return x * hard_sigmoid(math, x, 1 / 6, 0.5)
 
 
-@formula("Sigmoid", cost=16, any_type=True)
+@formula("Sigmoid", cost=14, any_type=True)
 def sigmoid(math: Math, x: Lanes) -> Lanes:
-    return 1.0 / (math.exp(-x) + 1.0)
+    return 1.0 / math.one_plus_exp_of_minus(x)
 
 
 @formula("Swish", cost=18, any_type=True)

@@ -17,6 +17,7 @@ _SQRT_HALF_BITS = 0x3F3504F3
 _LN2_HIGH = 0.693359375  # few bits, so that its multiples are exact
 # A fit of exp(r) for |r| <= ln(2) / 2 to a relative error of 1e-7, highest power first.
 _EXP_POLYNOMIAL = (0.008290315, 0.04189793, 0.16667636, 0.4999915, 0.9999997, 1.0)
+_EXP2_POLYNOMIAL = [each * log(2) ** (5 - index) for index, each in enumerate(_EXP_POLYNOMIAL)]
 
 
 class Math(ABC):
@@ -75,6 +76,15 @@ class Math(ABC):
         n = rounded - _ROUNDER
         r = self.fma(n, _LN2_HIGH - log(2), self.fma(n, -_LN2_HIGH, x))
         return self.polynomial(_EXP_POLYNOMIAL, r) * self.from_bits(self.to_bits(rounded) << 23)
+
+    def one_plus_exp_of_minus(self, x: Lanes) -> Lanes:
+        """A Sigmoid's denominator. Working in powers of two takes three operations fewer."""
+        x = self.at_most(self.at_least(x, -89.0), 88.0)
+        rounded = self.fma(x, -1 / log(2), _ROUNDER)
+        r = self.fma(x, -1 / log(2), _ROUNDER - rounded)
+        return self.fma(
+            self.polynomial(_EXP2_POLYNOMIAL, r), self.from_bits(self.to_bits(rounded) << 23), 1.0
+        )
 
     def log(self, x: Lanes) -> Lanes:
         """n log(2) + log(m), where x = 2**n * m and m is within a factor of sqrt(2) of 1."""
@@ -160,6 +170,9 @@ class ArrayMath(Math):
 
     def exp(self, x: Lanes) -> Lanes:
         return np.exp(x)
+
+    def one_plus_exp_of_minus(self, x: Lanes) -> Lanes:
+        return np.exp(-x) + 1.0
 
     def log(self, x: Lanes) -> Lanes:
         return np.log(x)

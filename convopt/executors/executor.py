@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from math import prod
 
 import numpy as np
 
@@ -38,8 +39,17 @@ class Memory:
         shape, dtype, value, _ = self._plan.facts[tensor.name]
         if value is not None:
             return value
-        region, offset = self._plan.places[tensor]
-        stored = np.ndarray(tensor.layout.stored_shape(shape), dtype, self._regions[region], offset)
+        (region, offset, pitch), sizes = (
+            self._plan.places[tensor],
+            tensor.layout.stored_shape(shape),
+        )
+        strides = None
+        if pitch is not None and all(sizes):
+            strides = [
+                *(prod(sizes[axis:-1]) * pitch * dtype.itemsize for axis in range(1, len(sizes))),
+                dtype.itemsize,
+            ]
+        stored = np.ndarray(sizes, dtype, self._regions[region], offset * all(sizes), strides)
         return tensor.layout.logical_view(stored, shape)
 
     def outputs(self, schedule: Schedule) -> list[Array]:

@@ -131,7 +131,9 @@ class Panels:
     def vectors(self) -> int:
         """A full panel's width. One that divides the channels needs no second form of the code."""
         total = ceil_div(self.channels, self.target.lanes)
-        widths = (2, 3) if self.target.registers < 32 else (3, 4) if self.is_paired else (4, 3, 5)
+        widths: tuple[int, ...] = (4, 3, 5) if self.target.registers >= 32 else (2, 3)
+        if self.is_paired and self.target.registers >= 32:  # taller tiles ask less of L2
+            widths = (3,) if total >= 16 and self.depth >= 256 else (3, 4)
         return int(
             min(
                 total,

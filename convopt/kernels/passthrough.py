@@ -90,7 +90,7 @@ class ToChannelsLast(Conversion):
         for first, pixels, channel, channels in self._pieces(task):
             source, mask = task.source.origin + channel * plane + first, code.first_lanes(pixels)
             vectors = [(source + index * plane).load(code.lanes, mask) for index in range(channels)]
-            vectors = _interleave(vectors + vectors[:1] * (block - channels))
+            vectors = interleave(vectors + vectors[:1] * (block - channels))
             used = [lane for lane in range(code.lanes) if lane % block < channels]
             picks = used + [0] * (code.lanes - len(used))
             output = task.sink.at(first, channel).output
@@ -133,7 +133,7 @@ def _chunks(code: Code, span: Span, size: int) -> Iterator[tuple[Index, Index]]:
         yield first, span.end - end
 
 
-def _interleave(vectors: list[Vector]) -> list[Vector]:
+def interleave(vectors: list[Vector]) -> list[Vector]:
     """Perfect shuffles, until lane 0 of every vector comes first, then lane 1, and so on."""
     half, lanes = len(vectors) // 2, vectors[0].lanes
     zipped = [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]

@@ -13,7 +13,7 @@ import numpy as np
 from convopt.arithmetic.primitives import Array, ArrayMath, Lanes, Math
 from convopt.codegen.code import tile_sizes
 from convopt.codegen.values import Flag, Index, Pointer, Vector, ceil_div, least
-from convopt.kernels.kernel import Kernel
+from convopt.kernels.kernel import FLOAT_BYTES, Kernel
 from convopt.kernels.slab import Slab
 from convopt.kernels.task import Task
 from convopt.kernels.window import Frame, Span
@@ -68,31 +68,48 @@ class Sliding(Kernel):
         return np.asarray(self.finish(math, total, slab.frame, rows[..., None], columns[..., None]))
 
     def emit(self, task: Task) -> None:
+        """Down a column of tiles, so that the rows that one output shares with the next are in L1."""
         code, frame, down = task.code, task.frame, self.window.rows
-        channels = task.share(self.channel_units(code.target)).scaled(code.lanes)
-        channels = Span(channels.begin, least(channels.end, self.in_channels))
-        whole = self.in_channels % code.lanes == 0
+        mine, block = (
+            task.share(self.channel_units(code.target)).scaled(code.lanes),
+            self._channel_block(code.target),
+        )
+        end, whole = least(mine.end, self.in_channels), self.in_channels % code.lanes == 0
         padding = self.encoding.padding(code, code.lanes, self.fill)
-        widest = _widest_tile(code.target)
-        for row in code.range(*task.rows):
-            top = row * down.stride - frame.pad_top
-            tap_rows = down.taps_within(top, Span(0, frame.in_rows))
-            for column, width in code.tiles(0, frame.out_columns, widest):
-                sink = task.sink.at(row * frame.out_columns + column)
-                for channel, mask in code.vectors(*channels, whole=whole):
-                    totals = self._slide(task, top, tap_rows, column, width, channel, mask, padding)
-                    self._prefetch(task, top, column + width, width, channel)
-                    totals = [
-                        self.finish(code, total, frame, row, column + index)
-                        for index, total in enumerate(totals)
-                    ]
-                    sink.at(0, channel).put_tile(totals, width, mask)
+        for start in code.range(mine.begin, end, block):
+            for column, width in code.tiles(0, frame.out_columns, _widest_tile(code.target)):
+                for row in code.range(*task.rows):
+                    top = row * down.stride - frame.pad_top
+                    tap_rows = down.taps_within(top, Span(0, frame.in_rows))
+                    sink = task.sink.at(row * frame.out_columns + column)
+                    for channel, mask in code.vectors(
+                        start, least(start + block, end), whole=whole
+                    ):
+                        totals = self._slide(
+                            task, top, tap_rows, column, width, channel, mask, padding
+                        )
+                        self._prefetch(task, top + down.stride, column, width, channel)
+                        totals = [
+                            self.finish(code, total, frame, row, column + index)
+                            for index, total in enumerate(totals)
+                        ]
+                        sink.at(0, channel).put_tile(totals, width, mask)
+
+    def _channel_block(self, target: Target) -> int:
+        (down, across), width, units = (
+            self.window.axes,
+            _widest_tile(target),
+            self.channel_units(target),
+        )
+        pixels = (down.reach + down.stride) * across.inputs_for(width) + 2 * width
+        fitting = max(1, target.l1_bytes * 5 // 6 // (pixels * target.lanes * FLOAT_BYTES))
+        return int(ceil_div(units, ceil_div(units, fitting)) * target.lanes)
 
     def _prefetch(self, task: Task, top: Index, column: Index, width: int, channel: Index) -> None:
         """The pixels that a tile is the first to read. Hardware loses track of so many streams."""
         frame, (down, across) = task.frame, self.window.axes
         left = column * across.stride - frame.pad_left + (across.reach - across.stride)
-        for row in range(max(0, down.reach - down.stride), down.reach):
+        for row in range(max(0, down.reach - min(down.stride, 4)), down.reach):
             first = task.source.at((top + row) * frame.in_columns + left, channel)
             for offset in range(width * min(across.stride, 4)):
                 (first + offset * task.source.pitch).prefetch()

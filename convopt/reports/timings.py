@@ -30,7 +30,8 @@ def profile_rows(steps: Sequence[StepTime], layers: Sequence[Layer]) -> list[Pro
         [],
     )
     for names, what, seconds in steps:
-        members = [by_name[name] for name in names if name in by_name]
+        # A layer's work goes to the first of its rows.
+        members = [by_name.pop(name) for name in names if name in by_name]
         estimate = sum(layer.estimated_seconds or 0 for layer in members) or None
         step, macs = members[0].step if members else None, sum(layer.macs for layer in members)
         rows.append(ProfileRow(step, names, what, seconds, estimate, macs, seconds / (total or 1)))

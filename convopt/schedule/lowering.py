@@ -18,6 +18,7 @@ from convopt.graph.nodes import name_of, operation_of, permutation
 from convopt.graph.shapes import Evaluation
 from convopt.kernels.passthrough import ToChannelsFirst, ToChannelsLast
 from convopt.operators import Fact, Operation
+from convopt.schedule.channel_views import share_channels
 from convopt.schedule.layout import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Layout, with_rank
 from convopt.schedule.patterns import pattern_of
 from convopt.schedule.stages import link_refusal, stage_for
@@ -40,10 +41,10 @@ def lower(
     for step in steps_of(groups_of(nodes)):
         lowering.add_step(step)
     results = [lowering.read(Tensor(name)) for name in outputs]
-    steps = _chain_conversions(lowering.steps, results)
+    steps, views = share_channels(_chain_conversions(lowering.steps, results), evaluation.facts)
     read = {tensor.name for step in steps for tensor in step.inputs if tensor.name} | {*outputs}
     constants = {name: evaluation.facts[name] for name in read if lowering.is_constant(name)}
-    return Schedule(tuple(steps), tuple(map(Tensor, inputs)), tuple(outputs), constants)
+    return Schedule(tuple(steps), tuple(map(Tensor, inputs)), tuple(outputs), constants, views)
 
 
 class _Lowering:

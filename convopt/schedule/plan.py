@@ -26,6 +26,7 @@ class Place(NamedTuple):
 
     region: int
     offset: int = 0
+    pitch: int | None = None  # elements from pixel to pixel, if that is more than its channels
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ def make_plan(schedule: Schedule, inputs: Sequence[Fact], target: Target, thread
     steps: list[TiledChain | Call] = []
     roots: dict[Tensor, Tensor] = {}  # for a view, the tensor whose memory it shares
     lifetimes: dict[Tensor, Lifetime] = {}
+    views = schedule.views
     for step in schedule.steps:
         planned: TiledChain | Call
         if isinstance(step, Chain):
@@ -61,13 +63,24 @@ def make_plan(schedule: Schedule, inputs: Sequence[Fact], target: Target, thread
         if is_view:
             roots[step.outputs[0]] = roots.get(step.inputs[0], step.inputs[0])
             continue
-        for tensor in step.inputs:
-            if lifetime := lifetimes.get(roots.get(tensor, tensor)):
-                lifetime.last = len(steps)
-        for tensor in step.outputs:
-            shape, dtype, *_ = facts[tensor.name]
-            lifetimes[tensor] = Lifetime(prod(shape) * dtype.itemsize, len(steps), len(steps))
+        for tensor in (*step.inputs, *step.outputs):
+            owner = roots.get(tensor, tensor)
+            owner = views[owner].whole if owner in views else owner
+            if owner in lifetimes or tensor in step.outputs:
+                lifetimes.setdefault(owner, Lifetime(0, len(steps), 0)).last = len(steps)
         steps.append(planned)
+
+    for tensor, view in views.items():
+        part, whole = facts[tensor.name], facts[view.whole.name]
+        if (
+            part.value is not None
+            or whole.value is not None
+            or (part.shape, whole.shape[1])
+            != ((whole.shape[0], view.channels, *whole.shape[2:]), view.pitch)
+        ):
+            raise StaleSchedule
+    for tensor, lifetime in lifetimes.items():
+        lifetime.size = prod(facts[tensor.name].shape) * facts[tensor.name].dtype.itemsize
 
     places = {tensor: Place(1 + index) for index, tensor in enumerate(schedule.inputs)}
     results: list[Fact] = []
@@ -84,6 +97,11 @@ def make_plan(schedule: Schedule, inputs: Sequence[Fact], target: Target, thread
         )
     places |= {tensor: Place(ARENA, offset) for tensor, offset in offsets.items()}
     places |= {view: places[root] for view, root in roots.items()}
+    for tensor, view in views.items():
+        region, offset, _ = places[view.whole]
+        places[tensor] = Place(
+            region, offset + view.first * facts[tensor.name].dtype.itemsize, view.pitch
+        )
     return Plan(tuple(steps), facts, places, tuple(results), arena_bytes)
 
 

@@ -12,7 +12,10 @@ from convopt.kernels.window import Frame
 from convopt.operators import Fact, Operation, Shape
 from convopt.schedule.layout import Layout, with_rank
 
-Recipe = tuple[tuple[Kernel, Epilogue], ...]
+
+class Recipe(NamedTuple):
+    stages: tuple[tuple[Kernel, Epilogue], ...]
+    pitches: tuple[int | None, ...]
 
 
 class StaleSchedule(Exception):
@@ -24,6 +27,15 @@ class Tensor(NamedTuple):
 
     name: str
     layout: Layout = Layout.PLAIN
+
+
+class ChannelView(NamedTuple):
+    """A tensor that lies within the channels of another."""
+
+    whole: Tensor
+    first: int
+    channels: int
+    pitch: int  # the channels of the whole
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,11 +85,13 @@ class Chain:
     """Stages that pass rows straight on, so that only the last one's result is stored whole."""
 
     stages: tuple[Stage, ...]
+    pitches: tuple[int | None, ...] = ()  # of its inputs and its output, where they have gaps
 
     @property
     def recipe(self) -> Recipe:
         """All that its code depends on. Layers that are alike share their code."""
-        return tuple((stage.kernel, stage.epilogue) for stage in self.stages)
+        pitches = self.pitches or (None,) * (len(self.inputs) + 1)
+        return Recipe(tuple((stage.kernel, stage.epilogue) for stage in self.stages), pitches)
 
     @property
     def has_native_form(self) -> bool:
@@ -114,3 +128,4 @@ class Schedule:
     inputs: tuple[Tensor, ...]
     outputs: tuple[str, ...]
     constants: Mapping[str, Fact]
+    views: Mapping[Tensor, ChannelView] = field(default_factory=dict)

@@ -20,6 +20,7 @@ from support.guards import guarded
 
 import convopt
 from convopt.compiler.pipeline import PIPELINE
+from convopt.executors.profiling import profile
 
 EPILOGUES = {
     "Relu": lambda g, x: g.Relu(x),
@@ -169,3 +170,22 @@ def test_layouts_change_only_where_they_must():
 @pytest.mark.parametrize("name", PIPELINE)
 def test_any_pass_can_be_disabled(name):
     check(convopt.graph.importer.read_proto(MOBILENET), disable=[name])
+
+
+@pytest.mark.parametrize("groups", [2, 3, 4])
+def test_concat_and_split_on_channels_copy_nothing(groups):
+    graph = Graph()
+    left, right = graph.Split(
+        graph.conv(graph.input("n", 4, "h", "w"), 4, 29), [5, 24], axis=1, outputs=2
+    )
+    inner = graph.Concat(
+        graph.conv(left, 5, 7), graph.Add(graph.conv(right, 24, 24, group=24), right), axis=1
+    )
+    joined = graph.Concat(graph.conv(inner, 31, 29, 1), inner, axis=1)
+    split = graph.Reshape(joined, [0, groups, 60 // groups, -1])
+    graph.conv(graph.Reshape(graph.Transpose(split, perm=[0, 2, 1, 3]), graph.Shape(joined)), 60, 4)
+    model = graph.model()
+    shapes = [(2, 4, 9, 7), (1, 4, 1, 1), (1, 4, 40, 50)]
+    session = check(model, *[noise(model, x=shape) for shape in shapes], strict=True).session()
+    steps = profile(lambda: session.run(None, noise(model, x=shapes[0])), 1)
+    assert not {"Concat", "Split"} & {step.what for step in steps}

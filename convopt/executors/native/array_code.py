@@ -21,6 +21,7 @@ from convopt.codegen.code import Code
 from convopt.codegen.values import ADDRESS, F32, I64, Index, Pointer, Vector, ceil_div, least, most
 from convopt.executors.native.step_code import STEP_PARAMETERS
 from convopt.kernels.encoding import FLOAT, Encoding
+from convopt.kernels.passthrough import interleave
 from convopt.operators.array_steps import identity_of
 from convopt.targets import Target
 
@@ -147,6 +148,28 @@ class Map(ArrayLoop):
             else row.starts[array].broadcast(code.lanes)
         )
         return self.encoding(array).decode(stored) if self.formula else stored
+
+
+@dataclass(frozen=True)
+class Interleave(ArrayLoop):
+    """A channel shuffle. Own number: a group's length. Own stride: from group to group."""
+
+    groups: int
+
+    def emit_row(self, code: Code, row: Row) -> None:
+        (out, source), length = row.starts, row.numbers[0]
+        for place, mask in self._vectors(code, 0, length):
+            vectors = [
+                (source + group * row.strides[1][0] + place).load(code.lanes, mask)
+                for group in range(self.groups)
+            ]
+            for index, vector in enumerate(interleave(vectors)):
+                left = (
+                    None
+                    if mask is None
+                    else code.first_lanes((length - place) * self.groups - index * code.lanes)
+                )
+                (out + place * self.groups + index * code.lanes).store(vector, left)
 
 
 @dataclass(frozen=True)

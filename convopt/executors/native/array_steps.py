@@ -64,6 +64,24 @@ class NativeArraySteps(ArraySteps):
         return array
 
     def copy(self, out: Array, source: Array | float) -> None:
+        if isinstance(source, np.ndarray) and source.shape == out.shape:
+            *rows, outer, inner = [_Axis(1, (0, 0))] * 2 + _axes(out.shape, out, source)
+            if out.ctypes.data == source.ctypes.data and all(
+                len({*axis.strides}) == 1 for axis in (*rows, outer, inner)
+            ):
+                return  # it was written in place
+            if (
+                inner.size in (2, 4)
+                and inner.strides[0] == 1
+                and outer.strides == (inner.size, 1)
+                and out.itemsize == 4
+            ):
+                loop, strides = (
+                    array_code.Interleave(2, False, inner.size),
+                    [(0, 0), (inner.strides[1], 0)],
+                )
+                self._note(loop, [out, source], rows[2:], strides, [outer.size], out.size)
+                return
         self._map(
             out,
             None,

@@ -164,8 +164,12 @@ class NativeRunner:
         images, *image = stage.layout.map_shape(with_rank(fact.shape, stage.rank))
         stride = prod(image) if images > 1 else 0
         if fact.value is None:
-            region, offset = self._plan.places[tensor]
-            return Reference(FIRST_REGION_SLOT + region, offset, stride)
+            region, offset, pitch = self._plan.places[tensor]
+            return Reference(
+                FIRST_REGION_SLOT + region,
+                offset,
+                stride // image[-1] * pitch if pitch and stride else stride,
+            )
         stored = self._executor.constants.get(tensor)
         if stored is None:
             stored = np.empty(tensor.layout.stored_shape(fact.shape), fact.dtype)

@@ -68,15 +68,16 @@ class _StageArguments:
 
 
 def emit_step(recipe: Recipe, symbol: str, target: Target, module: ir.Module) -> None:
+    pairs, (source_pitch, *operand_pitches, result_pitch) = recipe
     code = Code(module, symbol, STEP_PARAMETERS, target)
     arguments, task, context, scratch = code.parameters
     numbers = ((arguments.to(I64) + index).read() for index in count())
     band_rows, parts, strip_rows = islice(numbers, 3)
     source, result = _reference(numbers), _reference(numbers)
-    stages = [_stage_arguments(numbers, kernel, epilogue, scratch) for kernel, epilogue in recipe]
-    kernels, frames = [kernel for kernel, _ in recipe], [stage.frame for stage in stages]
+    stages = [_stage_arguments(numbers, kernel, epilogue, scratch) for kernel, epilogue in pairs]
+    kernels, frames = [kernel for kernel, _ in pairs], [stage.frame for stage in stages]
 
-    if len(recipe) > 1 or kernels[0].channel_units(target) == 1:
+    if len(pairs) > 1 or kernels[0].channel_units(target) == 1:
         part, parts = 0, 1
     else:
         part = task % parts
@@ -90,19 +91,26 @@ def emit_step(recipe: Recipe, symbol: str, target: Target, module: ir.Module) ->
         return address
 
     for held, moves in _strips(code, kernels, frames, band, strip_rows):
-        reading = Map(resolve(source, kernels[0].encoding.element), frames[0].in_channels)
+        reading = Map(
+            resolve(source, kernels[0].encoding.element), source_pitch or frames[0].in_channels
+        )
         for index, ((kernel, epilogue), stage, move) in enumerate(
-            zip(recipe, stages, moves, strict=True)
+            zip(pairs, stages, moves, strict=True)
         ):
             channels = kernel.out_channels or stage.frame.in_channels
-            if index == len(recipe) - 1:
-                writing = Map(resolve(result, Encoding(epilogue.dtype).element), channels)
+            if index == len(pairs) - 1:
+                writing = Map(
+                    resolve(result, Encoding(epilogue.dtype).element), result_pitch or channels
+                )
             else:
                 writing = _slide_buffer(
                     code, stage, strip_pitch(channels, target), held[index], move
                 )
             operands = [
-                Map(resolve(reference), channels if kind.per_channel else 1)
+                Map(
+                    resolve(reference),
+                    operand_pitches.pop(0) or (channels if kind.per_channel else 1),
+                )
                 for kind, reference in zip(epilogue.operands, stage.operands, strict=True)
             ]
             sink, alarm = (

@@ -1,0 +1,100 @@
+"""Concat, Split and Slice along channels, with no copy.
+
+In NHWC, some channels of a map are a map themselves, with a wider pitch from pixel to pixel. So a
+Concat's inputs are written straight into its output, and a Slice's output is read where it lies.
+The operators stay in the schedule: a copy onto itself is skipped.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from convopt.kernels.passthrough import Conversion
+from convopt.operators import Fact
+from convopt.schedule.layout import Layout
+from convopt.schedule.steps import Call, Chain, ChannelView, Step, Tensor
+
+
+def share_channels(
+    steps: Sequence[Step], facts: Mapping[str, Fact]
+) -> tuple[list[Step], dict[Tensor, ChannelView]]:
+    """The steps, with the pitches that they will now meet; and where each shared tensor lies."""
+    made = {
+        tensor for step in steps for tensor in step.outputs if tensor.layout is not Layout.PLAIN
+    }
+    dense = {
+        tensor
+        for step in steps
+        if _needs_dense_maps(step)
+        for tensor in (*step.inputs, *step.outputs)
+    }
+    aliased = {
+        tensor
+        for step in steps
+        if isinstance(step, Call) and step.is_view
+        for tensor in step.outputs
+    }
+    parents: dict[Tensor, tuple[Tensor, int]] = {}
+    for step in steps:
+        for part, whole, first in _parts(step, facts) if isinstance(step, Call) else ():
+            if (
+                {part, whole} <= made
+                and part not in dense
+                and whole not in aliased
+                and part.layout is whole.layout
+            ):
+                parents.setdefault(part, (whole, first))
+
+    views: dict[Tensor, ChannelView] = {}
+    for part in parents:
+        whole, first = parents[part]
+        while whole in parents:
+            whole, more = parents[whole]
+            first += more
+        views[part] = ChannelView(
+            whole, first, facts[part.name].shape[1], facts[whole.name].shape[1]
+        )
+
+    def pitched(chain: Chain) -> Chain:
+        tensors = (*chain.inputs, *chain.outputs)
+        return replace(
+            chain,
+            pitches=tuple(views[tensor].pitch if tensor in views else None for tensor in tensors),
+        )
+
+    return [pitched(step) if isinstance(step, Chain) else step for step in steps], views
+
+
+def _needs_dense_maps(step: Step) -> bool:
+    return (
+        step.is_view
+        if isinstance(step, Call)
+        else any(isinstance(stage.kernel, Conversion) for stage in step.stages)
+    )
+
+
+def _parts(call: Call, facts: Mapping[str, Fact]) -> Iterator[tuple[Tensor, Tensor, int]]:
+    """Each tensor that is a run of another's channels, that other, and the run's first channel."""
+    operation = call.operation
+    if (
+        operation.op_type == "Concat"
+        and operation.attributes["axis"] % len(facts[call.outputs[0].name].shape) == 1
+    ):
+        first = 0
+        for part in call.inputs:
+            yield part, call.outputs[0], first
+            first += facts[part.name].shape[1]
+    elif operation.op_type in ("Slice", "Split") and call.inputs[0].layout is not Layout.PLAIN:
+        whole, *others = call.inputs
+        bounds = [facts[tensor.name].constant if tensor.name else None for tensor in others]
+        if any(tensor.name and array is None for tensor, array in zip(others, bounds, strict=True)):
+            return
+        source = np.empty(facts[whole.name].shape, np.uint8)
+        for part, view in zip(call.outputs, operation.run([source, *bounds]), strict=True):
+            if (
+                view.size
+                and view.strides == source.strides
+                and (view.shape[0], view.shape[2:]) == (source.shape[0], source.shape[2:])
+            ):
+                yield part, whole, (view.ctypes.data - source.ctypes.data) // source.strides[1]
