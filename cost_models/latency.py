@@ -28,6 +28,7 @@ class Latency:
             "adds": work.adds / target.add_rate,
             "transforms": transforming / target.transform_rate,
             "cache": work.cache_bytes / target.cache_bandwidth,
+            "exchange": work.exchanged_bytes / target.exchange_bandwidth,
             "memory": max(fetching - multiplying, 0) + _EXPOSED * min(fetching, multiplying),
         }
         breakdown = {part: seconds / work.threads for part, seconds in busy.items()}

@@ -138,6 +138,7 @@ class SizedChain:
             (residuals, True),
         ):
             share = missed(2 * size / self.threads if is_stored else held, target.l2_bytes)
+            work += Work(exchanged_bytes=size * is_stored * (1 - 1 / self.threads))
             work += Work(cache_bytes=size * (1 - share)) + self._beyond_l2(
                 size * share, size if is_stored else held
             )

@@ -28,6 +28,7 @@ class Target:
     features: tuple[str, ...] = ()  # as LLVM spells them
     lanes: int = 4  # float32 values in a vector
     registers: int = 32
+    exchange_bandwidth: float = 20e9  # bytes from another core's cache
     switch_margin: float = 0.01  # the share by which a change of algorithm has to win
     array_rows: int = 0  # of a weight-stationary systolic array, if it has one
     array_columns: int = 0
