@@ -11,9 +11,10 @@ from convopt.kernels.window import POINT, Window
 
 @dataclass(frozen=True)
 class Integers:
-    """What sets an integer layer apart. Its code depends on the encoding alone."""
+    """What sets an integer layer apart. Its code depends on the first two fields alone."""
 
     encoding: Encoding
+    has_byte_weights: bool  # less their zero point, they still fit an int8
     bound: int = field(repr=False)  # no sum of products is further from zero, whatever the input
     live_kernels: float = field(repr=False)  # the share that are not all zero
 

@@ -27,20 +27,20 @@ _TILE_MULTIPLE = 120  # every height of a full register tile divides it
 class Direct(Product):
     name = "direct"
 
+    @property
+    def run(self) -> int:
+        return self.convolution.group_inputs
+
     def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
-        pixels = rows * frame.out_columns
-        lookups = (
-            pixels
-            * self.window.taps
-            * self.channel_units(target)
-            * (not self._is_flat and not target.array_rows)
-        )
-        exposed = max(
-            0.5, _LOCATING_SLOTS - self.convolution.group_inputs * self.panels(target).vectors
-        )
-        return self.product_work(pixels, target) + Work(
-            idle_multiplies=lookups * exposed * target.lanes
-        )
+        pixels, panels = rows * frame.out_columns, self.panels(target)
+        work = self.product_work(pixels, target)
+        if self._is_flat or target.array_rows:
+            return work
+        lookups = pixels * self.window.taps * self.channel_units(target)
+        if self._has_short_taps(self.in_channels, target):  # only the tiles at a row's ends look up
+            lookups *= min(1, 1.5 * panels.tallest(panels.vectors) / frame.out_columns)
+        exposed = max(0.5, _LOCATING_SLOTS - panels.depth / self.window.taps * panels.vectors)
+        return work + Work(idle_multiplies=lookups * exposed * target.lanes)
 
     def compute(self, math: ArrayMath, slab: Slab, prepared: Parameters) -> Array:
         groups, inputs = self.convolution.groups, self.convolution.group_inputs
@@ -62,7 +62,10 @@ class Direct(Product):
                         panel.load(bias + panel.channel) * height,
                     )
                     by_taps: Any = True
-                    if self._has_short_taps(task) and height == panel.tallest:
+                    if (
+                        self._has_short_taps(task.source.pitch, code.target)
+                        and height == panel.tallest
+                    ):
                         inside, corner = self._within_one_row(task, first, height)
                         with code.when(inside):
                             sink.put_tile(
@@ -77,15 +80,16 @@ class Direct(Product):
                             list(start),
                         )
                         for tap in code.range(0, self.window.taps, carry=sums):
-                            multiply(sums, locate(tap), tap * inputs, inputs, self.encoding)
+                            multiply(sums, locate(tap), tap, inputs, self.encoding)
                         sink.put_tile(sums, height, panel.mask)
 
-    def _has_short_taps(self, task: Task) -> bool:
-        """With few channels, finding a tap takes longer than using it; but a window's row is one run."""
-        is_gapless = (
-            self.convolution.group_inputs == task.source.pitch and self.window.columns.dilation == 1
+    def _has_short_taps(self, pitch: Index, target: Target) -> bool:
+        """Few channels take longer to find than to use, but a window's row is then one run."""
+        across = self.window.columns
+        is_one_run = (
+            self.convolution.group_inputs == pitch and across.dilation == 1 and across.taps > 1
         )
-        return is_gapless and self.window.columns.taps > 1 and self.in_channels < task.code.lanes
+        return is_one_run and self.in_channels < target.lanes and not self.in_bytes(target)
 
     def _within_one_row(self, task: Task, first: Index, height: int) -> tuple[Flag, Pointer]:
         """Whether a tile lies in one row and needs no padding; and the corner of its first window."""
@@ -108,7 +112,7 @@ class Direct(Product):
         for tap_row in task.code.range(0, down.taps, carry=sums):
             line = corner + tap_row * down.dilation * task.frame.in_columns * self.in_channels
             rows = [line + row * across.stride * self.in_channels for row in range(height)]
-            multiply(sums, rows, tap_row * run, run, self.encoding)
+            multiply(sums, rows, tap_row, run, self.encoding)
         return sums
 
     @property

@@ -67,6 +67,9 @@ class Tiled(Product):
     def depth(self) -> int:
         return self.transform.planes * len(self.pieces) * self.convolution.group_inputs
 
+    def in_bytes(self, target: Target) -> bool:
+        return False  # a transform widens both sides
+
     def panels(self, target: Target) -> Panels:
         if self.convolution.is_depthwise:  # lanes are channels, and each panel is one vector
             return Panels(1, self.out_channels, self.depth, target, widest=1)

@@ -175,7 +175,7 @@ class TiledLoops:
                 for run in code.range(0, runs, carry=sums):
                     start = origin + run * self._piece_pitch
                     rows = [start + row * self._tile_pitch for row in range(height)]
-                    multiply(sums, rows, run * channels, depth // runs)
+                    multiply(sums, rows, run, depth // runs)
                 output = products + first * self._product_pitch + plane * self.panels.width
                 for index, total in enumerate(sums):
                     row, vector = divmod(index, panel.vectors)

@@ -183,6 +183,9 @@ class Code(Math):
     # Math
 
     def fma(self, a: Lanes, b: Lanes, c: Lanes) -> Lanes:
+        """On integers, `a` and `b` must fit 16 bits."""
+        if self.target.has_dot and not self.vector(a).is_float:
+            return self._dot("vpdpwssd", c, a, b & 0xFFFF, ir.IntType(16))
         if not (self.target.has_fma and self.vector(a).is_float):
             return self.vector(a) * b + c
         return self._lanewise("fma", a, b, c)
@@ -219,6 +222,23 @@ class Code(Math):
 
     def from_bits(self, x: Lanes) -> Lanes:
         return x.like(self.builder.bitcast(x.llvm, ir.VectorType(F32, self.lanes)))
+
+    def dot(self, sums: Vector, unsigned: Vector, signed: Vector) -> Vector:
+        """Each lane's four bytes multiplied, and added to `sums`."""
+        return self._dot("vpdpbusd", sums, unsigned, signed, I8)
+
+    def _dot(self, name: str, sums: Vector, a: Vector, b: Vector, part: ir.Type) -> Vector:
+        kind = ir.VectorType(part, 32 * self.lanes // part.width)
+        operands = (self.builder.bitcast(vector.llvm, kind) for vector in (a, b))
+        return sums.like(
+            intrinsic(
+                self.builder,
+                f"x86.avx512.{name}.{32 * self.lanes}",
+                sums.llvm.type,
+                sums.llvm,
+                *operands,
+            )
+        )
 
     def _lanewise(self, name: str, *arguments: Lanes) -> Vector:
         vectors = [self.vector(argument).llvm for argument in arguments]

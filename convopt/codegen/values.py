@@ -152,6 +152,12 @@ class Vector(Number):
     def __rtruediv__(self, other: Any) -> Self:
         return self._emit("sdiv", "fdiv", other, self)
 
+    def __and__(self, mask: int) -> Self:
+        return self.like(self.builder.and_(self.llvm, self.coerce(mask)))
+
+    def __xor__(self, mask: int) -> Self:
+        return self.like(self.builder.xor(self.llvm, self.coerce(mask)))
+
     def __lshift__(self, bits: int) -> Self:
         return self._emit("shl", "", self, bits)
 
@@ -198,10 +204,13 @@ class Pointer(Value):
         index = offset.llvm if isinstance(offset, Int) else I64(offset)
         return self.like(self.builder.gep(self.llvm, [index], source_etype=self.element))
 
-    def read(self) -> Any:
+    def read(self, aligned: bool = True) -> Any:
         """The integer or address here."""
         kind = Pointer if self.element is ADDRESS else Int
-        return kind(self.builder, self.builder.load(self.llvm, typ=self.element))
+        return kind(
+            self.builder,
+            self.builder.load(self.llvm, typ=self.element, align=None if aligned else 1),
+        )
 
     def write(self, value: Value | int) -> None:
         self.builder.store(

@@ -101,6 +101,8 @@ def _estimate(groups: Sequence[Group], is_mixed: bool, context: Context) -> _Run
     for group, layer in zip(groups, layers, strict=True):
         seconds = layer.estimated_seconds or 0
         direct = layer.macs / (_ONNXRUNTIME_PEAK_SHARE * target.multiply_rate * context.threads)
+        if layer.convolution and layer.convolution.integers and target.has_dot:
+            direct /= 4
         ours += seconds + _numpy_seconds(group, layer, context)
         theirs += max(1.1 * seconds, direct) + _ONNXRUNTIME_NODE_SECONDS * len(group.nodes)
     if is_mixed:

@@ -13,10 +13,22 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from llvmlite import ir
 
 from convopt.arithmetic.primitives import Array
 from convopt.codegen.code import Code, tile_sizes
-from convopt.codegen.values import Flag, Index, Pointer, Vector, ceil_div, least, most, round_up
+from convopt.codegen.values import (
+    I32,
+    Flag,
+    Index,
+    Pointer,
+    Vector,
+    ceil_div,
+    least,
+    most,
+    round_up,
+    splat,
+)
 from convopt.kernels.encoding import FLOAT, Encoding
 from convopt.kernels.window import Span
 from convopt.kernels.work import missed
@@ -40,6 +52,7 @@ class Panel:
     group: Index
     channel: Index  # its first output channel
     mask: Flag | None  # for its last vector
+    in_bytes: bool
 
     @property
     def width(self) -> int:
@@ -73,18 +86,46 @@ class Multiply:
         self,
         sums: list[Vector],
         rows: Sequence[Pointer],
-        start: Index,
+        run: Index,
         count: int,
         encoding: Encoding = FLOAT,
     ) -> None:
-        """Add `count` products to `sums`, with the panel's weights from k = `start` on."""
-        panel, code = self.panel, self.panel.code
+        """Add `count` products to `sums`, with the `run`-th run of so many k of the panel."""
+        panel, code, start = self.panel, self.panel.code, run * count
+        if panel.in_bytes:
+            self._in_fours(sums, rows, run * ceil_div(count, 4), count, encoding)
+            return
         for k in code.range(0, count, carry=sums, hot=True):
             columns = self._columns(start + k, len(rows))
             for row, address in enumerate(rows):
                 activation = encoding.decode((address + k).broadcast(code.lanes))
                 for index, column in enumerate(columns, row * panel.vectors):
                     sums[index] = code.fma(activation, column, sums[index])
+
+    def _in_fours(
+        self,
+        sums: list[Vector],
+        rows: Sequence[Pointer],
+        start: Index,
+        count: int,
+        encoding: Encoding,
+    ) -> None:
+        """Activations go in as unsigned bytes, as they are: the bias makes up for their zero point."""
+        code = self.panel.code
+
+        def take(word: Index, size: int) -> None:
+            columns = self._columns(start + word, len(rows))
+            for row, address in enumerate(rows):
+                scalar = (address + 4 * word).to(ir.IntType(8 * size)).read(aligned=False).llvm
+                activations = splat(code.builder, code.builder.zext(scalar, I32), code.lanes)
+                activations = activations ^ -0x7F7F7F80 if encoding.dtype == "int8" else activations
+                for index, column in enumerate(columns, row * self.panel.vectors):
+                    sums[index] = code.dot(sums[index], activations, column)
+
+        for word in code.range(0, count // 4, carry=sums, hot=True):
+            take(word, 4)
+        if count % 4:
+            take(count // 4, count % 4)
 
     def in_pairs(self, sums: list[Vector], rows: Sequence[Pointer], run: int) -> None:
         """Add (x0 + w1)(x1 + w0) + x2 w2 for each three k. A row's x0, x1 and x2 lie `run` apart."""
@@ -125,6 +166,7 @@ class Panels:
     depth: int
     target: Target
     widest: int = 8  # vectors
+    in_bytes: bool = False  # each weight is four k of int8, for the dot product
     is_paired: bool = False  # for `in_pairs`, which holds two k of weights at once
 
     @cached_property
@@ -232,6 +274,7 @@ class Panels:
                         group,
                         group * self.channels + channel,
                         code.first_lanes(left) if self.channels % code.lanes else None,
+                        self.in_bytes,
                     )
 
     def _runs(self) -> list[tuple[int, Span]]:

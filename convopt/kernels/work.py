@@ -8,9 +8,8 @@ from typing import Self
 @dataclass(frozen=True, slots=True)
 class Work:
     multiplies: float = 0  # multiply-adds that the algorithm needs
-    idle_multiplies: float = (
-        0  # slots lost to unused lanes, short tiles or an array left part empty
-    )
+    # Slots lost to unused lanes and short tiles. Below zero where a slot takes several multiplies.
+    idle_multiplies: float = 0
     adds: float = 0  # other arithmetic: pooling and the epilogue
     parallel_adds: float = 0  # done by other pipes, while the multiplies go on
     transform_adds: float = 0

@@ -50,8 +50,12 @@ class IntegerLayer:
 
     def integers(self, weights: Array) -> Integers:
         encoding = Encoding(self.x.zero.dtype.name, int(self.x.zero.item()))
+        has_byte_weights = bool(weights.min() >= -128 and weights.max() <= 127)
         return Integers(
-            encoding, int(self.bounds(weights).max()), float(weights.any((2, 3)).mean())
+            encoding,
+            has_byte_weights,
+            int(self.bounds(weights).max()),
+            float(weights.any((2, 3)).mean()),
         )
 
     def bounds(self, weights: Array) -> Array:

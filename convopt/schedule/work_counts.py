@@ -9,7 +9,7 @@ from itertools import islice
 import numpy as np
 
 from convopt.codegen.values import ceil_div
-from convopt.kernels.kernel import FLOAT_BYTES, Kernel
+from convopt.kernels.kernel import Kernel
 from convopt.kernels.window import Frame
 from convopt.kernels.work import Work, missed
 from convopt.operators import Fact
@@ -157,12 +157,7 @@ class SizedChain:
         return self.images * values * (self.target.operand_bits / 8 or np.dtype(dtype).itemsize)
 
     def _weight_bytes(self, stage: Stage) -> float:
-        return (
-            stage.kernel.packed_bytes(self.target)
-            / FLOAT_BYTES
-            * (self.target.operand_bits or 32)
-            / 8
-        )
+        return stage.kernel.packed_bytes(self.target) * (self.target.operand_bits or 32) / 32
 
     def _beyond_l2(self, moved: float, footprint: float) -> Work:
         share = missed(footprint, self.target.l3_bytes)

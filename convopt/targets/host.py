@@ -73,6 +73,8 @@ def _host_processor() -> Target:
                 key: size for key, index in _CACHE_INDEXES.items() if (size := _cache_bytes(index))
             }
             sources = {**base.sources, **dict.fromkeys(["cores", *found], "read from this machine")}
+            if "avx512vnni" in _host_features():
+                found["features"] = (*base.features, "avx512vnni")
             # AMD's cores, which alone have SSE4a, add in pipes of their own, beside the FMAs.
             if base.registers >= 32 and "sse4a" in _host_features():
                 found["variants"], sources["variants"] = ("paired",), "read from this machine"

@@ -44,6 +44,11 @@ class Target:
     def has_fma(self) -> bool:
         return self.architecture == "aarch64" or "fma" in self.features
 
+    @property
+    def has_dot(self) -> bool:
+        """Whether one instruction adds four products of bytes, or two of 16 bits, to each lane."""
+        return "avx512vnni" in self.features
+
     def padded(self, channels: int) -> int:
         """`channels` rounded up to whole vectors."""
         return -(-channels // self.lanes) * self.lanes

@@ -43,6 +43,8 @@ def test_conv_integer_matches_int64(algorithm, data, sizes, types, target):
     case, random = data.draw(cases(algorithm)), np.random.default_rng(data.draw(st.integers(0, 99)))
     x_zero, weights = any_bytes(random, types[0]), any_bytes(random, types[1], *case.weight_shape)
     weight_zero = any_bytes(random, types[1], *[len(weights)] * data.draw(st.booleans()))
+    if data.draw(st.booleans()):  # symmetric weights, which a dot-product instruction can take
+        weight_zero = np.full_like(weight_zero, 128 * (types[1] is np.uint8))
     model = conv_integer(case, x_zero, weights, weight_zero)
     compiled = convopt.compile(
         model, {"x": case.input_shape(*sizes[0])}, target, algorithm=algorithm
@@ -63,7 +65,8 @@ def test_conv_integer_matches_int64(algorithm, data, sizes, types, target):
     + [(96, 7, "direct"), (96, 7, "ntt")],
 )
 @pytest.mark.parametrize(
-    ("x_zero", "weight_zero"), [(np.uint8(0), np.int8(127)), (np.int8(127), np.uint8(0))]
+    ("x_zero", "weight_zero"),
+    [(np.uint8(0), np.int8(127)), (np.int8(127), np.uint8(0)), (np.int8(-128), np.int8(0))],
 )
 def test_operands_at_their_extremes(channels, size, algorithm, x_zero, weight_zero):
     case, random = (
@@ -83,7 +86,14 @@ def test_operands_at_their_extremes(channels, size, algorithm, x_zero, weight_ze
         extremes(weight_zero.dtype, *case.weight_shape),
     )
     expected = true_sums(case, x, x_zero, weights, weight_zero)
-    assert np.abs(expected).max() == 255 * 255 * channels * size * size
+    assert (
+        np.abs(expected).max()
+        == 255
+        * (255 if weight_zero or weight_zero.dtype == np.uint8 else 128)
+        * channels
+        * size
+        * size
+    )
     compiled = convopt.compile(
         conv_integer(case, x_zero, weights, weight_zero), {"x": x.shape}, algorithm=algorithm
     )

@@ -22,6 +22,10 @@ WIDTHS = [
 ]
 
 
+# The same, without the dot-product instructions.
+WIDTHS += [replace(WIDTHS[0], features=WIDTHS[0].features[:-1])] * WIDTHS[0].has_dot
+
+
 class Graph:
     """`graph.Relu(x)` adds a node and returns its output's name. Arrays become initializers."""
 
