@@ -4,11 +4,16 @@ pip install ".[suite]"
 python benchmarks/build_suite.py [NAME ...]
 """
 
+import importlib.util
+import subprocess
+import tempfile
+from pathlib import Path
+
 import click
 import timm
 import torch
 import torchvision
-from suite import FOLDER, SUITE, Network, networks_named
+from suite import FOLDER, NAMES, Network, networks_named
 from torch import nn
 
 
@@ -62,13 +67,34 @@ def take_batch_statistics(model: nn.Module, size: int) -> None:
     model.train()(torch.randn(8, 3, size, size))
 
 
+def convert_for_ncnn(model: nn.Module, network: Network) -> None:
+    shape = [1, 3, network.size, network.size]
+    with tempfile.TemporaryDirectory() as folder:
+        torch.jit.trace(model, torch.randn(shape)).save(f"{folder}/model.pt")
+        outputs = [
+            f"{key}={path}"
+            for key, path in zip(("ncnnparam", "ncnnbin"), network.ncnn_paths, strict=True)
+        ]
+        converter = Path(importlib.util.find_spec("pnnx").origin).with_name("pnnx")
+        command = [
+            converter,
+            "model.pt",
+            f"inputshape={shape}".replace(" ", ""),
+            "fp16=0",
+            *outputs,
+        ]
+        subprocess.run(command, cwd=folder, check=True, capture_output=True)
+
+
 @click.command()
-@click.argument("names", nargs=-1, type=click.Choice([network.name for network in SUITE]))
-def main(names: tuple[str, ...]) -> None:
+@click.argument("names", nargs=-1, type=click.Choice(NAMES))
+@click.option("--held-out", is_flag=True, help="The held-out networks instead of the suite.")
+@click.option("--ncnn", is_flag=True, help="Convert for ncnn too, which needs pnnx.")
+def main(names: tuple[str, ...], held_out: bool, ncnn: bool) -> None:
     """Export the named networks, or all of them."""
     FOLDER.mkdir(parents=True, exist_ok=True)
     torch.set_grad_enabled(False)
-    for network in networks_named(names):
+    for network in networks_named(names, held_out):
         torch.manual_seed(0)
         model = create(network)
         if not network.pretrained:
@@ -84,6 +110,8 @@ def main(names: tuple[str, ...]) -> None:
             do_constant_folding=False,
             training=torch.onnx.TrainingMode.PRESERVE,
         )
+        if ncnn:
+            convert_for_ncnn(model, network)
         click.echo(network.path)
 
 

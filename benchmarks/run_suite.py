@@ -1,15 +1,16 @@
-"""Time the suite beside onnxruntime, in alternating rounds, checking the outputs.
+"""Time the suite beside its peers, in alternating rounds, checking the outputs.
 
-python benchmarks/run_suite.py [NAME ...] [--threads 1 --threads 2] [--numpy] [--openvino]
+python benchmarks/run_suite.py [NAME ...] [--held-out] [--peers] [--numpy] [--threads N]
 """
 
-import statistics
 import sys
-from collections.abc import Callable
 from functools import partial
+from statistics import geometric_mean
+from typing import NamedTuple
 
 import click
-from suite import SUITE, Network, networks_named
+import peers
+from suite import NAMES, Network, networks_named
 
 import convopt
 from convopt.executors.handover import OnnxRuntime
@@ -18,79 +19,108 @@ from convopt.timing import time_alternately
 from convopt.verification.comparison import compare
 from convopt.verification.report import tolerance_for
 
-# The least speed-up over onnxruntime that each network must show; 1 where none is listed.
-TARGETS = {"resnet18": 1.5}
+# The least speed-ups: of any network over every peer, of some over onnxruntime, and of the means.
+EACH_TARGET, NETWORK_TARGETS = 1.0, {"resnet18": 1.5}
+ONNXRUNTIME_TARGET, FASTEST_PEER_TARGET, HELD_OUT_TARGET = 2.0, 1.75, 1.6
 NUMPY_TARGET = 10  # the most times onnxruntime's time that the NumPy executor may take
 
 
-def openvino_call(network: Network, threads: int, feeds: dict) -> Callable[[], object]:
-    import openvino
-
-    # Unless told otherwise, it computes in bf16 where the CPU can.
-    settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
-        "INFERENCE_NUM_THREADS": threads,
-        "NUM_STREAMS": 1,
-    }
-    request = openvino.Core().compile_model(network.path, "CPU", settings).create_infer_request()
-    return lambda: list(request.infer(feeds).values())
+class Result(NamedTuple):
+    over_onnxruntime: float
+    over_fastest: float
+    misses: list[str]
 
 
 def measure(
-    network: Network, threads: int, seconds: float, extras: set[str]
-) -> tuple[dict[str, float], bool]:
-    """Print one row. Returns each rival's time over convopt's, and whether the targets are met."""
-    compiled, path = convopt.compile(network.path, threads=threads), network.path
-    feeds = completed_feeds(compiled, None)
-    calls = {
-        "convopt": partial(compiled.session("native", threads).run, None, feeds),
-        "onnxruntime": partial(OnnxRuntime(path, threads).run, None, feeds),
-    }
-    if "numpy" in extras:
-        calls["numpy"] = partial(compiled.session("numpy").run, None, feeds)
-    if "openvino" in extras:
-        calls["openvino"] = openvino_call(network, threads, feeds)
-
-    reference = OnnxRuntime(path, threads, optimise=False, spin=False).run(None, feeds)
+    network: Network, threads: int, seconds: float, rivals: list[str], numpy: bool
+) -> Result:
+    compiled = convopt.compile(network.path, threads=threads)
+    feeds, backends = completed_feeds(compiled, None), ["native", *["numpy"] * numpy]
+    calls = {name: partial(compiled.session(name, threads).run, None, feeds) for name in backends}
+    calls |= {name: getattr(peers, name)(network, threads, feeds) for name in rivals}
+    reference = OnnxRuntime(network.path, threads, optimise=False, spin=False).run(None, feeds)
     errors = {name: compare(call(), reference).relative for name, call in calls.items()}
     timings = time_alternately(calls, seconds)
-    ours = timings.pop("convopt")
-    ratios = {name: timing.median / ours.median for name, timing in timings.items()}
-    met = (
-        max(errors["convopt"], errors.get("numpy", 0)) <= tolerance_for(errors["onnxruntime"])
-        and ratios["onnxruntime"] > TARGETS.get(network.name, 1)
-        and ratios.get("numpy", 0) <= NUMPY_TARGET * ratios["onnxruntime"]
+
+    ours, ms = timings["native"], {name: timing.median * 1e3 for name, timing in timings.items()}
+    over_onnxruntime, over_fastest = (
+        ms["onnxruntime"] / ms["native"],
+        min(ms[name] for name in rivals) / ms["native"],
     )
-    rivals = "  ".join(
-        f"{name} {timing.median * 1e3:7.2f} ({ratios[name]:5.2f}x)"
-        for name, timing in timings.items()
+    estimate = sum(layer.estimated_seconds or 0 for layer in compiled.layers) / ours.median - 1
+    # A peer's time is marked where its output is wrong.
+    others = [f"{ms[name]:.3g}{'?' * (errors[name] > 1e-3)}" for name in (*rivals, *backends[1:])]
+    cells = [
+        network.name,
+        f"{ms['native']:.3g} ({ours.mean * 1e3:.3g}, {ours.p99 * 1e3:.3g})",
+        *others,
+    ]
+    cells += [
+        f"{over_onnxruntime:.2f}",
+        f"{over_fastest:.2f}",
+        f"{errors['native']:.0e}",
+        f"{estimate:+.0%}",
+    ]
+    click.echo(f"| {' | '.join(cells)} |")
+    checks = {
+        "is beyond the tolerance": max(errors[name] for name in backends)
+        > tolerance_for(errors["onnxruntime"]),
+        "is too slow": over_fastest <= EACH_TARGET
+        or over_onnxruntime < NETWORK_TARGETS.get(network.name, 0),
+        "is too slow in NumPy": ms.get("numpy", 0) > NUMPY_TARGET * ms["onnxruntime"],
+    }
+    return Result(
+        over_onnxruntime,
+        over_fastest,
+        [f"{network.name} {text}" for text, failed in checks.items() if failed],
     )
-    spread = f"mean {ours.mean * 1e3:6.2f}, p99 {ours.p99 * 1e3:6.2f}"
-    verdict = f"error {errors['convopt']:.0e}{'' if met else '  MISSED'}"
-    click.echo(f"{network.name:<19} {ours.median * 1e3:6.2f} ({spread})  {rivals}  {verdict}")
-    return ratios, met
 
 
 @click.command()
-@click.argument("names", nargs=-1, type=click.Choice([network.name for network in SUITE]))
+@click.argument("names", nargs=-1, type=click.Choice(NAMES))
+@click.option("--held-out", is_flag=True, help="The held-out networks instead of the suite.")
+@click.option("--peers", "all_peers", is_flag=True, help="Time OpenVINO and ncnn too.")
+@click.option("--numpy", is_flag=True, help="Time the NumPy executor too.")
 @click.option("--threads", multiple=True, type=int, default=[1, 2], show_default=True)
 @click.option("--seconds", default=1.0, show_default=True, help="For each runtime on each network.")
-@click.option("--numpy", is_flag=True, help="Time the NumPy executor too.")
-@click.option("--openvino", is_flag=True, help="Time OpenVINO too.")
-def main(names: tuple[str, ...], threads: tuple[int, ...], seconds: float, **extras: bool) -> None:
-    """Times are medians in ms. Exits 1 if a target or the tolerance is missed."""
-    wanted, all_met = {name for name, on in extras.items() if on}, True
+def main(
+    names: tuple[str, ...],
+    held_out: bool,
+    all_peers: bool,
+    numpy: bool,
+    threads: tuple[int, ...],
+    seconds: float,
+) -> None:
+    """Times are in ms. Exits 1 if a target or the tolerance is missed."""
+    rivals, misses = ["onnxruntime", *["openvino", "ncnn"] * all_peers], []
+    header = [
+        "network",
+        "convopt (mean, p99)",
+        *rivals,
+        *["NumPy"] * numpy,
+        "x onnxruntime",
+        "x fastest",
+        "error",
+        "estimate",
+    ]
     for count in threads:
-        click.echo(f"\n{count} thread(s)")
-        rows, met = zip(
-            *(measure(network, count, seconds, wanted) for network in networks_named(names)),
-            strict=True,
+        click.echo(f"\n{count} thread(s)\n\n| {' | '.join(header)} |\n{'|---' * len(header)}|")
+        results = [
+            measure(network, count, seconds, rivals, numpy)
+            for network in networks_named(names, held_out)
+        ]
+        means = [geometric_mean(result[column] for result in results) for column in range(2)]
+        click.echo(
+            f"| geometric mean {'| ' * (len(header) - 4)}{means[0]:.2f} | {means[1]:.2f} | | |"
         )
-        for rival in rows[0]:
-            mean = statistics.geometric_mean(row[rival] for row in rows)
-            click.echo(f"geometric mean: {rival} takes {mean:.2f}x as long")
-        all_met &= all(met)
-    sys.exit(0 if all_met else 1)
+        misses += [miss for result in results for miss in result.misses]
+        targets = (0, HELD_OUT_TARGET) if held_out else (ONNXRUNTIME_TARGET, FASTEST_PEER_TARGET)
+        misses += [
+            f"a mean of {mean:.2f} is under {target}"
+            for mean, target in zip(means, targets, strict=True)
+            if mean < target and not names
+        ]
+    sys.exit(f"Missed: {'; '.join(misses)}" if misses else 0)
 
 
 if __name__ == "__main__":

@@ -22,6 +22,10 @@ class Network:
     def path(self) -> Path:
         return FOLDER / f"{self.name}.onnx"
 
+    @property
+    def ncnn_paths(self) -> tuple[Path, Path]:
+        return FOLDER / f"{self.name}.ncnn.param", FOLDER / f"{self.name}.ncnn.bin"
+
 
 SUITE = (
     Network("mobilenet_v1", "timm", "mobilenetv1_100"),
@@ -38,7 +42,21 @@ SUITE = (
     Network("vgg16_features", "torchvision features", "vgg16_bn"),
 )
 
+# Other architectures and sizes, which no kernel or cost model is tuned on.
+HELD_OUT = (
+    Network("regnety_008", "timm", "regnety_008", size=256),
+    Network("ghostnet_130", "timm", "ghostnet_130", size=192),
+    Network("densenet121", "timm", "densenet121", size=160),
+    Network("repvgg_a1", "timm", "repvgg_a1", size=288),
+    Network("convnext_femto", "timm", "convnext_femto", size=256),
+    Network("mnasnet_100", "timm", "mnasnet_100", size=320),
+    Network("inception_v3", "timm", "inception_v3", size=299),
+    Network("squeezenet", "torchvision", "squeezenet1_0", size=300),
+)
+NAMES = [network.name for network in (*SUITE, *HELD_OUT)]
 
-def networks_named(names: tuple[str, ...]) -> list[Network]:
-    """The networks with these names, or the whole suite for none."""
-    return [network for network in SUITE if not names or network.name in names]
+
+def networks_named(names: tuple[str, ...], held_out: bool = False) -> list[Network]:
+    """The networks with these names; for none, the whole suite or all the held-out ones."""
+    named = [network for network in (*SUITE, *HELD_OUT) if network.name in names]
+    return named or list(HELD_OUT if held_out else SUITE)

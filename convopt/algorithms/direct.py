@@ -92,7 +92,7 @@ class Direct(Product):
         return is_one_run and self.in_channels < target.lanes and not self.in_bytes(target)
 
     def _within_one_row(self, task: Task, first: Index, height: int) -> tuple[Flag, Pointer]:
-        """Whether a tile lies in one row and needs no padding; and the corner of its first window."""
+        """Whether a tile lies in one row and needs no padding; and its first window corner."""
         frame, (down, across) = task.frame, self.window.axes
         row, column = first // frame.out_columns, first % frame.out_columns
         top, left = row * down.stride - frame.pad_top, column * across.stride - frame.pad_left

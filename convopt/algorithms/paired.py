@@ -184,7 +184,8 @@ class PairedGemm(Gemm):
     def emit(self, task: Task) -> None:
         code, scaled, size = task.code, task.scratch.to(F32), self._block(task.code.target)
         weights = task.weights + 3 * code.target.padded(self.out_channels)
-        # Sums of squares: of the block's scales, of the results, and of what those would be if nothing cancelled.
+        # Sums of squares: of the block's scales, of the results, and of what those would be if
+        # nothing cancelled.
         loudness, found, expected = (code.stack(_LANES) for _ in range(3))
         for total in (found, expected):
             total.store(code.vector(0.0))

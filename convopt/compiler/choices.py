@@ -138,7 +138,7 @@ _FORBIDDEN = "forbidden by the cost model"
 
 
 def _variants(member: Member, name: str, context: Context) -> Iterator[Choice]:
-    """They buy speed with a little accuracy, so are offered only to a cost model that is after speed."""
+    """They buy speed with a little accuracy, so only a cost model of time is offered them."""
     group, stage = member
     assert isinstance(stage.kernel, Algorithm)
     for variant in context.target.variants if getattr(context.cost_model, "is_time", False) else ():

@@ -49,7 +49,8 @@ def decide(
     graph, target = model.graph, find_target(options.target or "host")
     for name in {*target.algorithms, *target.variants} - {*ALGORITHMS, *VARIANTS}:
         raise OptionError(
-            f"target {target.name!r} lists {name!r}, which is not one of {', '.join([*ALGORITHMS, *VARIANTS])}"
+            f"target {target.name!r} lists {name!r}, "
+            f"which is not one of {', '.join([*ALGORITHMS, *VARIANTS])}"
         )
     if options.sram_limit is not None:
         target = replace(target, scratch_limit=int(options.sram_limit))

@@ -1,4 +1,4 @@
-"""Between ONNX protos and the graph IR, with what onnx-ir has no form for: maps and sparse weights."""
+"""Between ONNX protos and the graph IR, including maps and sparse weights."""
 
 import base64
 from math import prod

@@ -110,7 +110,7 @@ class Multiply:
         count: int,
         encoding: Encoding,
     ) -> None:
-        """Activations go in as unsigned bytes, as they are: the bias makes up for their zero point."""
+        """Activations go in as unsigned bytes: the bias makes up for their zero point."""
         code = self.panel.code
 
         def take(word: Index, size: int) -> None:
@@ -128,7 +128,7 @@ class Multiply:
             take(count // 4, count % 4)
 
     def in_pairs(self, sums: list[Vector], rows: Sequence[Pointer], run: int) -> None:
-        """Add (x0 + w1)(x1 + w0) + x2 w2 for each three k. A row's x0, x1 and x2 lie `run` apart."""
+        """Add (x0 + w1)(x1 + w0) + x2 w2 for each three k; x0, x1 and x2 lie `run` apart."""
         panel, code = self.panel, self.panel.code
         for k in code.range(0, panel.depth // 3, carry=sums, hot=True):
             pairs = list(

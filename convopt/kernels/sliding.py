@@ -68,7 +68,7 @@ class Sliding(Kernel):
         return np.asarray(self.finish(math, total, slab.frame, rows[..., None], columns[..., None]))
 
     def emit(self, task: Task) -> None:
-        """Down a column of tiles, so that the rows that one output shares with the next are in L1."""
+        """Down a column of tiles, so that the rows shared with the next output are in L1."""
         code, frame, down = task.code, task.frame, self.window.rows
         mine, block = (
             task.share(self.channel_units(code.target)).scaled(code.lanes),

@@ -43,6 +43,16 @@ class Plan:
     places: Mapping[Tensor, Place]  # of each tensor whose value is not among the facts
     results: tuple[Fact, ...]  # the arrays that a run allocates afresh
     arena_bytes: int
+    lifetimes: tuple[Lifetime, ...]  # of the arena's buffers
+
+    @property
+    def live_bytes(self) -> int:
+        """The most that is alive at once, which no arena could be smaller than."""
+        alive = (
+            sum(each.size for each in self.lifetimes if each.first <= step <= each.last)
+            for step in range(len(self.steps))
+        )
+        return max(alive, default=0)
 
 
 def make_plan(schedule: Schedule, inputs: Sequence[Fact], target: Target, threads: int) -> Plan:
@@ -102,7 +112,7 @@ def make_plan(schedule: Schedule, inputs: Sequence[Fact], target: Target, thread
         places[tensor] = Place(
             region, offset + view.first * facts[tensor.name].dtype.itemsize, view.pitch
         )
-    return Plan(tuple(steps), facts, places, tuple(results), arena_bytes)
+    return Plan(tuple(steps), facts, places, tuple(results), arena_bytes, tuple(lifetimes.values()))
 
 
 def _size_chain(

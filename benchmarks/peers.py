@@ -1,0 +1,53 @@
+"""The other runtimes, each held to float32."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from suite import Network
+
+from convopt.executors.handover import OnnxRuntime
+
+Call = Callable[[], list[np.ndarray]]
+
+
+def onnxruntime(network: Network, threads: int, feeds: dict) -> Call:
+    return partial(OnnxRuntime(network.path, threads).run, None, feeds)
+
+
+def openvino(network: Network, threads: int, feeds: dict) -> Call:
+    import openvino
+
+    # Unless told otherwise, it computes in bf16 where the CPU can, and pins the calling thread.
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_NUM_THREADS": threads,
+        "NUM_STREAMS": 1,
+        "ENABLE_CPU_PINNING": False,
+    }
+    request = openvino.Core().compile_model(network.path, "CPU", settings).create_infer_request()
+    return lambda: list(request.infer(feeds, share_inputs=True).values())
+
+
+def ncnn(network: Network, threads: int, feeds: dict) -> Call:
+    import ncnn
+
+    net, (parameters, weights) = ncnn.Net(), network.ncnn_paths
+    for option in (
+        "fp16_packed",
+        "fp16_storage",
+        "fp16_arithmetic",
+        "bf16_storage",
+        "vulkan_compute",
+    ):
+        setattr(net.opt, f"use_{option}", False)
+    net.opt.num_threads = threads
+    net.load_param(str(parameters))
+    net.load_model(str(weights))
+
+    def call() -> list[np.ndarray]:
+        with net.create_extractor() as extractor:
+            extractor.input("in0", ncnn.Mat(feeds["input"][0]))
+            return [np.array(extractor.extract("out0")[1])[None]]
+
+    return call
