@@ -186,8 +186,8 @@ class PairedGemm(Gemm):
         weights = task.weights + 3 * code.target.padded(self.out_channels)
         # Sums of squares: of the block's scales, of the results, and of what those would be if
         # nothing cancelled.
-        loudness, found, expected = (code.stack(_LANES) for _ in range(3))
-        for total in (found, expected):
+        loudness, found, expected, scales = (code.stack(_LANES) for _ in range(4))
+        for total in (found, expected, scales):
             total.store(code.vector(0.0))
         for start in code.range(*task.pixels, size):
             block = Span(start, least(start + size, task.pixels.end))
@@ -199,12 +199,15 @@ class PairedGemm(Gemm):
                 for scale in panel.load(
                     task.weights + code.target.padded(self.out_channels) + panel.channel
                 ):
+                    scales.store(scales.load(code.lanes) + scale)
                     expected.store(
                         code.fma(
                             scale * scale, loudness.load(code.lanes), expected.load(code.lanes)
                         )
                     )
         bound = expected.load(code.lanes) * (self.in_channels / _LARGEST_CANCELLATION**2)
+        # Weights that are all zero, as after pruning, give exact zeros: that is no cancellation.
+        bound = (scales.load(code.lanes) > 0).any().select(bound, -1.0)
         with code.when(~(code.across(found.load(code.lanes) - bound) > 0).any()):
             task.alarm.write(1)
 

@@ -93,6 +93,12 @@ def test_what_pairing_would_get_wrong_is_run_plainly(trouble):
     assert_close(compiled.session().run(None, {"x": x}), [truth(x)], 2e-6)
 
 
+def test_weights_of_zero_need_no_second_run(monkeypatch):
+    monkeypatch.setattr("convopt.executors.native.runner.NotFinite", AssertionError)
+    compiled, _ = paired(np.zeros((32, 48, 1, 1), np.float32))
+    assert not compiled.session().run(None, {"x": np.ones((1, 48, 9, 9), np.float32)})[0].any()
+
+
 def test_forcing_gemm_gives_the_plain_form():
     graph = Graph()
     graph.conv(graph.input(1, 256, 14, 14), 256, 256, 1)
