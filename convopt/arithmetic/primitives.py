@@ -117,6 +117,13 @@ class Math(ABC):
         return total
 
 
+def _as_row(bound: Lanes, x: Lanes) -> Lanes:
+    """NumPy's minimum and maximum are vectorised against an array, but not against a scalar."""
+    if isinstance(bound, float) and isinstance(x, np.ndarray) and x.dtype == np.float32:
+        return np.full(x.shape[-1:], bound, np.float32)
+    return bound
+
+
 class ArrayMath(Math):
     """NumPy's own quick forms, which round a product before adding it."""
 
@@ -160,10 +167,10 @@ class ArrayMath(Math):
         return x.view(np.float32)
 
     def at_least(self, x: Lanes, low: Lanes) -> Lanes:
-        return np.maximum(x, low)
+        return np.maximum(x, _as_row(low, x))
 
     def at_most(self, x: Lanes, high: Lanes) -> Lanes:
-        return np.minimum(x, high)
+        return np.minimum(x, _as_row(high, x))
 
     def maximum(self, a: Lanes, b: Lanes) -> Lanes:
         return np.maximum(a, b)

@@ -1,8 +1,7 @@
 """The NumPy executor: the schedule as it stands, strip by strip, with each kernel's NumPy form."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -18,13 +17,14 @@ from convopt.executors.executor import (
     new_results,
 )
 from convopt.executors.profiling import step_time, timed
+from convopt.kernels.kernel import Kernel
 from convopt.kernels.slab import Slab
 from convopt.kernels.window import Frame, Span
 from convopt.operators.array_steps import ArraySteps
 from convopt.schedule.layout import with_rank
 from convopt.schedule.plan import Plan, TiledChain
 from convopt.schedule.steps import Call, Chain, Schedule, Stage, Step, Tensor
-from convopt.schedule.strips import NOTHING, walk
+from convopt.schedule.strips import NOTHING, Move, walk
 from convopt.targets import Target
 
 _LARGEST_STRIP = 1 << 17  # values; NumPy's temporaries are several times as large
@@ -77,7 +77,7 @@ class NumpySteps:
 
     def _run_chain(self, step: TiledChain, memory: Memory, image: int) -> None:
         stages, frames = step.chain.stages, step.frames
-        kernels = [stage.kernel for stage in stages]
+        kernels = tuple(stage.kernel for stage in stages)
         source = _image(memory, stages[0], stages[0].source, image)
         output = _image(memory, stages[-1], stages[-1].result, image)
         operands = [
@@ -88,19 +88,14 @@ class NumpySteps:
         )
 
         buffers: list[tuple[Span, Array]] = [(NOTHING, source[:0])] * len(stages)
-        for moves in walk(
-            kernels, frames, Span(0, len(output)), min(step.tiling.strip_rows, tallest)
-        ):
+        for moves in _strips(kernels, frames, len(output), min(step.tiling.strip_rows, tallest)):
             held, data = Span(0, len(source)), source
-            for index, (stage, frame, move) in enumerate(zip(stages, frames, moves, strict=True)):
+            for index, (move, read) in enumerate(moves):
+                stage, frame = stages[index], frames[index]
                 kept = _rows(*buffers[index], Span(move.held.begin, move.fresh.begin))
                 if move.fresh.size:
-                    slab = Slab(
-                        _rows(held, data, stage.kernel.input_rows(move.fresh, frame)),
-                        frame,
-                        move.fresh,
-                    )
-                    fresh = self._compute(stage, slab, operands[index])
+                    pixels = stage.kernel.encoding.decode_array(_rows(held, data, read))
+                    fresh = self._compute(stage, Slab(pixels, frame, move.fresh), operands[index])
                 else:
                     fresh = _no_rows(stage, frame)
                 held, data = buffers[index] = (
@@ -110,13 +105,26 @@ class NumpySteps:
             output[held.begin : held.end] = data
 
     def _compute(self, stage: Stage, slab: Slab, operands: Sequence[Array]) -> Array:
-        decoded = replace(slab, data=stage.kernel.encoding.decode_array(slab.data))
-        values = stage.kernel.compute(self._math, decoded, self._prepared.get(stage))
+        values = stage.kernel.compute(self._math, slab, self._prepared.get(stage))
         if stage.kernel.spreads_nan and not np.isfinite(values).all():
             raise NotFinite
         kinds = zip(stage.epilogue.operands, operands, strict=True)
         strips = [array[slice(*slab.rows)] if kind.per_pixel else array for kind, array in kinds]
         return np.asarray(stage.epilogue.apply(self._math, values, strips), stage.epilogue.dtype)
+
+
+@lru_cache(maxsize=1024)
+def _strips(
+    kernels: tuple[Kernel, ...], frames: tuple[Frame, ...], rows: int, strip_rows: int
+) -> list[list[tuple[Move, Span]]]:
+    """For each strip, every stage's move and the rows of its input that the move reads."""
+    return [
+        [
+            (move, kernel.input_rows(move.fresh, frame))
+            for kernel, frame, move in zip(kernels, frames, moves, strict=True)
+        ]
+        for moves in walk(kernels, frames, Span(0, rows), strip_rows)
+    ]
 
 
 def _image(memory: Memory, stage: Stage, tensor: Tensor, image: int) -> Array:

@@ -31,6 +31,7 @@ class Slab:
         down, across = window.axes
         rows, columns = self.rows.size, self.frame.out_columns
         padded = self.padded(window, down.inputs_for(rows), across.inputs_for(columns), fill)
+        height, width = rows * down.stride, columns * across.stride
         for y in range(0, down.reach, down.dilation):
             for x in range(0, across.reach, across.dilation):
-                yield padded[y :: down.stride, x :: across.stride][:rows, :columns]
+                yield padded[y : y + height : down.stride, x : x + width : across.stride]

@@ -58,14 +58,19 @@ class Sliding(Kernel):
         return slots * rows * target.padded(self.in_channels)
 
     def compute(self, math: ArrayMath, slab: Slab, prepared: Any) -> Array:
+        if prepared is not None:  # repeated along a row, which is then NumPy's inner loop
+            prepared = prepared[:, None].repeat(slab.frame.out_columns, 1)
+
         def parameter(index: int) -> Lanes:
             return prepared[index]
 
         total = self.initial(parameter)
         for tap, pixels in enumerate(slab.taps(self.window, self.fill), 1):
             total = self.take(math, total, pixels, parameter, tap)
-        rows, columns = np.ogrid[slab.rows.begin : slab.rows.end, : slab.frame.out_columns]
-        return np.asarray(self.finish(math, total, slab.frame, rows[..., None], columns[..., None]))
+        rows, columns = np.arange(*slab.rows), np.arange(slab.frame.out_columns)
+        return np.asarray(
+            self.finish(math, total, slab.frame, rows[:, None, None], columns[:, None])
+        )
 
     def emit(self, task: Task) -> None:
         """Down a column of tiles, so that the rows shared with the next output are in L1."""
