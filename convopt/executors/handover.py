@@ -56,8 +56,12 @@ class OnnxRuntime:
             ) from error
 
     def run(self, names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
+        arrays = {
+            name: np.asarray(value) if isinstance(value, np.generic) else value
+            for name, value in feeds.items()
+        }
         try:
-            outputs: list[Any] = self._session.run(names, feeds)
+            outputs: list[Any] = self._session.run(names, arrays)
         except Exception as error:
             raise InputError(
                 f"onnxruntime cannot run it: {' '.join(str(error).split())}"

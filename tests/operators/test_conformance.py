@@ -76,6 +76,7 @@ def outcome(case, model, feeds):
         except convopt.ConvoptError as error:
             if engine == "convopt" or "onnxruntime cannot" not in str(error):
                 raise
+            assert "Unable to handle object" not in str(error)  # a feed passed on badly
             return "neither"
         for actual, expected in zip(outputs, map(as_array, case.data_sets[0][1]), strict=True):
             if engine == "convopt":
