@@ -21,6 +21,16 @@ DISPUTED = (
 )
 
 
+# onnxruntime counts padding differently in one 3-D pool, and returns float8 as bytes and
+# sequences as lists.
+UNLIKE_IN_ONNXRUNTIME = (
+    "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    "FLOAT8",
+    "identity_sequence",
+    "identity_opt",
+)
+
+
 @cache
 def cases_by_operator():
     with warnings.catch_warnings():
@@ -78,12 +88,13 @@ def outcome(case, model, feeds):
                 raise
             assert "Unable to handle object" not in str(error)  # a feed passed on badly
             return "neither"
+        if engine == "onnxruntime" and any(word in case.name for word in UNLIKE_IN_ONNXRUNTIME):
+            return "unchecked"
         for actual, expected in zip(outputs, map(as_array, case.data_sets[0][1]), strict=True):
-            if engine == "convopt":
-                assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), case.name
-                np.testing.assert_allclose(
-                    actual, expected, case.rtol, case.atol, err_msg=f"{case.name} on {backend}"
-                )
+            assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), case.name
+            np.testing.assert_allclose(
+                actual, expected, case.rtol, case.atol, err_msg=f"{case.name} on {backend}"
+            )
     return engine
 
 
