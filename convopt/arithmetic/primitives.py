@@ -185,4 +185,6 @@ class ArrayMath(Math):
         return np.log(x)
 
     def power(self, x: Lanes, y: Lanes) -> Lanes:
+        if np.result_type(x, y).kind == "i":  # NumPy refuses negative exponents; ONNX truncates
+            return np.power(x, np.abs(y)) * ((y >= 0) | (np.abs(x) == 1))
         return np.power(x, y)

@@ -197,3 +197,10 @@ def test_powers(exponent):
     graph = Graph()
     graph.Pow(graph.input(50), exponent)
     check(graph.model(), {"x": np.linspace(-3, 3.125, 50, dtype=np.float32)})
+
+
+@pytest.mark.parametrize("exponent", [-3, -2, 0, 3])
+def test_integer_powers(exponent):
+    graph = Graph()
+    graph.Pow(graph.input(5, dtype=np.int32), np.int32(exponent))
+    check(graph.model(), {"x": np.int32([-2, -1, 1, 2, 7])})
