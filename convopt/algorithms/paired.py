@@ -31,9 +31,8 @@ from convopt.kernels.work import Work
 from convopt.targets import Target
 
 _LANES = 16  # of a pixel's own sums, on every target, so that their bits are the same
-_SIGNS = np.resize(
-    np.array([1, -1], np.float32), _LANES
-)  # or x0 x1 would pile up on positive activations
+# Or x0 x1 would pile up on positive activations.
+_SIGNS = np.resize(np.array([1, -1], np.float32), _LANES)
 _LARGEST_CANCELLATION = 32
 _FEWEST_CHANNELS = 24
 _PIXEL_SLOTS, _VALUE_SLOTS, _RESULT_SLOTS = 24, 3, 3  # to scale a pixel, its vectors, and a result

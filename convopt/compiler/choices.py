@@ -15,12 +15,10 @@ from convopt.graph.decisions import Verdict
 from convopt.schedule.stages import algorithm_refusal, link_refusal, with_algorithm
 from convopt.schedule.steps import Stage
 
+_FORBIDDEN = "forbidden by the cost model"
 _LONGEST_CHAIN = 3
-_STRIP_SHARES = (
-    4,
-    8,
-    2,
-)  # a chain's strips take one of these fractions of L2; the first wins a tie
+# A chain's strips take one of these fractions of L2; the first wins a tie.
+_STRIP_SHARES = (4, 8, 2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,9 +132,6 @@ def chains_from(alone: Sequence[list[Choice]], context: Context) -> Iterator[Cho
                         yield choice
 
 
-_FORBIDDEN = "forbidden by the cost model"
-
-
 def _variants(member: Member, name: str, context: Context) -> Iterator[Choice]:
     """They buy speed with a little accuracy, so only a cost model of time is offered them."""
     group, stage = member
@@ -150,7 +145,8 @@ def _variants(member: Member, name: str, context: Context) -> Iterator[Choice]:
             and variant not in context.bans.get(group.name, {})
         ):
             choice = Choice(((group, with_algorithm(stage, name, variant)),), context.pricing)
-            yield from [choice] * choice.fits
+            if choice.fits:
+                yield choice
 
 
 def _verdict(name: str, choice: Choice) -> Verdict:

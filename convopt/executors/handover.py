@@ -42,9 +42,8 @@ class OnnxRuntime:
         options.log_severity_level = 4  # its errors are raised as well as logged
         options.add_session_config_entry("session.force_spinning_stop", "0" if spin else "1")
         if isinstance(model, onnx.ModelProto) and is_too_large_to_inline(model):
-            self._folder = (
-                tempfile.TemporaryDirectory()
-            )  # the session may map its weights from here
+            # The session may map its weights from here.
+            self._folder = tempfile.TemporaryDirectory()
             write_model(model, path := Path(self._folder.name, "model.onnx"))
             model = path
         source = str(model) if isinstance(model, Path) else model.SerializeToString()

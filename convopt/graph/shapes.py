@@ -73,9 +73,8 @@ def sample_shapes(
     shapes = {}
     for name in given.keys() - inputs.keys():
         raise OptionError(f"has no input {name!r}; its inputs are {', '.join(map(repr, inputs))}")
-    named: dict[
-        str, int
-    ] = {}  # a size that one input has given to a name is the best guess for another
+    # A size that one input has given to a name is the best guess for another.
+    named: dict[str, int] = {}
     for name, value in sorted(inputs.items(), key=lambda entry: entry[0] not in given):
         declared = declared_shape(value)
         if name in given:

@@ -20,12 +20,8 @@ import convopt
 from convopt.arithmetic.elementwise import FORMULAS
 from convopt.executors.profiling import profile
 
-SHAPE = (
-    2,
-    20,
-    6,
-    20,
-)  # a width equal to the channel count hides a slip of layout from shape checks
+# A width equal to the channel count hides a slip of layout from shape checks.
+SHAPE = (2, 20, 6, 20)
 OPERATORS = {
     "Concat": lambda g, x: g.Concat(x, g.Relu(x), g.normal(2, 3, 6, 20), axis=1),
     "Split": lambda g, x: g.Sub(*g.Split(x, axis=3, num_outputs=2, outputs=2)),
