@@ -7,7 +7,7 @@ from convopt.algorithms.fft import Fft
 from convopt.algorithms.im2col import Im2col
 from convopt.algorithms.lossy import LOSSY
 from convopt.algorithms.ntt import Ntt
-from convopt.algorithms.paired import PairedGemm
+from convopt.algorithms.paired import PAIRED
 from convopt.algorithms.winograd import Decomposed, WinogradF2, WinogradF4, WinogradF6
 
 # Of two that cost the same, the earlier is chosen.
@@ -26,7 +26,7 @@ _PLAIN: tuple[type[Algorithm], ...] = (
 ALGORITHMS = {algorithm.name: algorithm for algorithm in _PLAIN}
 
 
-LISTED: tuple[type[Algorithm], ...] = (*_PLAIN, PairedGemm, *LOSSY)
+LISTED: tuple[type[Algorithm], ...] = (*_PLAIN, *PAIRED, *LOSSY)
 KINDS = {(kind.name, kind.variant): kind for kind in LISTED}  # by algorithm and variant
 
 

@@ -33,7 +33,7 @@ class Direct(Product):
 
     def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
         pixels, panels = rows * frame.out_columns, self.panels(target)
-        work = self.product_work(pixels, target)
+        work = self.product_work(pixels, parts, target)
         if self._is_flat or target.array_rows:
             return work
         lookups = pixels * self.window.taps * self.channel_units(target)

@@ -35,8 +35,8 @@ class Im2col(Product):
         runs = self._patch // self._run
         copied = pixels * parts * runs * (target.padded(self._run) + 2 * target.lanes)
         blocks: int = ceil_div(pixels, self._block(target))
-        full = self.product_work(self._block(target), target) * (blocks - 1)
-        last = self.product_work(pixels - (blocks - 1) * self._block(target), target)
+        full = self.product_work(self._block(target), parts, target) * (blocks - 1)
+        last = self.product_work(pixels - (blocks - 1) * self._block(target), parts, target)
         return (
             full
             + last

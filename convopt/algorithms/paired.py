@@ -1,61 +1,39 @@
-"""A variant of `gemm` by Winograd's inner product, for CPUs whose adders work beside their FMAs.
+"""The variants whose matrix products are paired: three products for two multiplies and two adds."""
 
-    x0 w0 + x1 w1 = (x0 + w1)(x1 + w0) - x0 x1 - w0 w1
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
-The last two terms belong to a pixel and to an output channel, so are summed once for each. Taking
-two channels of every three this way, and the third plainly, keeps both kinds of pipe full: three
-products for two FMAs and two adds.
-
-Adding activations to weights is accurate only if they are of a size, so each pixel and each output
-channel is scaled to about one, by a power of two. The error is then a few roundings of |x| |w|, not
-of the products. If the results are far smaller than that, the alarm has the run made again plainly.
-"""
-
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
-
-import numpy as np
-
-from convopt.algorithms.algorithm import Convolution
+from convopt.algorithms.algorithm import Algorithm, Convolution
 from convopt.algorithms.direct import Gemm
+from convopt.algorithms.im2col import Im2col
+from convopt.algorithms.product import Product
+from convopt.algorithms.tiled import Tiled
+from convopt.algorithms.tiled_loops import TiledLoops
+from convopt.algorithms.winograd import Decomposed, WinogradF2, WinogradF4
 from convopt.arithmetic.bit_true import BitTrueMath
-from convopt.arithmetic.primitives import Array, ArrayMath, Lanes, Math
-from convopt.codegen.values import F32, Index, Pointer, Vector, ceil_div, least, round_up
+from convopt.arithmetic.primitives import Array, ArrayMath, Lanes
+from convopt.codegen.values import F32, Index, Pointer, Vector, least
 from convopt.kernels.kernel import FLOAT_BYTES, Alarm, Parameters
 from convopt.kernels.micro_kernel import Panel
+from convopt.kernels.paired_rows import PairedRows, ledger_size
+from convopt.kernels.pairing import Pairing
 from convopt.kernels.panels import Panels
-from convopt.kernels.slab import Slab
 from convopt.kernels.task import Task
-from convopt.kernels.window import Frame, Span
+from convopt.kernels.window import Span
 from convopt.kernels.work import Work
 from convopt.targets import Target
 
-_LANES = 16  # of a pixel's own sums, on every target, so that their bits are the same
-# Or x0 x1 would pile up on positive activations.
-_SIGNS = np.resize(np.array([1, -1], np.float32), _LANES)
+_FEWEST_PRODUCTS = 24
 _LARGEST_CANCELLATION = 32
-_FEWEST_CHANNELS = 24
-_PIXEL_SLOTS, _VALUE_SLOTS, _RESULT_SLOTS = 24, 3, 3  # to scale a pixel, its vectors, and a result
+_LARGEST_IN_A_DOMAIN = 8  # the transform back magnifies errors
+_GATHERED_BYTES = 8192  # of windows at a time, which wait in L1 to be scaled
 
 
-class _Scaled(NamedTuple):
-    matrix: Array  # [(k, third), out channel]
-    bias: Array
-    scale: Array  # by output channel, as are:
-    start: Array  # minus the sum of w0 w1
+class Paired(Product):
+    """It comes before an algorithm among a variant's bases."""
 
-
-def _scale_of(math: Math, mean_square: Lanes) -> tuple[Lanes, Lanes]:
-    """A power of two near the root of `mean_square`, and its reciprocal."""
-    exponent = (math.to_bits(mean_square) >> 24) + 64
-    return math.from_bits(exponent << 23), math.from_bits((254 - exponent) << 23)
-
-
-@dataclass(frozen=True)
-class PairedGemm(Gemm):
     variant = "paired"
-    loop_nests = 2
 
     @classmethod
     def suits(cls, target: Target) -> bool:
@@ -63,222 +41,186 @@ class PairedGemm(Gemm):
 
     @classmethod
     def refusal(cls, convolution: Convolution) -> str | None:
-        if (
-            convolution.integers
-            or convolution.groups > 1
-            or convolution.in_channels < _FEWEST_CHANNELS
-        ):
-            return f"needs a float layer of one group, with at least {_FEWEST_CHANNELS} channels"
-        return super().refusal(convolution)
+        if convolution.integers or convolution.groups > 1:
+            return "needs a float layer of one group"
+        if refusal := super().refusal(convolution):
+            return refusal
+        is_short = cls(convolution).pairing.depth < _FEWEST_PRODUCTS
+        return f"needs sums of at least {_FEWEST_PRODUCTS} products" if is_short else None
 
     @property
     def alarm(self) -> Alarm:
         return Alarm.CANCELLED
 
     @property
-    def depth(self) -> int:
-        return 3 * self._third
+    def pairing(self) -> Pairing:
+        return Pairing(self.depth // self.planes)
 
     def panels(self, target: Target) -> Panels:
-        return Panels(1, self.out_channels, self.depth, target, is_paired=True)
+        depth = self.planes * self.pairing.packed_depth
+        return Panels(1, self.out_channels, depth, target, is_paired=True)
 
-    def packed_bytes(self, target: Target) -> int:
-        return (3 * target.padded(self.out_channels) + self.panels(target).size) * FLOAT_BYTES
+    def product_work(self, rows: int, parts: int, target: Target) -> Work:
+        plain, pairing = super().product_work(rows, parts, target), self.pairing
+        multiplies = rows * self.planes * 2 * pairing.third * self.out_channels
+        ends = parts * pairing.scaling_slots(target) + pairing.result_slots(
+            self.out_channels, target
+        )
+        slots = plain.multiplies + plain.idle_multiplies + rows * self.planes * ends
+        return replace(
+            plain,
+            multiplies=multiplies,
+            idle_multiplies=slots - multiplies,
+            parallel_adds=multiplies,
+        )
+
+    def matmul(self, math: ArrayMath, rows: Array, weights: Array, start: Lanes) -> Array:
+        """BLAS has no such product, so only the bit-true mode computes it this way."""
+        if isinstance(math, BitTrueMath):
+            return self.pairing.matmul(math, rows, weights, start)
+        return super().matmul(math, rows, weights, start)
+
+    def operands(self, parameters: Parameters, target: Target) -> Parameters:
+        prepared = self.prepare(parameters)
+        by_plane = prepared.weights.reshape(self.planes, -1, self.out_channels)
+        scaled = self.pairing.scaled_weights(by_plane)
+        return Parameters(scaled.reshape(1, -1, self.out_channels), prepared.bias)
+
+
+class PairedPixels(Paired):
+    """Each row is a pixel's window. Scratch is the ledger, a block of rows, and windows in waiting."""
+
+    loop_nests = 2
+
+    @abstractmethod
+    def _windows(
+        self, task: Task, block: Span, waiting: Pointer
+    ) -> Iterator[tuple[Index, Pointer]]:
+        """Loop over a block's pixels, each with the address of its values."""
+
+    def _waiting_size(self, target: Target) -> int:
+        return 0
 
     def scratch_bytes(self, target: Target) -> int:
-        return self._block(target) * self._pitch * FLOAT_BYTES
-
-    def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
-        pixels, panels = rows * frame.out_columns, self.panels(target)
-        multiplies = pixels * 2 * self._third * self.out_channels
-        scaling = parts * (_PIXEL_SLOTS * target.lanes + _VALUE_SLOTS * self._pitch)
-        slots = panels.slots(pixels) + pixels * (
-            scaling + _RESULT_SLOTS * target.padded(self.out_channels)
-        )
-        return Work(
-            multiplies,
-            slots - multiplies,
-            parallel_adds=multiplies,
-            reread_bytes=panels.reread_bytes(pixels),
-        )
-
-    @property
-    def _third(self) -> int:
-        return int(ceil_div(self.in_channels, 3))
-
-    @property
-    def _pitch(self) -> int:
-        """A scaled pixel is three runs of whole vectors, then its scale and minus its x0 x1."""
-        return int(3 * round_up(self._third, _LANES) + _LANES)
+        rows = self._block(target) * self.pairing.pitch
+        return (ledger_size(1) + rows + self._waiting_size(target)) * FLOAT_BYTES
 
     def _block(self, target: Target) -> int:
         height = (panels := self.panels(target)).tallest(panels.vectors)
         weights_stay = self.packed_bytes(target) <= target.l2_bytes // 4
-        room = target.scratch_room(target.l2_bytes // (8 if weights_stay else 2))
-        return max(1, room // (self._pitch * FLOAT_BYTES * height)) * height
-
-    def _scaled(self, parameters: Parameters) -> _Scaled:
-        weights = parameters.weights.reshape(self.out_channels, -1)
-        squares = np.einsum("ok,ok->o", weights, weights, dtype=np.float64)
-        scale, inverse = _scale_of(ArrayMath(), (squares / self.in_channels).astype(np.float32))
-        thirds = self._thirds(weights * inverse[:, None])
-        start = -np.einsum("ok,ok->o", thirds[:, 0], thirds[:, 1], dtype=np.float64).astype(
-            np.float32
-        )
-        return _Scaled(
-            thirds.T.reshape(self.depth, -1), parameters.bias, scale * weights.any(1), start
-        )
-
-    def _thirds(self, rows: Array) -> Array:
-        """[row, third, k], with every other value of the middle third negated."""
-        thirds = np.pad(rows, ((0, 0), (0, self.depth - self.in_channels))).reshape(
-            len(rows), 3, -1
-        )
-        thirds[:, 1] *= np.resize(_SIGNS, self._third)
-        return thirds
-
-    # The NumPy form. BLAS has no such product, so only the bit-true mode computes it this way.
-
-    def compute(self, math: ArrayMath, slab: Slab, prepared: Parameters) -> Array:
-        if not isinstance(math, BitTrueMath):
-            return super().compute(math, slab, prepared)
-        matrix, bias, scale, start = self._scaled(Parameters(prepared.weights[0].T, prepared.bias))
-        pixels = next(slab.taps(self.window))
-        x = self._thirds(pixels.reshape(-1, self.in_channels))
-        lanes = np.pad(x, ((0, 0), (0, 0), (0, -self._third % _LANES))).reshape(
-            len(x), 3, -1, _LANES
-        )
-        vectors = [
-            tuple(lanes[:, third, index] for third in range(3)) for index in range(lanes.shape[2])
-        ]
-        size, inverse, cross = self._measure(math, vectors, lambda values, picks: values[:, picks])
-        x, sums = x * inverse[:, :1, None], start + cross[:, :1]
-        for k, (w0, w1, w2) in enumerate(matrix.reshape(self._third, 3, -1)):
-            x0, x1, x2 = x[:, :, k, None].swapaxes(0, 1)
-            sums = math.fma(x2, w2, math.fma(x0 + w1, x1 + w0, sums))
-        return np.asarray(math.fma(sums * size[:, :1], scale, bias).reshape(*pixels.shape[:2], -1))
-
-    def _measure(
-        self,
-        math: Math,
-        vectors: Iterable[tuple[Lanes, ...]],
-        shuffle: Callable[..., Lanes],
-        sums: list[Lanes] | None = None,
-    ) -> tuple[Lanes, Lanes, Lanes]:
-        """A pixel's scale, the reciprocal, and minus its x0 x1 once scaled, each in every lane."""
-        sums = [0.0] * 4 if sums is None else sums
-        for x0, x1, x2 in vectors:
-            sums[:] = map(math.fma, (x0, x1, x2, x0), (x0, x1, x2, x1), sums[:])
-        squares, cross = sums[0] + sums[1] + sums[2], sums[3]
-        for power in range(_LANES.bit_length() - 1):
-            picks = [lane ^ 1 << power for lane in range(_LANES)]
-            squares, cross = squares + shuffle(squares, picks), cross + shuffle(cross, picks)
-        size, inverse = _scale_of(math, squares * (1 / self.in_channels))
-        return size, inverse, -(cross * inverse * inverse)
-
-    # The native form
-
-    def pack(self, parameters: Parameters, target: Target) -> list[Array]:
-        matrix, *by_channel = self._scaled(parameters)
-        spare = target.padded(self.out_channels) - self.out_channels
-        return [
-            *(np.pad(array, (0, spare)) for array in by_channel),
-            *self.panels(target).pack(matrix[None]),
-        ]
+        others = (ledger_size(1) + self._waiting_size(target)) * FLOAT_BYTES
+        room = target.scratch_room(others + target.l2_bytes // (8 if weights_stay else 2)) - others
+        return max(1, room // (self.pairing.pitch * FLOAT_BYTES * height)) * height
 
     def emit(self, task: Task) -> None:
-        code, scaled, size = task.code, task.scratch.to(F32), self._block(task.code.target)
-        weights = task.weights + 3 * code.target.padded(self.out_channels)
-        # Sums of squares: of the block's scales, of the results, and of what those would be if
-        # nothing cancelled.
-        loudness, found, expected, scales = (code.stack(_LANES) for _ in range(4))
-        for total in (found, expected, scales):
-            total.store(code.vector(0.0))
-        for start in code.range(*task.pixels, size):
-            block = Span(start, least(start + size, task.pixels.end))
-            loudness.store(code.with_lanes(_LANES).vector(0.0))
-            for pixel in code.range(*block):
-                self._emit_scaling(task, pixel, scaled + (pixel - start) * self._pitch, loudness)
-            for panel in self.panels(code.target).each(code, weights, task.share):
-                self._emit_panel(task, panel, block, scaled, found)
-                for scale in panel.load(
-                    task.weights + code.target.padded(self.out_channels) + panel.channel
-                ):
-                    scales.store(scales.load(code.lanes) + scale)
-                    expected.store(
-                        code.fma(
-                            scale * scale, loudness.load(code.lanes), expected.load(code.lanes)
-                        )
-                    )
-        bound = expected.load(code.lanes) * (self.in_channels / _LARGEST_CANCELLATION**2)
-        # Weights that are all zero, as after pruning, give exact zeros: that is no cancellation.
-        bound = (scales.load(code.lanes) > 0).any().select(bound, -1.0)
-        with code.when(~(code.across(found.load(code.lanes) - bound) > 0).any()):
-            task.alarm.write(1)
+        code, size, pitch = task.code, self._block(task.code.target), self.pairing.pitch
+        bias, weights = self.unpack(task)
+        rows = PairedRows(task, self.pairing, task.scratch.to(F32))
+        scaled = rows.ledger + ledger_size(1)
+        with rows.watching(_LARGEST_CANCELLATION):
+            for start in code.range(*task.pixels, size):
+                block = Span(start, least(start + size, task.pixels.end))
+                rows.start_block()
+                for pixel, window in self._windows(task, block, scaled + size * pitch):
+                    rows.scale(window, scaled + (pixel - start) * pitch)
+                for panel in self.panels(code.target).each(code, weights, task.share):
+                    for first, results in rows.products(
+                        panel, scaled, block.size, bias + panel.channel
+                    ):
+                        sink = task.sink.at(start + first, panel.channel)
+                        sink.put_tile(results, len(results) // panel.vectors, panel.mask)
 
-    def _emit_scaling(self, task: Task, pixel: Index, scaled: Pointer, loudness: Pointer) -> None:
-        code, run = task.code.with_lanes(_LANES), (self._pitch - _LANES) // 3
-        (source,) = self._locator(task, pixel, 1, 0, scaled)(0)
-        signs = code.table(_SIGNS).load(_LANES)
 
-        lengths = self._third, self._third, self.in_channels - 2 * self._third
-        whole = lengths[2] // _LANES * _LANES
+class PairedGemm(PairedPixels, Gemm):
+    def _windows(
+        self, task: Task, block: Span, waiting: Pointer
+    ) -> Iterator[tuple[Index, Pointer]]:
+        for pixel in task.code.range(*block):
+            yield pixel, self._locator(task, pixel, 1, 0, waiting)(0)[0]
 
-        def load(at: Index, known_at: int | None) -> tuple[Vector, ...]:
-            masks = [
-                None if known_at is None else code.first_lanes(length - known_at)
-                for length in lengths
-            ]
-            x0, x1, x2 = (
-                (source + third * self._third + at).load(_LANES, mask)
-                for third, mask in enumerate(masks)
-            )
-            return x0, x1 * signs, x2
 
-        def vectors(carry: list[Lanes] | None = None) -> Iterator[tuple[Index, tuple[Vector, ...]]]:
-            yield from ((at, load(at, None)) for at in code.range(0, whole, _LANES, carry))
-            yield from ((at, load(at, at)) for at in range(whole, self._third, _LANES))
+class PairedIm2col(PairedPixels, Im2col):
+    @property
+    def _gathered(self) -> int:
+        return max(1, _GATHERED_BYTES // (self.depth * FLOAT_BYTES))
 
-        sums = [code.vector(0.0)] * 4
-        size, inverse, cross = self._measure(
-            code,
-            (each for _, each in vectors(sums)),
-            lambda value, picks: value.shuffle(value, picks),
-            sums,
+    def _waiting_size(self, target: Target) -> int:
+        return self._gathered * self.depth + target.lanes
+
+    def _windows(
+        self, task: Task, block: Span, waiting: Pointer
+    ) -> Iterator[tuple[Index, Pointer]]:
+        for start in task.code.range(*block, self._gathered):
+            some = Span(start, least(start + self._gathered, block.end))
+            self._gather(task, some, waiting)
+            for pixel in task.code.range(*some):
+                yield pixel, waiting + (pixel - start) * self.depth
+
+
+class PairedTiles(Paired, Tiled):
+    """Each row is one plane of a transformed tile."""
+
+    def _loops(self, target: Target) -> TiledLoops:
+        return _PairedLoops(
+            self.convolution, self.transform, self.pieces, self.panels(target), self.pairing
         )
-        for at, values in vectors():
-            for third, value in enumerate(values):
-                (scaled + third * run + at).store(value * inverse)
-        (scaled + 3 * run).store(size.shuffle(cross, [0, *[_LANES] * (_LANES - 1)]))
-        loudness.store(code.fma(size, size, loudness.load(_LANES)))
 
-    def _emit_panel(
-        self, task: Task, panel: Panel, block: Span, scaled: Pointer, found: Pointer
-    ) -> None:
-        code = task.code
-        run = (self._pitch - _LANES) // 3
-        stride = task.code.target.padded(self.out_channels)
-        for first, height, multiply in panel.tiles(block):
-            origin = scaled + (first - block.begin) * self._pitch
-            rows = [origin + row * self._pitch for row in range(height)]
-            starts = panel.load(task.weights + 2 * stride + panel.channel)
-            crosses = [(row + (3 * run + 1)).broadcast(code.lanes) for row in rows]
-            sums = [start + cross for cross in crosses for start in starts]
-            multiply.in_pairs(sums, rows, run)
 
-            biases, scales = (
-                panel.load(task.weights + part * stride + panel.channel) for part in range(2)
-            )
-            squares, results = [code.vector(0.0)] * panel.vectors, []
-            for index, total in enumerate(sums):
-                row, vector = divmod(index, panel.vectors)
-                total = total * (rows[row] + 3 * run).broadcast(code.lanes)
-                squares[vector] = code.fma(total, total, squares[vector])
-                results.append(code.fma(total, scales[vector], biases[vector]))
-            found.store(
-                sum(
-                    (square * scale * scale for square, scale in zip(squares, scales, strict=True)),
-                    found.load(code.lanes),
-                )
-            )
-            task.sink.at(first, panel.channel).put_tile(results, height, panel.mask)
+@dataclass(frozen=True)
+class _PairedLoops(TiledLoops):
+    """The ledger follows the usual scratch, and then one transformed tile, waiting to be scaled."""
+
+    pairing: Pairing
+
+    @property
+    def _fixed_size(self) -> int:
+        waiting = self.transform.planes * super()._tile_pitch
+        return super()._fixed_size + ledger_size(self.transform.planes) + waiting
+
+    @property
+    def _tile_pitch(self) -> int:
+        return self.pairing.pitch
+
+    def emit(self, task: Task, bias: Pointer, weights: Pointer) -> None:
+        with self._rows(task).watching(_LARGEST_IN_A_DOMAIN):
+            super().emit(task, bias, weights)
+
+    def _rows(self, task: Task) -> PairedRows:
+        ledger = self._staging(task) + super()._fixed_size
+        return PairedRows(task, self.pairing, ledger, self.transform.planes)
+
+    def _forward_block(self, task: Task, tiles: Span, inputs: Pointer) -> None:
+        rows, pitch = self._rows(task), super()._tile_pitch
+        waiting = rows.ledger + ledger_size(rows.planes)
+        rows.start_block()
+        for tile in task.code.range(*tiles):
+            self._forward(task, tile, waiting, pitch)
+            first = inputs + (tile - tiles.begin) * self._tile_pitch
+            for plane in task.code.range(0, rows.planes):
+                rows.scale(waiting + plane * pitch, first + plane * self._plane_pitch, plane)
+
+    def _plane_products(
+        self, task: Task, panel: Panel, plane: Index, rows: Pointer, count: Index
+    ) -> Iterator[tuple[Index, list[Vector]]]:
+        return self._rows(task).products(panel, rows, count, None, plane)
+
+
+class PairedF2(PairedTiles, WinogradF2):
+    pass
+
+
+class PairedF4(PairedTiles, WinogradF4):
+    pass
+
+
+class PairedDecomposed(PairedTiles, Decomposed):
+    pass
+
+
+PAIRED: tuple[type[Algorithm], ...] = (
+    PairedGemm,
+    PairedIm2col,
+    PairedF2,
+    PairedF4,
+    PairedDecomposed,
+)

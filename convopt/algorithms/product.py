@@ -27,6 +27,11 @@ class Product(Algorithm):
         return self.window.taps * self.convolution.group_inputs
 
     @property
+    def planes(self) -> int:
+        """Equal runs of those rows, each a product of its own."""
+        return 1
+
+    @property
     def run(self) -> int:
         """Rows of that matrix whose activations lie side by side."""
         return self.depth
@@ -49,15 +54,15 @@ class Product(Algorithm):
         return (self._bias_size(target) + self.panels(target).size) * FLOAT_BYTES
 
     def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
-        return self.product_work(rows * frame.out_columns, target)
+        return self.product_work(rows * frame.out_columns, parts, target)
 
-    def product_work(self, rows: int, target: Target, planes: int = 1) -> Work:
+    def product_work(self, rows: int, parts: int, target: Target) -> Work:
         multiplies = rows * self.depth * self.out_channels
         panels = self.panels(target)
         return Work(
             multiplies,
-            panels.slots(rows, planes) - multiplies,
-            reread_bytes=panels.reread_bytes(rows, planes),
+            panels.slots(rows, self.planes) - multiplies,
+            reread_bytes=panels.reread_bytes(rows, self.planes),
         )
 
     def refetched_bytes(self, passes: int, target: Target) -> int:
@@ -81,15 +86,21 @@ class Product(Algorithm):
         """Where a variant brings in its precision."""
         return math.matmul(rows, weights, start)
 
-    def pack(self, parameters: Parameters, target: Target) -> list[Array]:
+    def operands(self, parameters: Parameters, target: Target) -> Parameters:
+        """The bias and the matrices, as the micro-kernel takes them."""
         prepared = self.prepare(parameters)
-        panels, bias, matrices = self.panels(target), prepared.bias, prepared.weights
-        if packing := panels.packing:
+        bias, matrices = prepared.bias, prepared.weights
+        if packing := self.packing(target):
             bias, matrices = packing.bias(bias, matrices, target), packing.words(matrices, self.run)
+        return Parameters(matrices, bias)
+
+    def pack(self, parameters: Parameters, target: Target) -> list[Array]:
+        panels, operands = self.panels(target), self.operands(parameters, target)
+        matrices = operands.weights
         if panels.groups < len(matrices):  # one-channel groups, side by side in the lanes
             matrices = matrices.T
         spare = self._bias_size(target) - self.out_channels
-        return [np.pad(bias, (0, spare)), *panels.pack(matrices)]
+        return [np.pad(operands.bias, (0, spare)), *panels.pack(matrices)]
 
     def unpack(self, task: Task) -> tuple[Pointer, Pointer]:
         """The addresses of the bias and of the panels."""

@@ -65,8 +65,12 @@ class Tiled(Product):
         return self.transform.outputs[0]
 
     @property
+    def planes(self) -> int:
+        return self.transform.planes
+
+    @property
     def depth(self) -> int:
-        return self.transform.planes * len(self.pieces) * self.convolution.group_inputs
+        return self.planes * len(self.pieces) * self.convolution.group_inputs
 
     @property
     def run(self) -> int:
@@ -98,8 +102,8 @@ class Tiled(Product):
         else:
             size, inputs = self._loops(target).even_block(tiles), inputs * parts
             blocks = ceil_div(tiles, size)
-            products = self.product_work(size, target, transform.planes) * (blocks - 1)
-            products += self.product_work(tiles - (blocks - 1) * size, target, transform.planes)
+            products = self.product_work(size, parts, target) * (blocks - 1)
+            products += self.product_work(tiles - (blocks - 1) * size, parts, target)
             products += Work(shared_bytes=self.refetched_bytes(blocks, target))
         adds, multiplies = (
             tiles * (inputs * transform.forward_cost + outputs * transform.backward_cost)

@@ -5,6 +5,7 @@ Scratch holds one tile between the two passes of a transform, then a block of tr
 layer shares nothing between channels, so it takes one vector of one tile all the way through.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -41,10 +42,7 @@ class TiledLoops:
             return 1
         target, height = self.panels.target, self.panels.tallest(self.panels.vectors)
         best = min(range(height, _MOST_TILES, height), key=self.spilled_bytes)
-        room = (
-            target.scratch_room(_LARGEST_BLOCK_BYTES) // FLOAT_BYTES
-            - self.transform.staged * self._lanes
-        )
+        room = target.scratch_room(_LARGEST_BLOCK_BYTES) // FLOAT_BYTES - self._fixed_size
         return max(1, min(best, room // (self._tile_size + self.transform.planes * self._lanes)))
 
     def even_block(self, tiles: Index) -> Index:
@@ -67,7 +65,12 @@ class TiledLoops:
     @property
     def scratch_size(self) -> int:
         inputs = self.transform.planes * self._plane_pitch
-        return self.transform.staged * self._lanes + inputs + self.block * self._product_pitch
+        return self._fixed_size + inputs + self.block * self._product_pitch
+
+    @property
+    def _fixed_size(self) -> int:
+        """The scratch before the block."""
+        return self.transform.staged * self._lanes
 
     @property
     def _tile_size(self) -> int:
@@ -94,51 +97,54 @@ class TiledLoops:
 
     @property
     def _product_pitch(self) -> int:
-        return self.transform.planes * self.panels.width | self._lanes
+        return self.transform.planes * self.panels.broadest | self._lanes
 
     def emit(self, task: Task, bias: Pointer, weights: Pointer) -> None:
         code, (height, width) = task.code, self.transform.outputs
-        inputs = self._staging(task) + self.transform.staged * code.lanes
+        inputs = self._staging(task) + self._fixed_size
         products = inputs + self.transform.planes * self._plane_pitch
         inputs = inputs.to(self.panels.packing.element) if self.panels.packing else inputs
         across = ceil_div(task.frame.out_columns, width)
         tiles = Span(task.rows.begin // height, ceil_div(task.rows.end, height)).scaled(across)
 
-        def corner(tile: Index) -> tuple[Index, Index]:
-            return tile // across * height, tile % across * width
-
         if self.convolution.is_depthwise:
             for panel in self.panels.each(code, weights, task.share):
                 for tile in code.range(*tiles):
-                    self._forward(task, *corner(tile), inputs, panel)
+                    self._forward(task, tile, inputs, self._plane_pitch, panel)
                     self._scale(panel, inputs, products)
-                    self._backward(task, *corner(tile), products, panel, bias)
+                    self._backward(task, tile, products, panel, bias)
             return
 
         size = self.even_block(tiles.size)
         for start in code.range(*tiles, size):
-            count = least(size, tiles.end - start)
-            for tile in code.range(0, count):
-                self._forward(task, *corner(start + tile), inputs + tile * self._tile_pitch)
+            block = Span(start, least(start + size, tiles.end))
+            self._forward_block(task, block, inputs)
             for panel in self.panels.each(code, weights, task.share):
-                self._multiply(task, panel, inputs, products, count)
-                for tile in code.range(0, count):
-                    self._backward(
-                        task,
-                        *corner(start + tile),
-                        products + tile * self._product_pitch,
-                        panel,
-                        bias,
-                    )
+                self._multiply(task, panel, inputs, products, block.size)
+                for tile in code.range(*block):
+                    planes = products + (tile - start) * self._product_pitch
+                    self._backward(task, tile, planes, panel, bias)
 
     def _staging(self, task: Task) -> Pointer:
         return task.scratch.to(self.convolution.encoding.accumulator)
 
+    def _corner(self, task: Task, tile: Index) -> tuple[Index, Index]:
+        """The row and the column of a tile's first output."""
+        height, width = self.transform.outputs
+        across = ceil_div(task.frame.out_columns, width)
+        return tile // across * height, tile % across * width
+
+    def _forward_block(self, task: Task, tiles: Span, inputs: Pointer) -> None:
+        for tile in task.code.range(*tiles):
+            planes = inputs + (tile - tiles.begin) * self._tile_pitch
+            self._forward(task, tile, planes, self._plane_pitch)
+
     def _forward(
-        self, task: Task, row: Index, column: Index, planes: Pointer, only: Panel | None = None
+        self, task: Task, tile: Index, planes: Pointer, pitch: int, only: Panel | None = None
     ) -> None:
         """Transform one tile: every channel, or `only` those of one depthwise panel."""
         code, frame, window = task.code, task.frame, self.convolution.window
+        row, column = self._corner(task, tile)
         rows = Span(row, least(row + self.transform.outputs[0], frame.out_rows))
         bottom = window.input_rows(rows, frame).end  # a strip holds only rows that outputs read
         offsets = code.table(np.array(self.pieces.offsets, np.int64), I64)
@@ -162,35 +168,39 @@ class TiledLoops:
                     read_row,
                     self._staging(task),
                     output,
-                    self._plane_pitch,
+                    pitch,
                     self.panels.packing,
                 )
 
     def _multiply(
         self, task: Task, panel: Panel, inputs: Pointer, products: Pointer, tiles: Index
     ) -> None:
-        code, channels = task.code, self.convolution.group_inputs
-        depth = len(self.pieces) * channels
-        runs = 1 if self.convolution.groups == 1 else len(self.pieces)  # of adjacent values
-        for plane in code.range(0, self.transform.planes):
-            for first, height, multiply in panel.part(plane, self.transform.planes).tiles(
-                Span(0, tiles)
-            ):
-                origin = (
-                    inputs
-                    + first * self._tile_pitch
-                    + plane * self._plane_pitch
-                    + panel.group * channels
-                )
-                sums = [code.vector(0, products.element)] * (height * panel.vectors)
-                for run in code.range(0, runs, carry=sums):
-                    start = origin + run * self._piece_pitch
-                    rows = [start + row * self._tile_pitch for row in range(height)]
-                    multiply(sums, rows, run, depth // runs)
-                output = products + first * self._product_pitch + plane * self.panels.width
+        code, planes = task.code, self.transform.planes
+        for plane in code.range(0, planes):
+            part, rows = panel.part(plane, planes), inputs + plane * self._plane_pitch
+            for first, sums in self._plane_products(task, part, plane, rows, tiles):
+                output = products + first * self._product_pitch + plane * self.panels.broadest
                 for index, total in enumerate(sums):
                     row, vector = divmod(index, panel.vectors)
                     (output + (row * self._product_pitch + vector * code.lanes)).store(total)
+
+    def _plane_products(
+        self, task: Task, panel: Panel, plane: Index, rows: Pointer, count: Index
+    ) -> Iterator[tuple[Index, list[Vector]]]:
+        """Loop over the register tiles of `count` rows: the first row, and the sums."""
+        code, channels = task.code, self.convolution.group_inputs
+        depth = len(self.pieces) * channels
+        runs = 1 if self.convolution.groups == 1 else len(self.pieces)  # of adjacent values
+        for first, height, multiply in panel.tiles(Span(0, count)):
+            origin = rows + first * self._tile_pitch + panel.group * channels
+            sums = [code.vector(0, self.convolution.encoding.accumulator)] * (
+                height * panel.vectors
+            )
+            for run in code.range(0, runs, carry=sums):
+                start = origin + run * self._piece_pitch
+                starts = [start + row * self._tile_pitch for row in range(height)]
+                multiply(sums, starts, run, depth // runs)
+            yield first, sums
 
     def _scale(self, panel: Panel, inputs: Pointer, products: Pointer) -> None:
         code, pieces = panel.code, len(self.pieces)
@@ -203,9 +213,10 @@ class TiledLoops:
             (products + plane * code.lanes).store(total[0])
 
     def _backward(
-        self, task: Task, row: Index, column: Index, planes: Pointer, panel: Panel, bias: Pointer
+        self, task: Task, tile: Index, planes: Pointer, panel: Panel, bias: Pointer
     ) -> None:
         code, frame, (height, width) = task.code, task.frame, self.transform.outputs
+        row, column = self._corner(task, tile)
         rows, columns = least(task.rows.end - row, height), least(frame.out_columns - column, width)
         channels = least((panel.group + 1) * self.panels.channels - panel.channel, panel.width)
         is_float = not self.convolution.encoding.is_integer
@@ -217,7 +228,7 @@ class TiledLoops:
             sink = task.sink.at(row * frame.out_columns + column, panel.channel + offset)
             staging = self._staging(task)
             for y, values in self.transform.emit_backward(
-                code, planes + offset, self.panels.width, staging, rows, poison
+                code, planes + offset, self.panels.broadest, staging, rows, poison
             ):
                 if is_float:
                     poison[0] = code.fma(sum(values[1:], values[0]), 0.0, poison[0])

@@ -93,7 +93,8 @@ class Multiply:
 
         def take(word: Index, values: int = sharing) -> None:
             activations = (self._word(row + word * sharing, values, encoding) for row in rows)
-            self._add(sums, self._columns(start + word, len(rows)), activations)
+            self._prefetch(start + word, len(rows), 1)
+            self._add(sums, self._columns(start + word), activations)
 
         by_lanes = self.panel.by_lanes and bool(packing or not encoding.is_integer)
         done = words - words % code.lanes if by_lanes else 0
@@ -139,27 +140,27 @@ class Multiply:
         """Add (x0 + w1)(x1 + w0) + x2 w2 for each three k; x0, x1 and x2 lie `run` apart."""
         panel, code = self.panel, self.panel.code
         for k in code.range(0, panel.depth // 3, carry=sums, hot=True):
-            firsts, seconds = (self._columns(3 * k + third, len(rows)) for third in range(2))
-            pairs = list(zip(firsts, seconds, strict=True))
+            # AMD's cores keep up with memory better when asked for L1.
+            self._prefetch(3 * k, len(rows), 3, level=1)
+            pairs = list(zip(self._columns(3 * k), self._columns(3 * k + 1), strict=True))
             for row, address in enumerate(rows):
                 x0, x1 = ((address + k + third * run).broadcast(code.lanes) for third in range(2))
                 for index, (w0, w1) in enumerate(pairs, row * panel.vectors):
                     sums[index] = code.fma(x0 + w1, x1 + w0, sums[index])
-            columns = self._columns(3 * k + 2, len(rows))
+            columns = self._columns(3 * k + 2)
             for row, address in enumerate(rows):
                 x2 = (address + k + 2 * run).broadcast(code.lanes)
                 for index, w2 in enumerate(columns, row * panel.vectors):
                     sums[index] = code.fma(x2, w2, sums[index])
 
-    def _columns(self, k: Index, height: int) -> list[Vector]:
-        self._prefetch(k, height, 1)
+    def _columns(self, k: Index) -> list[Vector]:
         return self.panel.load(self.panel.weights + k * self.panel.width)
 
-    def _prefetch(self, k: Index, height: int, count: int) -> None:
+    def _prefetch(self, k: Index, height: int, count: int, level: int = 2) -> None:
         """For `count` of k. A short tile may be the only one, and must fetch all the next panel."""
         panel = self.panel
         lines = ceil_div(
             count * panel.width, _FLOATS_IN_LINE * (1 if height < panel.tallest else 2)
         )
         for line in range(lines if panel.prefetches else 0):
-            (self.ahead + k * self.pace + line * _FLOATS_IN_LINE).prefetch()
+            (self.ahead + k * self.pace + line * _FLOATS_IN_LINE).prefetch(level)

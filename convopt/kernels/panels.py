@@ -59,6 +59,11 @@ class Panels:
         return self.vectors * self.target.lanes
 
     @property
+    def broadest(self) -> int:
+        """The last panel may be wider than a full one."""
+        return max(vectors for vectors, _ in self._runs()) * self.target.lanes
+
+    @property
     def count(self) -> int:
         """Panels in one group."""
         return int(self._runs()[-1][1].end)

@@ -23,7 +23,7 @@ from convopt.operators import Fact, Operation
 from convopt.schedule.channel_views import share_channels
 from convopt.schedule.layout import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Layout, with_rank
 from convopt.schedule.patterns import pattern_of
-from convopt.schedule.stages import link_refusal, stage_for
+from convopt.schedule.stages import link_refusal, stage_for, with_algorithm
 from convopt.schedule.steps import Call, Chain, Schedule, Stage, Step, Tensor
 
 # An image's first layer divides among threads by rows. A wide one may not, which a chain requires.
@@ -142,9 +142,12 @@ class _Lowering:
             self._add_call(group, last.finish, [last.result.name])
 
     def _permitted(self, stage: Stage) -> Stage:
-        if not (isinstance(stage.kernel, Algorithm) and stage.kernel.alarm & self._shunned):
+        kernel = stage.kernel
+        if not (isinstance(kernel, Algorithm) and kernel.alarm & self._shunned):
             return stage
-        return replace(stage, kernel=plainest(stage.kernel.convolution))
+        if kernel.alarm is Alarm.CANCELLED:
+            return self._permitted(with_algorithm(stage, kernel.name))
+        return replace(stage, kernel=plainest(kernel.convolution))
 
     def _add_call(self, group: Group, operation: Operation, names: Sequence[str]) -> None:
         results = [name_of(value) for value in group.nodes[-1].outputs]

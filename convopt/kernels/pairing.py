@@ -1,0 +1,119 @@
+"""A matrix product by Winograd's inner product, for CPUs whose adders work beside their FMAs.
+
+    x0 w0 + x1 w1 = (x0 + w1)(x1 + w0) - x0 x1 - w0 w1
+
+The last two terms belong to a row and to an output channel, so are summed once for each. Taking
+two k of every three this way, and the third plainly, keeps both kinds of pipe full: three products
+for two FMAs and two adds.
+
+Adding activations to weights is accurate only if they are of a size, so each row and each output
+channel is scaled to about one, by a power of two. The error is then a few roundings of |x| |w|, not
+of the products.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from convopt.arithmetic.primitives import Array, ArrayMath, Lanes, Math
+from convopt.codegen.values import ceil_div, round_up
+from convopt.targets import Target
+
+LANES = 16  # of a row's own sums, on every target, so that their bits are the same
+SIGNS = np.resize(np.array([1, -1], np.float32), LANES)  # or x0 x1 would pile up after a Relu
+SMALLEST_SCALE = 2.0**-63
+_ROW_SLOTS, _VALUE_SLOTS, _RESULT_SLOTS = 24, 3, 3  # to scale a row, its vectors, and a result
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """Of rows with `depth` values, whose thirds are x0, x1 and x2."""
+
+    depth: int
+
+    @property
+    def third(self) -> int:
+        return int(ceil_div(self.depth, 3))
+
+    @property
+    def run(self) -> int:
+        """A scaled row is three such runs, then its scale and minus its x0 x1."""
+        return int(round_up(self.third, LANES))
+
+    @property
+    def pitch(self) -> int:
+        return 3 * self.run + LANES
+
+    @property
+    def packed_depth(self) -> int:
+        """A channel is w0, w1 and w2 for each k in turn, then its scale and minus its w0 w1."""
+        return 3 * self.third + 2
+
+    def scaling_slots(self, target: Target) -> int:
+        """Multiply-add slots that scaling one row takes."""
+        return _ROW_SLOTS * target.lanes + _VALUE_SLOTS * self.pitch
+
+    def result_slots(self, channels: int, target: Target) -> int:
+        return _RESULT_SLOTS * target.padded(channels)
+
+    def scaled_weights(self, weights: Array) -> Array:
+        """[..., k, channel] as [..., `packed_depth`, channel]."""
+        squares = np.einsum("...ko,...ko->...o", weights, weights, dtype=np.float64)
+        scale, inverse = _scale_of(ArrayMath(), (squares / self.depth).astype(np.float32))
+        packed = np.zeros((*weights.shape[:-2], self.packed_depth, weights.shape[-1]), np.float32)
+        for index, start in enumerate(range(0, self.depth, self.third)):
+            values = weights[..., start : start + self.third, :]
+            places = packed[..., index : 3 * values.shape[-2] : 3, :]
+            np.multiply(values, inverse[..., None, :], out=places)
+        packed[..., 4:-2:6, :] *= -1
+        w0, w1 = (packed[..., index:-2:3, :] for index in range(2))
+        packed[..., -2, :] = scale * (squares > 0)
+        packed[..., -1, :] = -np.einsum("...ko,...ko->...o", w0, w1, dtype=np.float64)
+        return packed
+
+    def matmul(self, math: Math, rows: Array, weights: Array, start: Lanes) -> Array:
+        """start + rows @ weights, in the order of the generated code."""
+        *packed, scale, weights_cross = np.moveaxis(self.scaled_weights(weights), -2, 0)[
+            ..., None, :
+        ]
+        x = _padded(rows, 3 * self.third).reshape(*rows.shape[:-1], 3, -1)
+        x[..., 1, :] *= np.resize(SIGNS, self.third)
+        vectors = _padded(x, self.run).reshape(*x.shape[:-1], -1, LANES)
+        measures = self.measure(
+            math, np.moveaxis(vectors, (-2, -3), (0, 1)), lambda values, picks: values[..., picks]
+        )
+        size, inverse, cross = (each[..., :1] for each in measures)
+        sums = weights_cross + cross
+        for k, (x0, x1, x2) in enumerate(np.moveaxis(x, (-1, -2), (0, 1))[..., None] * inverse):
+            w0, w1, w2 = packed[3 * k : 3 * k + 3]
+            sums = math.fma(x2, w2, math.fma(x0 + w1, x1 + w0, sums))
+        return np.asarray(math.fma(sums * (size * rows.any(-1, keepdims=True)), scale, start))
+
+    def measure(
+        self,
+        math: Math,
+        vectors: Iterable[Iterable[Lanes]],
+        shuffle: Callable[..., Lanes],
+        sums: list[Lanes] | None = None,
+    ) -> tuple[Lanes, Lanes, Lanes]:
+        """A row's scale, the reciprocal, and minus its x0 x1 once scaled, each in every lane."""
+        sums = [0.0] * 4 if sums is None else sums
+        for x0, x1, x2 in vectors:
+            sums[:] = map(math.fma, (x0, x1, x2, x0), (x0, x1, x2, x1), sums[:])
+        squares, cross = sums[0] + sums[1] + sums[2], sums[3]
+        for power in range(LANES.bit_length() - 1):
+            picks = [lane ^ 1 << power for lane in range(LANES)]
+            squares, cross = squares + shuffle(squares, picks), cross + shuffle(cross, picks)
+        size, inverse = _scale_of(math, squares * (1 / self.depth))
+        return size, inverse, -(cross * inverse * inverse)
+
+
+def _scale_of(math: Math, mean_square: Lanes) -> tuple[Lanes, Lanes]:
+    """A power of two near the root of `mean_square`, and its reciprocal."""
+    exponent = (math.to_bits(mean_square) >> 24) + 64
+    return math.from_bits(exponent << 23), math.from_bits((254 - exponent) << 23)
+
+
+def _padded(values: Array, length: int) -> Array:
+    return np.pad(values, [*[(0, 0)] * (values.ndim - 1), (0, length - values.shape[-1])])
