@@ -9,6 +9,7 @@ import numpy as np
 
 from convopt.arithmetic.primitives import Array
 from convopt.kernels.kernel import Alarm
+from convopt.operators import Fact
 from convopt.schedule.memory import ALIGNMENT
 from convopt.schedule.plan import Place, Plan
 from convopt.schedule.steps import Schedule, Tensor
@@ -33,7 +34,8 @@ class Executor(ABC):
         self.schedule, self.target, self.threads = schedule, target, threads
 
     @abstractmethod
-    def runner(self, plan: Plan) -> Runner: ...
+    def runner(self, inputs: Sequence[Fact]) -> Runner:
+        """Plan for these shapes."""
 
 
 class Memory:
@@ -47,7 +49,7 @@ class Memory:
         shape, dtype, value, _ = self._plan.facts[tensor.name]
         if value is not None:
             return value
-        region, offset, pitch = self._plan.places[tensor]
+        region, offset, pitch, _ = self._plan.places[tensor]
         sizes = tensor.layout.stored_shape(shape)
         strides = None
         if pitch is not None and all(sizes):

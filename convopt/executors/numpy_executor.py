@@ -13,11 +13,13 @@ from convopt.executors.profiling import step_time, timed
 from convopt.kernels.kernel import Kernel
 from convopt.kernels.slab import Slab
 from convopt.kernels.window import Frame, Span
+from convopt.operators import Fact
 from convopt.operators.array_steps import ArraySteps
 from convopt.schedule.layout import with_rank
-from convopt.schedule.plan import Plan, TiledChain
+from convopt.schedule.plan import Plan, make_plan
 from convopt.schedule.steps import Call, Chain, Schedule, Stage, Step, Tensor
 from convopt.schedule.strips import NOTHING, Move, walk
+from convopt.schedule.tiling import TiledChain
 from convopt.targets import Target
 
 _LARGEST_STRIP = 1 << 17  # values; NumPy's temporaries are several times as large
@@ -30,8 +32,8 @@ class NumpyExecutor(Executor):
         super().__init__(schedule, target, threads=1)
         self._steps = NumpySteps(schedule.steps, self.math)
 
-    def runner(self, plan: Plan) -> Runner:
-        return partial(self._run, plan)
+    def runner(self, inputs: Sequence[Fact]) -> Runner:
+        return partial(self._run, make_plan(self.schedule, inputs, self.target, self.threads))
 
     def _run(self, plan: Plan, inputs: Sequence[Array]) -> list[Array]:
         results = new_results(plan)

@@ -7,7 +7,6 @@ from contextlib import suppress
 
 from convopt.arithmetic.primitives import Array
 from convopt.errors import ConvoptError, ShapeError
-from convopt.executors.batches import runner_for
 from convopt.executors.executor import Alarmed, Executor, Runner
 from convopt.executors.handover import HandedOverPart
 from convopt.graph.nodes import name_of
@@ -111,7 +110,7 @@ class OwnPart:
     def _runner_for(self, inputs: Sequence[Fact]) -> Runner:
         for executor in self._executors:
             with suppress(StaleSchedule, ShapeError):
-                return runner_for(executor, inputs)
+                return executor.runner(inputs)
         # An integer layer reads its weights through the nodes that dequantise them.
         read = [value for node in self._part.nodes for value in node.inputs if value is not None]
         read += [
@@ -128,4 +127,4 @@ class OwnPart:
             self._part.nodes, evaluation, self.inputs, self.outputs, shunned=self._shunned
         )
         self._executors = [self._make_executor(schedule), *self._executors[: _MOST_SCHEDULES - 1]]
-        return runner_for(self._executors[0], inputs)
+        return self._executors[0].runner(inputs)

@@ -8,8 +8,8 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from convopt.kernels.passthrough import Conversion
-from convopt.schedule.plan import TiledChain
 from convopt.schedule.steps import Call
+from convopt.schedule.tiling import TiledChain
 
 
 class StepTime(NamedTuple):
@@ -58,17 +58,3 @@ def timed(describe: Callable[[float], StepTime]) -> Iterator[None]:
     yield
     if (record := recording.get()) is not None:
         record.append(describe(time.perf_counter() - start))
-
-
-@contextmanager
-def repeated(times: int) -> Iterator[None]:
-    """Within it the same steps run so many times, and each is recorded once, with its total."""
-    record = recording.get()
-    start = len(record or ())
-    yield
-    if record:
-        steps, count = record[start:], (len(record) - start) // times
-        totals = (sum(step.seconds for step in steps[index::count]) for index in range(count))
-        record[start:] = [
-            step._replace(seconds=total) for step, total in zip(steps, totals, strict=False)
-        ]

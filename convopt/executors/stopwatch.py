@@ -15,7 +15,6 @@ from convopt.kernels.passthrough import Elementwise
 from convopt.kernels.pooling import GlobalAveragePool
 from convopt.operators import Fact
 from convopt.schedule.layout import Layout
-from convopt.schedule.plan import make_plan
 from convopt.schedule.steps import Chain, Schedule, Stage, Tensor
 from convopt.schedule.work_counts import SizedChain
 
@@ -48,9 +47,7 @@ def time_step(step: SizedChain) -> float:
 
     schedule = Schedule((*steps, chain), tuple(arrays), (), {})
     facts = [Fact(array.shape, array.dtype) for array in arrays.values()]
-    run = NativeExecutor(schedule, step.target, step.threads).runner(
-        make_plan(schedule, facts, step.target, step.threads)
-    )
+    run = NativeExecutor(schedule, step.target, step.threads).runner(facts)
     return profile(lambda: run(list(arrays.values())), _RUNS, min)[-1].seconds
 
 

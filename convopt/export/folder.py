@@ -19,7 +19,6 @@ from convopt.export.entry_code import Status, module_of
 from convopt.export.network import Network
 from convopt.files import replacing
 from convopt.operators import Fact
-from convopt.schedule.plan import make_plan
 from convopt.targets import host_target, runs_here
 
 
@@ -59,9 +58,9 @@ def _outputs_here(network: Network, inputs: list[Array]) -> list[Array]:
                 f"input {port.name!r} is exported as {list(port.shape)}, not {list(array.shape)}"
             )
     target = network.target if runs_here(network.target) else host_target()
-    plan = make_plan(network.schedule, [Fact(x.shape, x.dtype) for x in inputs], target, 1)
+    facts = [Fact(x.shape, x.dtype) for x in inputs]
     try:
-        return NativeExecutor(network.schedule, target, 1).runner(plan)(inputs)
+        return NativeExecutor(network.schedule, target, 1).runner(facts)(inputs)
     except Alarmed:
         raise InputError(
             "the check program's input leads to a NaN or an infinity: give a real one with --input"

@@ -18,8 +18,9 @@ from convopt.graph.shapes import evaluate_graph, is_static
 from convopt.kernels.kernel import Alarm
 from convopt.operators import Fact, Shape
 from convopt.schedule.lowering import lower
-from convopt.schedule.plan import Plan, TiledChain, make_plan
+from convopt.schedule.plan import Plan, make_plan
 from convopt.schedule.steps import Call, Schedule, Tensor
+from convopt.schedule.tiling import TiledChain
 from convopt.targets import Target
 
 
@@ -79,7 +80,7 @@ def network_of(graph: ir.Graph, provenance: Provenance) -> Network:
     packed = PackedSchedule(schedule, target, weights)
 
     def run_on(threads: int) -> Run:
-        plan = make_plan(schedule, facts, target, threads)
+        plan = make_plan(schedule, facts, target, threads, in_rounds=True)
         entries = Entries(packed, plan, threads, weights)
         _refuse("NumPy", (_describe(entry.step) for entry in entries.all if not entry.code))
         return Run(threads, entries, *_outputs(plan, outputs, len(inputs), weights))
@@ -136,7 +137,7 @@ def _outputs(
         if (value := plan.facts[name].value) is not None:
             copies[index] = Reference(CONSTANTS_SLOT, weights.offset(np.ascontiguousarray(value)))
             continue
-        region, offset, _ = plan.places[Tensor(name)]
+        region, offset, *_ = plan.places[Tensor(name)]
         if region > inputs and region not in results:
             results[region] = index
         else:

@@ -9,12 +9,12 @@ import numpy as np
 
 from convopt.errors import InputError, ShapeError
 from convopt.kernels.passthrough import Conversion
-from convopt.kernels.window import Frame
 from convopt.operators import Fact, Unsupported
 from convopt.schedule.layout import conversion_is_free, with_rank
 from convopt.schedule.memory import Lifetime, assign_offsets
+from convopt.schedule.rounds import Rounds, find_rounds, fit_to_rounds
 from convopt.schedule.steps import Call, Chain, Schedule, StaleSchedule, Tensor
-from convopt.schedule.tiling import Tiling, tile
+from convopt.schedule.tiling import TiledChain, tile
 from convopt.targets import Target
 from convopt.targets.host import memory_bytes
 
@@ -27,13 +27,7 @@ class Place(NamedTuple):
     region: int
     offset: int = 0
     pitch: int | None = None  # elements from pixel to pixel, if that is more than its channels
-
-
-@dataclass(frozen=True)
-class TiledChain:
-    chain: Chain
-    frames: tuple[Frame, ...]
-    tiling: Tiling
+    by_rounds: bool = False  # it holds only the images of the round in hand
 
 
 @dataclass(frozen=True)
@@ -44,6 +38,7 @@ class Plan:
     results: tuple[Fact, ...]  # the arrays that a run allocates afresh
     arena_bytes: int
     lifetimes: tuple[Lifetime, ...]  # of the arena's buffers
+    rounds: tuple[Rounds, ...]
 
     @property
     def live_bytes(self) -> int:
@@ -55,7 +50,15 @@ class Plan:
         return max(alive, default=0)
 
 
-def make_plan(schedule: Schedule, inputs: Sequence[Fact], target: Target, threads: int) -> Plan:
+def make_plan(
+    schedule: Schedule,
+    inputs: Sequence[Fact],
+    target: Target,
+    threads: int,
+    *,
+    in_rounds: bool = False,
+) -> Plan:
+    """With `in_rounds`, the executor has to follow the plan's `rounds`."""
     facts = dict(schedule.constants)
     facts.update((tensor.name, fact) for tensor, fact in zip(schedule.inputs, inputs, strict=True))
     steps: list[TiledChain | Call] = []
@@ -99,20 +102,31 @@ def make_plan(schedule: Schedule, inputs: Sequence[Fact], target: Target, thread
         if lifetimes.pop(root, None):
             places[root] = Place(1 + len(schedule.inputs) + len(results))
             results.append(facts[name])
+    all_rounds = tuple(find_rounds(steps, facts, target, threads)) if in_rounds else ()
+    by_rounds = fit_to_rounds(lifetimes, all_rounds)
     offsets, arena_bytes = assign_offsets(lifetimes)
     needed = arena_bytes + sum(prod(fact.shape) * fact.dtype.itemsize for fact in results)
     if needed > memory_bytes():
         raise InputError(
             f"a run needs {needed >> 20} MiB, and this machine has {memory_bytes() >> 20}"
         )
-    places |= {tensor: Place(ARENA, offset) for tensor, offset in offsets.items()}
+    places |= {
+        tensor: Place(ARENA, offset, None, tensor in by_rounds)
+        for tensor, offset in offsets.items()
+    }
     places |= {view: places[root] for view, root in roots.items()}
     for tensor, view in views.items():
-        region, offset, _ = places[view.whole]
-        places[tensor] = Place(
-            region, offset + view.first * facts[tensor.name].dtype.itemsize, view.pitch
-        )
-    return Plan(tuple(steps), facts, places, tuple(results), arena_bytes, tuple(lifetimes.values()))
+        place, skipped = places[view.whole], view.first * facts[tensor.name].dtype.itemsize
+        places[tensor] = place._replace(offset=place.offset + skipped, pitch=view.pitch)
+    return Plan(
+        tuple(steps),
+        facts,
+        places,
+        tuple(results),
+        arena_bytes,
+        tuple(lifetimes.values()),
+        all_rounds,
+    )
 
 
 def _size_chain(

@@ -35,6 +35,13 @@ class Tiling:
         return int(self.images * ceil_div(self.rows, self.band_rows) * self.parts)
 
 
+@dataclass(frozen=True, eq=False)
+class TiledChain:
+    chain: Chain
+    frames: tuple[Frame, ...]
+    tiling: Tiling
+
+
 def tile(
     chain: Chain, frames: Sequence[Frame], images: int, target: Target, threads: int
 ) -> Tiling:

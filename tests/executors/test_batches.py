@@ -5,14 +5,13 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
-from support.graphs import BACKENDS, Graph, assert_close, noise, run_reference
+from support.graphs import Graph, assert_close, noise, run_reference
+from support.guards import guarded
 
 import convopt
-from convopt.executors import batches
+from convopt.executors.native import executor
 from convopt.executors.profiling import profile
 from convopt.targets import host_target
-
-TINY_CACHE = replace(host_target(), l3_bytes=1024)
 
 
 def classifier(graph, x):
@@ -23,27 +22,49 @@ def scaled_by_the_batch_size(graph, x):
     return graph.Div(x, graph.Cast(graph.Gather(graph.Shape(x), np.int64([0])), to=1))
 
 
+def excited(graph, x):
+    return graph.Mul(x, graph.Sigmoid(graph.conv(graph.GlobalAveragePool(x), 8, 8, 1)))
+
+
+def joined_and_split(graph, x):
+    both = graph.conv(graph.Concat(graph.conv(x, 8, 8), graph.conv(x, 8, 8), axis=1), 16, 16)
+    return graph.conv(graph.conv(graph.Slice(both, *np.int64([[4], [12], [1]])), 8, 8), 8, 8)
+
+
+def scaled_by_all_the_images(graph, x):
+    means = graph.GlobalAveragePool(graph.conv(x, 8, 1))
+    wide = graph.Relu(graph.conv(x, 8, 6))
+    return graph.Mul(wide, graph.Reshape(means, np.int64([1, 6, 1, 1])))
+
+
 @pytest.mark.parametrize(
     "ending",
     [
         classifier,
-        lambda graph, x: graph.Softmax(x, axis=0),
-        lambda graph, x: graph.Add(x, graph.normal(7, 8, 1, 1)),
-        lambda graph, x: graph.Relu(graph.Reshape(x, np.int64([8, -1]))),
-        lambda graph, x: graph.Relu(graph.Reshape(x, np.int64([7, -1]))),
-        lambda graph, x: graph.MatMul(graph.Reshape(x, np.int64([-1, 6])), graph.normal(6, 2)),
+        excited,
+        joined_and_split,
+        scaled_by_all_the_images,
         scaled_by_the_batch_size,
+        lambda graph, x: graph.Add(graph.conv(graph.conv(x, 8, 8), 8, 8), x),
+        lambda graph, x: graph.Softmax(x, axis=0),
+        lambda graph, x: graph.Add(x, graph.normal(6, 8, 1, 1)),
+        lambda graph, x: graph.Relu(graph.Reshape(x, np.int64([8, -1]))),
+        lambda graph, x: graph.Relu(graph.Reshape(x, np.int64([6, 3, -1]))),
+        lambda graph, x: graph.MatMul(graph.Reshape(x, np.int64([-1, 6])), graph.normal(6, 2)),
     ],
 )
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_images_are_taken_apart_only_if_they_never_meet(ending, backend):
+@pytest.mark.parametrize(
+    ("l2_bytes", "l3_bytes", "threads"), [(1024, 1 << 20, 1), (5000, 1 << 20, 2), (1024, 30_000, 4)]
+)
+def test_rounds_give_the_results_of_the_whole_batch(ending, l2_bytes, l3_bytes, threads):
     graph = Graph()
     ending(graph, graph.conv(graph.conv(graph.input("n", 4, 6, 6), 4, 8, name="first"), 8, 8))
     model = graph.model()
-    feeds = noise(model, x=(7, 4, 6, 6))
-    compiled = convopt.compile(model, {"x": (7, 4, 6, 6)}, TINY_CACHE, strict=True)
-    with patch.object(batches, "_in_groups", wraps=batches._in_groups) as in_groups:
-        session = compiled.session(backend, threads=2)
-    assert in_groups.called == (ending is classifier)
-    assert_close(session.run(None, feeds), run_reference(model, feeds))
+    feeds = noise(model, x=(6, 4, 6, 6))
+    target = replace(host_target(), l2_bytes=l2_bytes, l3_bytes=l3_bytes)
+    compiled = convopt.compile(model, {"x": (6, 4, 6, 6)}, target, algorithm="direct", strict=True)
+    with guarded(), patch.object(executor, "NativeRunner", wraps=executor.NativeRunner) as runner:
+        session = compiled.session(threads=threads)
+        assert_close(session.run(None, feeds), run_reference(model, feeds))
+    assert runner.call_args.args[1].rounds
     assert sum("first" in step.layers for step in profile(lambda: session.run(None, feeds), 1)) == 1

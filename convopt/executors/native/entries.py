@@ -1,6 +1,6 @@
 """A plan as a list of calls to generated functions, each with the numbers that it reads."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from math import prod
 from typing import NamedTuple
@@ -24,15 +24,17 @@ from convopt.executors.native.step_code import (
 )
 from convopt.operators import Unsupported
 from convopt.schedule.layout import with_rank
-from convopt.schedule.plan import Plan, TiledChain
+from convopt.schedule.plan import Plan
+from convopt.schedule.rounds import Rounds
 from convopt.schedule.steps import Call, Chain, Schedule, Stage, Tensor
+from convopt.schedule.tiling import TiledChain
 from convopt.targets import Target
 
 _PAGE = 4096
 
 
 class Entry(NamedTuple):
-    step: TiledChain | Call  # a call may have several entries
+    step: TiledChain | Call  # which may have several entries
     code: Chain | ArrayLoop | None  # what to generate; None where the step runs in NumPy
     arguments: Sequence[int] = ()
     tasks: int = 0
@@ -71,21 +73,36 @@ class Entries:
             np.empty(plan.arena_bytes, np.uint8),
             *(np.empty(fact.shape, fact.dtype) for fact in facts),
         ]
-        self.all = [
-            entry
-            for step in plan.steps
-            for entry in (
+        self.all: list[Entry] = []
+        ending = {rounds.steps[-1]: rounds for rounds in plan.rounds}
+        for index, step in enumerate(plan.steps):
+            self.all += (
                 self._of_call(step, regions) if isinstance(step, Call) else [self._of_chain(step)]
             )
-        ]
+            if rounds := ending.get(index):
+                first = len(self.all) - len(rounds.steps)
+                self.all[first:] = self._in_rounds(self.all[first:], rounds)
         self.scratch_offset = round_up(self._arena_bytes, _PAGE)
         self.workspace_bytes = self.scratch_offset + self.scratch_stride * threads
 
-    def _of_chain(self, step: TiledChain) -> Entry:
+    def _in_rounds(self, entries: Sequence[Entry], rounds: Rounds) -> Iterator[Entry]:
+        for first in range(0, rounds.batch, rounds.images):
+            images = min(rounds.images, rounds.batch - first)
+            for entry in entries:
+                assert isinstance(entry.step, TiledChain)
+                if first and not self._is_alike_in_every_round(entry.step.chain):
+                    entry = self._of_chain(entry.step, first)
+                yield entry._replace(tasks=entry.tasks // rounds.batch * images)
+
+    def _is_alike_in_every_round(self, chain: Chain) -> bool:
+        places = map(self._plan.places.get, (*chain.inputs, *chain.outputs))
+        return all(place and place.by_rounds for place in places)
+
+    def _of_chain(self, step: TiledChain, first_image: int = 0) -> Entry:
         if not step.chain.has_native_form:
             return Entry(step, None)
         numbers, scratch = step_arguments(
-            step, self._refer, self._packed.weights, self._packed.target
+            step, partial(self._refer, first_image), self._packed.weights, self._packed.target
         )
         self.scratch_stride = max(self.scratch_stride, round_up(scratch, _PAGE))
         return Entry(step, step.chain, numbers, step.tiling.tasks)
@@ -106,18 +123,20 @@ class Entries:
         self._arena_bytes = max(self._arena_bytes, steps.arena_bytes)
         return [Entry(call, *noted) for noted in steps.noted]
 
-    def _refer(self, stage: Stage, tensor: Tensor) -> Reference:
+    def _refer(self, first_image: int, stage: Stage, tensor: Tensor) -> Reference:
         fact = self._plan.facts[tensor.name]
         images, *image = stage.layout.map_shape(with_rank(fact.shape, stage.rank))
         stride = prod(image) if images > 1 else 0
         if fact.value is None:
-            region, offset, pitch = self._plan.places[tensor]
+            region, offset, pitch, by_rounds = self._plan.places[tensor]
             stride = stride // image[-1] * pitch if pitch and stride else stride
-            return Reference(FIRST_REGION_SLOT + region, offset, stride)
+            skipped = 0 if by_rounds else first_image * stride * fact.dtype.itemsize
+            return Reference(FIRST_REGION_SLOT + region, offset + skipped, stride)
         stored = self._packed.operands.get(tensor)
         if stored is None:
             stored = np.empty(tensor.layout.stored_shape(fact.shape), fact.dtype)
             tensor.layout.logical_view(stored, fact.shape)[...] = fact.value
             if tensor.name in self._packed.schedule.constants:
                 self._packed.operands[tensor] = stored
-        return Reference(CONSTANTS_SLOT, self._constants.offset(stored), stride)
+        skipped = first_image * stride * fact.dtype.itemsize
+        return Reference(CONSTANTS_SLOT, self._constants.offset(stored) + skipped, stride)

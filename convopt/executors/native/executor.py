@@ -1,6 +1,6 @@
 """What all the plans of a schedule share: code, packed weights and memory."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from convopt.arithmetic.primitives import Array, ArrayMath
@@ -13,7 +13,8 @@ from convopt.executors.native.entries import PackedSchedule, generator_of
 from convopt.executors.native.runner import NativeRunner
 from convopt.executors.native.thread_pool import thread_pool
 from convopt.executors.numpy_executor import NumpySteps
-from convopt.schedule.plan import Plan
+from convopt.operators import Fact
+from convopt.schedule.plan import make_plan
 from convopt.schedule.steps import Chain, Schedule
 from convopt.targets import Target
 
@@ -43,7 +44,8 @@ class NativeExecutor(Executor):
         self.idle_workspaces: list[Workspace] = []
         self.load(self.packed.chains)
 
-    def runner(self, plan: Plan) -> Runner:
+    def runner(self, inputs: Sequence[Fact]) -> Runner:
+        plan = make_plan(self.schedule, inputs, self.target, self.threads, in_rounds=True)
         return NativeRunner(self, plan)
 
     def load(self, wanted: Iterable[Chain | ArrayLoop]) -> None:
@@ -65,6 +67,7 @@ class NativeExecutor(Executor):
             workspace = self.idle_workspaces.pop()
             if len(workspace.memory) >= size:
                 return workspace
+            size *= 2  # shapes vary, and pages that are never touched cost nothing
         except IndexError:
             pass
         memory = aligned_bytes(size)

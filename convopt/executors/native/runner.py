@@ -1,6 +1,7 @@
 """Running one plan: its entries as tables, each of which is one native call."""
 
 import ctypes
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
@@ -15,8 +16,9 @@ from convopt.executors.native.runtime_code import TIMESPEC
 from convopt.executors.native.step_code import ALARM_SLOT, FIRST_REGION_SLOT
 from convopt.executors.profiling import StepTime, recording, step_time
 from convopt.kernels.kernel import Alarm
-from convopt.schedule.plan import Place, Plan, TiledChain
+from convopt.schedule.plan import Place, Plan
 from convopt.schedule.steps import Call, Tensor
+from convopt.schedule.tiling import TiledChain
 
 if TYPE_CHECKING:
     from convopt.executors.native.executor import NativeExecutor
@@ -68,10 +70,10 @@ class NativeRunner:
         clock = np.zeros(len(table.steps) + 1, TIMESPEC)
         table.run(context, scratch, clock.ctypes.data)
         seconds = np.diff(clock["seconds"]) + 1e-9 * np.diff(clock["nanoseconds"])
-        pairs = zip(table.steps, seconds.tolist(), strict=True)
-        for _, run in groupby(pairs, lambda pair: id(pair[0])):
-            steps, parts = zip(*run, strict=True)
-            record.append(step_time(steps[0], sum(parts), natively=True))
+        totals: dict[TiledChain | Call, float] = defaultdict(float)
+        for step, part in zip(table.steps, seconds.tolist(), strict=True):
+            totals[step] += part
+        record += [step_time(step, total, natively=True) for step, total in totals.items()]
 
     def _table(self, entries: Sequence[Entry]) -> _Table:
         numbers = np.array([number for entry in entries for number in entry.arguments], np.int64)

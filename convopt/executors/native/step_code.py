@@ -21,10 +21,9 @@ from convopt.kernels.kernel import Kernel
 from convopt.kernels.task import Map, Sink, Task
 from convopt.kernels.window import Frame, Span
 from convopt.schedule.memory import ALIGNMENT
-from convopt.schedule.plan import TiledChain
 from convopt.schedule.steps import Recipe, Stage, Tensor
 from convopt.schedule.strips import NOTHING, Move, advance
-from convopt.schedule.tiling import buffer_bytes, strip_pitch
+from convopt.schedule.tiling import TiledChain, buffer_bytes, strip_pitch
 from convopt.targets import Target
 
 STEP_PARAMETERS = [ADDRESS, I64, ADDRESS, ADDRESS]
