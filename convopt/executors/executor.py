@@ -73,8 +73,8 @@ class Memory:
         return arrays
 
 
-def new_results(plan: Plan) -> list[Array]:
-    return [np.empty(fact.shape, fact.dtype) for fact in plan.results]
+def new_results(facts: Sequence[Fact]) -> list[Array]:
+    return [np.empty(fact.shape, fact.dtype) for fact in facts]
 
 
 def address_of(array: Array) -> int:

@@ -19,7 +19,7 @@ from convopt.schedule.layout import with_rank
 from convopt.schedule.plan import Plan, make_plan
 from convopt.schedule.steps import Call, Chain, Schedule, Stage, Step, Tensor
 from convopt.schedule.strips import NOTHING, Move, walk
-from convopt.schedule.tiling import TiledChain
+from convopt.schedule.tiling import TiledChain, unsized
 from convopt.targets import Target
 
 _LARGEST_STRIP = 1 << 17  # values; NumPy's temporaries are several times as large
@@ -36,7 +36,7 @@ class NumpyExecutor(Executor):
         return partial(self._run, make_plan(self.schedule, inputs, self.target, self.threads))
 
     def _run(self, plan: Plan, inputs: Sequence[Array]) -> list[Array]:
-        results = new_results(plan)
+        results = new_results(plan.results)
         memory = Memory(plan, [aligned_bytes(plan.arena_bytes), *inputs, *results])
         for step in plan.steps:
             self._steps.run(step, memory)
@@ -58,7 +58,7 @@ class NumpySteps:
         self._math = math
 
     def run(self, step: TiledChain | Call, memory: Memory) -> None:
-        with timed(partial(step_time, step)):
+        with timed(partial(step_time, unsized(step))):
             self._run(step, memory)
 
     def _run(self, step: TiledChain | Call, memory: Memory) -> None:

@@ -8,8 +8,7 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from convopt.kernels.passthrough import Conversion
-from convopt.schedule.steps import Call
-from convopt.schedule.tiling import TiledChain
+from convopt.schedule.steps import Call, Step
 
 
 class StepTime(NamedTuple):
@@ -42,12 +41,12 @@ def profile(
     ]
 
 
-def step_time(step: TiledChain | Call, seconds: float, natively: bool = False) -> StepTime:
+def step_time(step: Step, seconds: float, natively: bool = False) -> StepTime:
     if isinstance(step, Call):
         return StepTime(
             (step.layer,), step.operation.op_type + " in NumPy" * (not natively), seconds
         )
-    stages = step.chain.stages
+    stages = step.stages
     layers = tuple(stage.layer for stage in stages if not isinstance(stage.kernel, Conversion))
     return StepTime(layers, " > ".join(stage.kernel.name for stage in stages), seconds)
 

@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import IntFlag
-from typing import Any, ClassVar
+from functools import lru_cache
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -114,3 +115,17 @@ class Kernel(ABC):
 
     @abstractmethod
     def emit(self, task: Task) -> None: ...
+
+
+class Footprint(NamedTuple):
+    packed_bytes: int
+    scratch_bytes: int
+    channel_units: int
+
+
+@lru_cache(4096)
+def footprint(kernel: Kernel, target: Target) -> Footprint:
+    """What holds at any size, and so need not be worked out for each new shape or chain."""
+    return Footprint(
+        kernel.packed_bytes(target), kernel.scratch_bytes(target), kernel.channel_units(target)
+    )

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from math import gcd, prod
 from typing import NamedTuple
 
+from convopt.kernels.kernel import footprint
 from convopt.operators import Fact
 from convopt.schedule.layout import with_rank
 from convopt.schedule.memory import Lifetime
@@ -77,4 +78,4 @@ def _demands(step: TiledChain, facts: Mapping[str, Fact], target: Target) -> tup
             images = stage.layout.map_shape(with_rank(fact.shape, stage.rank)).images
             if fact.value is None and images != batch:  # it may be made of all the images
                 return 1, 0
-    return batch, sum(stage.kernel.packed_bytes(target) for stage in stages)
+    return batch, sum(footprint(stage.kernel, target).packed_bytes for stage in stages)

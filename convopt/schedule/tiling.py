@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from math import gcd
 
 from convopt.codegen.values import ceil_div, round_up
-from convopt.kernels.kernel import FLOAT_BYTES, Kernel
+from convopt.kernels.kernel import FLOAT_BYTES, Kernel, footprint
 from convopt.kernels.window import Frame, Span
-from convopt.schedule.steps import Chain
+from convopt.schedule.steps import Call, Chain, Step
 from convopt.schedule.strips import buffer_rows
 from convopt.targets import Target
 
@@ -35,11 +35,15 @@ class Tiling:
         return int(self.images * ceil_div(self.rows, self.band_rows) * self.parts)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class TiledChain:
     chain: Chain
     frames: tuple[Frame, ...]
     tiling: Tiling
+
+
+def unsized(step: TiledChain | Call) -> Step:
+    return step.chain if isinstance(step, TiledChain) else step
 
 
 def tile(
@@ -51,7 +55,7 @@ def tile(
     band_rows = round_up(max(1, ceil_div(rows, bands)), last.row_multiple)
     if len(kernels) == 1:
         return Tiling(images, rows, band_rows, parts, band_rows)
-    own = max(kernel.scratch_bytes(target) for kernel in kernels)
+    own = max(footprint(kernel, target).scratch_bytes for kernel in kernels)
     room = target.scratch_room(own + (chain.stages[-1].strip_bytes or target.l2_bytes // 4)) - own
     return Tiling(
         images, rows, band_rows, parts, _strip_rows(kernels, frames, band_rows, room, target)
@@ -84,11 +88,11 @@ def _division(
     outputs = (
         frames[-1].out_rows * frames[-1].out_columns * (last.out_channels or first.in_channels)
     )
-    weights = sum(kernel.packed_bytes(target) for kernel in kernels) // FLOAT_BYTES
+    weights = sum(footprint(kernel, target).packed_bytes for kernel in kernels) // FLOAT_BYTES
     if ways == 1 or inputs + outputs + weights < _SMALLEST_SHARED_STEP:
         return 1, 1
     row_units = ceil_div(frames[-1].out_rows, last.row_multiple)
-    channel_units = last.channel_units(target) if len(kernels) == 1 else 1
+    channel_units = footprint(last, target).channel_units if len(kernels) == 1 else 1
 
     # Threads that write parts of one cache line take it from each other.
     channel_units = (

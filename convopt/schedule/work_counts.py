@@ -9,7 +9,7 @@ from itertools import islice
 import numpy as np
 
 from convopt.codegen.values import ceil_div
-from convopt.kernels.kernel import Kernel
+from convopt.kernels.kernel import Kernel, footprint
 from convopt.kernels.window import Frame
 from convopt.kernels.work import Work, missed
 from convopt.operators import Fact
@@ -48,14 +48,17 @@ class SizedChain:
 
     @cached_property
     def scratch_bytes(self) -> int:
-        return max(kernel.scratch_bytes(self.target) for kernel in self.kernels) + self._buffers
+        return (
+            max(footprint(kernel, self.target).scratch_bytes for kernel in self.kernels)
+            + self._buffers
+        )
 
     @cached_property
     def works(self) -> list[Work]:
         stages, tiling = self.chain.stages, self.tiling
         if not tiling.tasks:
             return [Work() for _ in stages]
-        units = self.kernels[-1].channel_units(self.target)
+        units = footprint(self.kernels[-1], self.target).channel_units
         largest_task = (
             min(1, tiling.band_rows / tiling.rows)
             * ceil_div(units, tiling.parts)
@@ -105,7 +108,7 @@ class SizedChain:
         # Kernels count their own traffic as float32, and all of it as staying in L2.
         narrowing = (self.target.operand_bits or 32) / 32
         spilled = missed(
-            stage.kernel.scratch_bytes(self.target) * narrowing, self.target.l2_bytes
+            footprint(stage.kernel, self.target).scratch_bytes * narrowing, self.target.l2_bytes
         ) * bool(self.target.l3_bytes)
         refetched = self._beyond_l2(work.shared_bytes * narrowing, self._weight_bytes[index])
         cached = work.cache_bytes * narrowing
@@ -151,9 +154,7 @@ class SizedChain:
         own = weights[index]
         flows += [(own * copies, cold, model_bytes + own), (own * again, 1, own)]
         beyond_l2 = sum(size * share for size, share, _ in flows)
-        dram = sum(
-            size * share * missed(footprint, target.l3_bytes) for size, share, footprint in flows
-        )
+        dram = sum(size * share * missed(extent, target.l3_bytes) for size, share, extent in flows)
         return Work(
             cache_bytes=sum(size * (1 - share) for size, share, _ in flows),
             shared_bytes=beyond_l2 - dram,
@@ -167,8 +168,8 @@ class SizedChain:
     @cached_property
     def _weight_bytes(self) -> list[float]:
         narrowing = (self.target.operand_bits or 32) / 32
-        return [kernel.packed_bytes(self.target) * narrowing for kernel in self.kernels]
+        return [footprint(kernel, self.target).packed_bytes * narrowing for kernel in self.kernels]
 
-    def _beyond_l2(self, moved: float, footprint: float) -> Work:
-        share = missed(footprint, self.target.l3_bytes)
+    def _beyond_l2(self, moved: float, extent: float) -> Work:
+        share = missed(extent, self.target.l3_bytes)
         return Work(shared_bytes=moved * (1 - share), dram_bytes=moved * share)

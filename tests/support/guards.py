@@ -48,8 +48,8 @@ def guarded():
     """Within it, the native executor's weights, arena, scratch and results are all guarded."""
     guards = Guards()
 
-    def results(plan):
-        return [guards.empty(fact.shape, fact.dtype) for fact in plan.results]
+    def results(facts):
+        return [guards.empty(fact.shape, fact.dtype) for fact in facts]
 
     with (
         patch.object(executor, "aligned_bytes", guards.allocate),

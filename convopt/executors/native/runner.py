@@ -17,8 +17,8 @@ from convopt.executors.native.step_code import ALARM_SLOT, FIRST_REGION_SLOT
 from convopt.executors.profiling import StepTime, recording, step_time
 from convopt.kernels.kernel import Alarm
 from convopt.schedule.plan import Place, Plan
-from convopt.schedule.steps import Call, Tensor
-from convopt.schedule.tiling import TiledChain
+from convopt.schedule.steps import Call, Step, Tensor
+from convopt.schedule.tiling import TiledChain, unsized
 
 if TYPE_CHECKING:
     from convopt.executors.native.executor import NativeExecutor
@@ -26,32 +26,43 @@ if TYPE_CHECKING:
 
 class _Table(NamedTuple):
     run: Callable[..., None]  # takes the context, the scratch and perhaps a clock
-    steps: Sequence[TiledChain | Call]
+    steps: Sequence[Step]
 
 
 class NativeRunner:
     def __init__(self, executor: "NativeExecutor", plan: Plan) -> None:
-        self._executor, self._plan, self._constants = executor, plan, Constants()
-        self._entries = entries = Entries(executor.packed, plan, executor.threads, self._constants)
+        self._executor, self._results, self._constants = executor, plan.results, Constants()
+        entries = Entries(executor.packed, plan, executor.threads, self._constants)
+        self._workspace_bytes, self._scratch_offset = (
+            entries.workspace_bytes,
+            entries.scratch_offset,
+        )
         executor.load([entry.code for entry in entries.all if entry.code])
         self._segments: list[_Table | TiledChain | Call] = []
         for is_native, grouped in groupby(entries.all, lambda entry: entry.code is not None):
             run = list(grouped)
-            self._segments += [self._table(run)] if is_native else [entry.step for entry in run]
+            self._segments += (
+                [self._table(run, entries.scratch_stride)]
+                if is_native
+                else [entry.step for entry in run]
+            )
         first_result = 1 + len(executor.schedule.inputs)
         self._context = ctypes.c_int64 * (FIRST_REGION_SLOT + first_result + len(plan.results))
         places = [plan.places.get(Tensor(name)) for name in executor.schedule.outputs]
         self._returns_results = places == [Place(first_result + n) for n in range(len(places))]
+        # A kept plan is thousands of objects, and a stream of new shapes would set off the collector.
+        is_all_native = self._returns_results and all(entry.code for entry in entries.all)
+        self._plan = None if is_all_native else plan
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        executor, entries, results = self._executor, self._entries, new_results(self._plan)
-        memory, address = workspace = executor.take_workspace(entries.workspace_bytes)
+        executor, results = self._executor, new_results(self._results)
+        memory, address = workspace = executor.take_workspace(self._workspace_bytes)
         context = self._context(0, 0, address, *map(address_of, inputs), *map(address_of, results))
-        scratch = address + entries.scratch_offset
+        scratch = address + self._scratch_offset
         try:
             for segment in self._segments:
                 if not isinstance(segment, _Table):
-                    executor.in_numpy.run(segment, Memory(self._plan, (memory, *inputs, *results)))
+                    executor.in_numpy.run(segment, self._memory(memory, *inputs, *results))
                 elif (record := recording.get()) is None:
                     segment.run(context, scratch)
                 else:
@@ -60,9 +71,13 @@ class NativeRunner:
                 raise Alarmed(Alarm(context[ALARM_SLOT]))
             if self._returns_results:
                 return results
-            return Memory(self._plan, (memory, *inputs, *results)).outputs(executor.schedule)
+            return self._memory(memory, *inputs, *results).outputs(executor.schedule)
         finally:
             executor.idle_workspaces.append(workspace)
+
+    def _memory(self, *regions: Array) -> Memory:
+        assert self._plan is not None
+        return Memory(self._plan, regions)
 
     def _run_timed(
         self, table: _Table, context: object, scratch: int, record: list[StepTime]
@@ -70,12 +85,12 @@ class NativeRunner:
         clock = np.zeros(len(table.steps) + 1, TIMESPEC)
         table.run(context, scratch, clock.ctypes.data)
         seconds = np.diff(clock["seconds"]) + 1e-9 * np.diff(clock["nanoseconds"])
-        totals: dict[TiledChain | Call, float] = defaultdict(float)
+        totals: dict[Step, float] = defaultdict(float)
         for step, part in zip(table.steps, seconds.tolist(), strict=True):
             totals[step] += part
         record += [step_time(step, total, natively=True) for step, total in totals.items()]
 
-    def _table(self, entries: Sequence[Entry]) -> _Table:
+    def _table(self, entries: Sequence[Entry], scratch_stride: int) -> _Table:
         numbers = np.array([number for entry in entries for number in entry.arguments], np.int64)
         address, rows = self._constants.offset(numbers), []
         for entry in entries:
@@ -84,5 +99,5 @@ class NativeRunner:
             address += 8 * len(entry.arguments)
         table = self._constants.offset(np.array(rows, np.int64))
         threads = self._executor.threads if any(entry.tasks > 1 for entry in entries) else 1
-        run = self._executor.pool.bound(table, len(rows), self._entries.scratch_stride, threads)
-        return _Table(run, [entry.step for entry in entries])
+        run = self._executor.pool.bound(table, len(rows), scratch_stride, threads)
+        return _Table(run, [unsized(entry.step) for entry in entries])

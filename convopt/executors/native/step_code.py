@@ -17,7 +17,7 @@ from convopt.arithmetic.epilogue import Epilogue
 from convopt.codegen.code import Code
 from convopt.codegen.values import ADDRESS, I8, I64, Index, Pointer, ceil_div, least, round_up
 from convopt.kernels.encoding import Encoding
-from convopt.kernels.kernel import Kernel
+from convopt.kernels.kernel import Kernel, footprint
 from convopt.kernels.task import Map, Sink, Task
 from convopt.kernels.window import Frame, Span
 from convopt.schedule.memory import ALIGNMENT
@@ -45,7 +45,7 @@ def step_arguments(
     """The numbers that `emit_step` reads, and the scratch bytes that one thread needs."""
     stages, tiling = step.chain.stages, step.tiling
     kernels = [stage.kernel for stage in stages]
-    shared = round_up(max(kernel.scratch_bytes(target) for kernel in kernels), ALIGNMENT)
+    shared = round_up(max(footprint(kernel, target).scratch_bytes for kernel in kernels), ALIGNMENT)
     buffers = list(
         accumulate(buffer_bytes(kernels, step.frames, tiling.strip_rows, target), initial=shared)
     )
@@ -76,7 +76,7 @@ def emit_step(recipe: Recipe, symbol: str, target: Target, module: ir.Module) ->
     stages = [_stage_arguments(numbers, kernel, epilogue, scratch) for kernel, epilogue in pairs]
     kernels, frames = [kernel for kernel, _ in pairs], [stage.frame for stage in stages]
 
-    if len(pairs) > 1 or kernels[0].channel_units(target) == 1:
+    if len(pairs) > 1 or footprint(kernels[0], target).channel_units == 1:
         part, parts = 0, 1
     else:
         part = task % parts
