@@ -27,6 +27,8 @@ class Layout(Enum):
     NWC = 3
     NHWC = 4
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and every Tensor is hashed by it
+
     def stored_shape(self, shape: Shape) -> Shape:
         if self is Layout.PLAIN:
             return shape

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
@@ -87,17 +88,17 @@ class Chain:
     stages: tuple[Stage, ...]
     pitches: tuple[int | None, ...] = ()  # of its inputs and its output, where they have gaps
 
-    @property
+    @cached_property
     def recipe(self) -> Recipe:
         """All that its code depends on. Layers that are alike share their code."""
         pitches = self.pitches or (None,) * (len(self.inputs) + 1)
         return Recipe(tuple((stage.kernel, stage.epilogue) for stage in self.stages), pitches)
 
-    @property
+    @cached_property
     def has_native_form(self) -> bool:
         return all(stage.kernel.has_native_form for stage in self.stages)
 
-    @property
+    @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
         return self.stages[0].source, *(
             operand for stage in self.stages for operand in stage.operands

@@ -51,7 +51,8 @@ def tile(
 ) -> Tiling:
     kernels = [stage.kernel for stage in chain.stages]
     last, rows = kernels[-1], frames[-1].out_rows
-    bands, parts = _division(kernels, frames, target, threads // gcd(threads, images))
+    ways = threads // gcd(threads, images)
+    bands, parts = _division(kernels, frames, target, ways) if ways > 1 else (1, 1)
     band_rows = round_up(max(1, ceil_div(rows, bands)), last.row_multiple)
     if len(kernels) == 1:
         return Tiling(images, rows, band_rows, parts, band_rows)
@@ -71,7 +72,9 @@ def buffer_bytes(
     kernels: Sequence[Kernel], frames: Sequence[Frame], strip_rows: int, target: Target
 ) -> list[int]:
     """The size of the buffer after each stage but the last."""
-    sizes = []
+    sizes: list[int] = []
+    if len(kernels) == 1:
+        return sizes
     counts = buffer_rows(kernels, frames, strip_rows)
     for rows, reader, frame in zip(counts, kernels[1:], frames[1:], strict=True):
         values = rows * frame.in_columns * strip_pitch(frame.in_channels, target)
@@ -89,7 +92,7 @@ def _division(
         frames[-1].out_rows * frames[-1].out_columns * (last.out_channels or first.in_channels)
     )
     weights = sum(footprint(kernel, target).packed_bytes for kernel in kernels) // FLOAT_BYTES
-    if ways == 1 or inputs + outputs + weights < _SMALLEST_SHARED_STEP:
+    if inputs + outputs + weights < _SMALLEST_SHARED_STEP:
         return 1, 1
     row_units = ceil_div(frames[-1].out_rows, last.row_multiple)
     channel_units = footprint(last, target).channel_units if len(kernels) == 1 else 1

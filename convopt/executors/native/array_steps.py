@@ -12,6 +12,7 @@ import numpy as np
 
 from convopt.arithmetic.primitives import Array
 from convopt.codegen.values import ceil_div, round_up
+from convopt.executors.executor import address_of
 from convopt.executors.native import array_code
 from convopt.executors.native.array_code import MATMUL_BLOCK, OWN_NUMBERS, ROW_AXES, ArrayLoop
 from convopt.executors.native.constants import Constants
@@ -53,7 +54,7 @@ class NativeArraySteps(ArraySteps):
         self.arena_bytes, self._target, self._threads = free, target, threads
         # By an owning array's id: the array, its slot, and what to add to an address in it.
         self._homes = {
-            id(array): (array, FIRST_REGION_SLOT + index, -array.ctypes.data)
+            id(array): (array, FIRST_REGION_SLOT + index, -address_of(array))
             for index, array in enumerate(regions)
         }
 
@@ -65,7 +66,7 @@ class NativeArraySteps(ArraySteps):
         self._homes[id(array)] = (
             array,
             FIRST_REGION_SLOT + ARENA,
-            self.arena_bytes - array.ctypes.data,
+            self.arena_bytes - address_of(array),
         )
         self.arena_bytes += round_up(array.nbytes, ALIGNMENT)
         return array
@@ -73,7 +74,7 @@ class NativeArraySteps(ArraySteps):
     def copy(self, out: Array, source: Array | float) -> None:
         if isinstance(source, np.ndarray) and source.shape == out.shape:
             *rows, outer, inner = [_Axis(1, (0, 0))] * 2 + _axes(out.shape, out, source)
-            if out.ctypes.data == source.ctypes.data and all(
+            if address_of(out) == address_of(source) and all(
                 len({*axis.strides}) == 1 for axis in (*rows, outer, inner)
             ):
                 return  # it was written in place
@@ -227,7 +228,7 @@ class NativeArraySteps(ArraySteps):
                 raise Unsupported
             _, slot, shift = home
             is_constant = slot == CONSTANTS_SLOT
-            offset = self._constants.offset(array) if is_constant else array.ctypes.data + shift
+            offset = self._constants.offset(array) if is_constant else address_of(array) + shift
             arguments += [slot, offset, *[axis.strides[index] for axis in rows], *strides[index]]
         self.noted.append(Noted(loop, arguments, tasks))
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from convopt.arithmetic.primitives import Array
 from convopt.codegen.values import round_up
-from convopt.executors.executor import aligned_bytes
+from convopt.executors.executor import address_of, aligned_bytes
 from convopt.schedule.memory import ALIGNMENT
 from convopt.schedule.steps import Stage
 from convopt.targets import Target
@@ -21,7 +21,7 @@ class Constants:
     def offset(self, array: Array) -> int:
         """Of its first element. Its strides hold there too."""
         self._kept.append(array)
-        return int(array.ctypes.data)
+        return address_of(array)
 
     def add_weights(self, stages: Sequence[Stage], target: Target) -> dict[Stage, int]:
         """In running order, so that fetching ahead runs on into the next layer's."""

@@ -26,8 +26,8 @@ from convopt.operators import Unsupported
 from convopt.schedule.layout import with_rank
 from convopt.schedule.plan import Plan
 from convopt.schedule.rounds import Rounds
-from convopt.schedule.steps import Call, Chain, Schedule, Stage, Tensor
-from convopt.schedule.tiling import TiledChain
+from convopt.schedule.steps import Call, Chain, Schedule, Stage, Step, Tensor
+from convopt.schedule.tiling import TiledChain, unsized
 from convopt.targets import Target
 
 _PAGE = 4096
@@ -86,16 +86,16 @@ class Entries:
         self.workspace_bytes = self.scratch_offset + self.scratch_stride * threads
 
     def _in_rounds(self, entries: Sequence[Entry], rounds: Rounds) -> Iterator[Entry]:
+        alike = [self._is_alike_in_every_round(unsized(entry.step)) for entry in entries]
         for first in range(0, rounds.batch, rounds.images):
             images = min(rounds.images, rounds.batch - first)
-            for entry in entries:
-                assert isinstance(entry.step, TiledChain)
-                if first and not self._is_alike_in_every_round(entry.step.chain):
-                    entry = self._of_chain(entry.step, first)
-                yield entry._replace(tasks=entry.tasks // rounds.batch * images)
+            for (step, code, arguments, tasks), is_alike in zip(entries, alike, strict=True):
+                if first and not is_alike and isinstance(step, TiledChain):
+                    arguments = self._of_chain(step, first).arguments
+                yield Entry(step, code, arguments, tasks // rounds.batch * images)
 
-    def _is_alike_in_every_round(self, chain: Chain) -> bool:
-        places = map(self._plan.places.get, (*chain.inputs, *chain.outputs))
+    def _is_alike_in_every_round(self, step: Step) -> bool:
+        places = map(self._plan.places.get, (*step.inputs, *step.outputs))
         return all(place and place.by_rounds for place in places)
 
     def _of_chain(self, step: TiledChain, first_image: int = 0) -> Entry:

@@ -3,7 +3,7 @@
 import ctypes
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -50,7 +50,7 @@ class NativeRunner:
         self._context = ctypes.c_int64 * (FIRST_REGION_SLOT + first_result + len(plan.results))
         places = [plan.places.get(Tensor(name)) for name in executor.schedule.outputs]
         self._returns_results = places == [Place(first_result + n) for n in range(len(places))]
-        # A kept plan is thousands of objects, and a stream of new shapes would set off the collector.
+        # A plan is thousands of objects, and a session keeps a runner for each of many shapes.
         is_all_native = self._returns_results and all(entry.code for entry in entries.all)
         self._plan = None if is_all_native else plan
 
@@ -91,7 +91,7 @@ class NativeRunner:
         record += [step_time(step, total, natively=True) for step, total in totals.items()]
 
     def _table(self, entries: Sequence[Entry], scratch_stride: int) -> _Table:
-        numbers = np.array([number for entry in entries for number in entry.arguments], np.int64)
+        numbers = np.fromiter(chain.from_iterable(entry.arguments for entry in entries), np.int64)
         address, rows = self._constants.offset(numbers), []
         for entry in entries:
             assert entry.code is not None
