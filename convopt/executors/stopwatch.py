@@ -1,9 +1,11 @@
 """Timing one step by itself, with the caches as a real run would leave them.
 
 Before each go, one step reads as many bytes as the model has weights, which makes this step's
-weights as cold as they would be, and another writes its input afresh, as the layer before would.
+weights as cold as they would be. Then, as the layers before would, a twin with weights of its own
+warms the scratch and starts fetching these, and a copy writes the input afresh.
 """
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -39,16 +41,23 @@ def time_step(step: SizedChain) -> float:
     for tensor in chain.inputs:
         fact = step.facts[tensor.name]
         arrays[tensor] = random.uniform(1, 2, fact.shape).astype(fact.dtype)
+    origin = first.source
     if not first.kernel.encoding.is_integer and first.source not in chain.inputs[1:]:
         origin = first.source._replace(name="\0origin")
         arrays[origin] = arrays.pop(first.source)
         copy = Elementwise(None if first.layout is Layout.PLAIN else first.kernel.in_channels)
         steps.append(Chain((Stage("", copy, first.layout, first.rank, origin, first.source),)))
+    steps.insert(1, _twin(chain, origin))
 
     schedule = Schedule((*steps, chain), tuple(arrays), (), {})
     facts = [Fact(array.shape, array.dtype) for array in arrays.values()]
     run = NativeExecutor(schedule, step.target, step.threads).runner(facts)
     return profile(lambda: run(list(arrays.values())), _RUNS, min)[-1].seconds
+
+
+def _twin(chain: Chain, source: Tensor) -> Chain:
+    first, *others = chain.stages
+    return Chain((replace(first, source=source), *map(replace, others)))
 
 
 @cache
