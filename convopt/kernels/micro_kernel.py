@@ -137,19 +137,20 @@ class Multiply:
             self._add(sums, columns, (each.shuffle(each, [lane] * code.lanes) for each in vectors))
 
     def in_pairs(self, sums: list[Vector], rows: Sequence[Pointer], run: int) -> None:
-        """Add (x0 + w1)(x1 + w0) + x2 w2 for each three k; x0, x1 and x2 lie `run` apart."""
+        """Add (x0 + w1)(x1 + w0) + x2 w2 for each three k. A row has `run` of each in turn."""
         panel, code = self.panel, self.panel.code
         for k in code.range(0, panel.depth // 3, carry=sums, hot=True):
+            at = k + k // run * (2 * run)
             # AMD's cores keep up with memory better when asked for L1.
             self._prefetch(3 * k, len(rows), 3, level=1)
             pairs = list(zip(self._columns(3 * k), self._columns(3 * k + 1), strict=True))
             for row, address in enumerate(rows):
-                x0, x1 = ((address + k + third * run).broadcast(code.lanes) for third in range(2))
+                x0, x1 = ((address + at + third * run).broadcast(code.lanes) for third in range(2))
                 for index, (w0, w1) in enumerate(pairs, row * panel.vectors):
                     sums[index] = code.fma(x0 + w1, x1 + w0, sums[index])
             columns = self._columns(3 * k + 2)
             for row, address in enumerate(rows):
-                x2 = (address + k + 2 * run).broadcast(code.lanes)
+                x2 = (address + at + 2 * run).broadcast(code.lanes)
                 for index, w2 in enumerate(columns, row * panel.vectors):
                     sums[index] = code.fma(x2, w2, sums[index])
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from convopt.arithmetic.primitives import Lanes
 from convopt.codegen.values import Index, Pointer, Vector
 from convopt.kernels.micro_kernel import Panel
-from convopt.kernels.pairing import LANES, SIGNS, SMALLEST_SCALE, Pairing
+from convopt.kernels.pairing import LANES, SIGNS, SMALLEST_SCALE, TRIPLE, Pairing
 from convopt.kernels.task import Task
 from convopt.kernels.window import Span
 
@@ -49,65 +49,64 @@ class PairedRows:
         self._clear(Span(_LOUDNESS, _LOUDNESS + self.planes))
 
     def scale(self, source: Pointer, row: Pointer, plane: Index = 0) -> None:
-        code, third, run = self.task.code.with_lanes(LANES), self.pairing.third, self.pairing.run
-        signs = code.table(SIGNS).load(LANES)
-        lengths = third, third, self.pairing.depth - 2 * third
-        whole = lengths[2] // LANES * LANES
+        code, pairing = self.task.code.with_lanes(LANES), self.pairing
+        signs, whole = code.table(SIGNS).load(LANES), pairing.depth // TRIPLE * TRIPLE
 
-        def load(at: Index, counts: Sequence[int]) -> tuple[Vector, ...]:
-            x0, x1, x2 = (
-                (source + index * third + at).load(LANES, code.first_lanes(count))
-                for index, count in enumerate(counts)
-            )
-            return x0, x1 * signs, x2
-
-        def vectors(carry: list[Lanes] | None = None) -> Iterator[tuple[Index, tuple[Vector, ...]]]:
-            for at in code.range(0, whole, LANES, carry):
-                yield at, load(at, [LANES] * 3)
-            for at in range(whole, third, LANES):
-                yield at, load(at, [length - at for length in lengths])
+        def vectors(carry: list[Lanes] | None = None) -> Iterator[tuple[Index, list[Vector]]]:
+            for at in code.range(0, whole, TRIPLE, carry):
+                yield at, [(source + at + index * LANES).load(LANES) for index in range(3)]
+            if whole < pairing.depth:
+                yield (
+                    whole,
+                    [
+                        (source + piece.start).load(LANES, code.first_lanes(len(piece)))
+                        for piece in pairing.tail
+                    ],
+                )
 
         sums = [code.vector(0.0)] * 4
-        size, inverse, cross = self.pairing.measure(
+        size, inverse, cross = pairing.measure(
             code,
             (each for _, each in vectors(sums)),
+            signs,
             lambda value, picks: value.shuffle(value, picks),
             sums,
         )
+        factors, measures = (inverse, inverse * signs, inverse), row + pairing.scaled_size
         for at, values in vectors():
-            for index, value in enumerate(values):
-                (row + index * run + at).store(value * inverse)
-        (row + 3 * run).store(size.shuffle(cross, [0, *[LANES] * (LANES - 1)]))
+            for index, (value, factor) in enumerate(zip(values, factors, strict=True)):
+                (row + at + index * LANES).store(value * factor)
+        measures.store(size.shuffle(cross, [0, *[LANES] * (LANES - 1)]))
         # Squares cannot tell zeros, whose products are exact, from values that are merely tiny.
         with code.when((size <= SMALLEST_SCALE).any()):
             largest = [code.vector(0.0)]
-            for at in code.range(0, 3 * run, LANES, largest):
+            for at in code.range(0, pairing.scaled_size, LANES, largest):
                 largest[0] = code.at_least(code.absolute((row + at).load(LANES)), largest[0])
             with code.when(~(largest[0] > 0).any()):
-                (row + 3 * run).store(code.vector(0.0))
-        size = (row + 3 * run).broadcast(LANES)
+                measures.store(code.vector(0.0))
+        size = measures.broadcast(LANES)
         self._add(_LOUDNESS + plane, [size * size])
 
     def products(
         self, panel: Panel, block: Pointer, count: Index, bias: Pointer | None, plane: Index = 0
     ) -> Iterator[tuple[Index, list[Vector]]]:
         """Loop over the register tiles of `count` scaled rows: the first row, and the results."""
-        code, run = self.task.code, self.pairing.run
+        code, measures = self.task.code, self.pairing.scaled_size
         by_channel = panel.weights + (panel.depth - 2) * panel.width
         for first, height, multiply in panel.tiles(Span(0, count)):
             origin = block + first * self.pairing.pitch
             rows = [origin + row * self.pairing.pitch for row in range(height)]
             starts = panel.load(by_channel + panel.width)
-            crosses = [(row + (3 * run + 1)).broadcast(code.lanes) for row in rows]
+            crosses = [(row + (measures + 1)).broadcast(code.lanes) for row in rows]
             sums = [start + cross for cross in crosses for start in starts]
-            multiply.in_pairs(sums, rows, run)
+            multiply.in_pairs(sums, rows, LANES)
 
             scales = panel.load(by_channel)
             shifts: Sequence[Lanes] = [0.0] * panel.vectors if bias is None else panel.load(bias)
             squares, results = [code.vector(0.0)] * panel.vectors, []
             for index, total in enumerate(sums):
                 row, vector = divmod(index, panel.vectors)
-                total = total * (rows[row] + 3 * run).broadcast(code.lanes)
+                total = total * (rows[row] + measures).broadcast(code.lanes)
                 squares[vector] = code.fma(total, total, squares[vector])
                 results.append(code.fma(total, scales[vector], shifts[vector]))
             pairs = zip(squares, scales, strict=True)

@@ -21,14 +21,19 @@ from convopt.codegen.values import ceil_div, round_up
 from convopt.targets import Target
 
 LANES = 16  # of a row's own sums, on every target, so that their bits are the same
-SIGNS = np.resize(np.array([1, -1], np.float32), LANES)  # or x0 x1 would pile up after a Relu
+TRIPLE = 3 * LANES
+# Of x1 and w1, or x0 x1 would pile up after a Relu.
+SIGNS = np.resize(np.array([1, -1], np.float32), LANES)
 SMALLEST_SCALE = 2.0**-63
 _ROW_SLOTS, _VALUE_SLOTS, _RESULT_SLOTS = 24, 3, 3  # to scale a row, its vectors, and a result
 
 
 @dataclass(frozen=True)
 class Pairing:
-    """Of rows with `depth` values, whose thirds are x0, x1 and x2."""
+    """Of rows with `depth` values: a vector each of x0, x1 and x2, over and over.
+
+    What is left at the end is cut in three. Once scaled, those pieces are whole vectors too.
+    """
 
     depth: int
 
@@ -37,13 +42,22 @@ class Pairing:
         return int(ceil_div(self.depth, 3))
 
     @property
-    def run(self) -> int:
-        """A scaled row is three such runs, then its scale and minus its x0 x1."""
-        return int(round_up(self.third, LANES))
+    def scaled_size(self) -> int:
+        """After so many values, a scaled row has its scale and minus its x0 x1."""
+        return int(round_up(self.depth, TRIPLE))
 
     @property
     def pitch(self) -> int:
-        return 3 * self.run + LANES
+        return self.scaled_size + LANES
+
+    @property
+    def tail(self) -> list[range]:
+        """The x0, x1 and x2 that do not fill three vectors."""
+        left, size = (
+            range(self.depth // TRIPLE * TRIPLE, self.depth),
+            ceil_div(self.depth % TRIPLE, 3),
+        )
+        return [left[index * size :][:size] for index in range(3)]
 
     @property
     def packed_depth(self) -> int:
@@ -59,33 +73,43 @@ class Pairing:
 
     def scaled_weights(self, weights: Array) -> Array:
         """[..., k, channel] as [..., `packed_depth`, channel]."""
-        squares = np.einsum("...ko,...ko->...o", weights, weights, dtype=np.float64)
+        *planes, _, channels = weights.shape
+        packed = np.empty((*planes, self.packed_depth, channels), np.float32)
+        values = packed[..., :-2, :].reshape(*planes, self.third, 3, channels, copy=False)
+        self._deal(weights, values)
+        squares = np.einsum("...kio,...kio->...o", values, values, dtype=np.float64)
         scale, inverse = _scale_of(ArrayMath(), (squares / self.depth).astype(np.float32))
-        packed = np.zeros((*weights.shape[:-2], self.packed_depth, weights.shape[-1]), np.float32)
-        for index, start in enumerate(range(0, self.depth, self.third)):
-            values = weights[..., start : start + self.third, :]
-            places = packed[..., index : 3 * values.shape[-2] : 3, :]
-            np.multiply(values, inverse[..., None, :], out=places)
-        packed[..., 4:-2:6, :] *= -1
-        w0, w1 = (packed[..., index:-2:3, :] for index in range(2))
+        values *= inverse[..., None, None, :]
+        values[..., 1::2, 1, :] *= -1
         packed[..., -2, :] = scale * (squares > 0)
+        w0, w1 = values[..., 0, :], values[..., 1, :]
         packed[..., -1, :] = -np.einsum("...ko,...ko->...o", w0, w1, dtype=np.float64)
         return packed
 
+    def _deal(self, matrix: Array, out: Array) -> None:
+        """[..., depth, n] into [..., k, which third, n]."""
+        *planes, _, count = matrix.shape
+        whole = self.depth // TRIPLE * LANES
+        vectors = matrix[..., : 3 * whole, :].reshape(*planes, -1, 3, LANES, count)
+        places = out[..., :whole, :, :].reshape(*planes, -1, LANES, 3, count, copy=False)
+        places[...] = vectors.swapaxes(-2, -3)
+        out[..., whole:, :, :] = 0
+        for index, piece in enumerate(self.tail):
+            out[..., whole : whole + len(piece), index, :] = matrix[
+                ..., piece.start : piece.stop, :
+            ]
+
     def matmul(self, math: Math, rows: Array, weights: Array, start: Lanes) -> Array:
         """start + rows @ weights, in the order of the generated code."""
-        *packed, scale, weights_cross = np.moveaxis(self.scaled_weights(weights), -2, 0)[
-            ..., None, :
-        ]
-        x = _padded(rows, 3 * self.third).reshape(*rows.shape[:-1], 3, -1)
-        x[..., 1, :] *= np.resize(SIGNS, self.third)
-        vectors = _padded(x, self.run).reshape(*x.shape[:-1], -1, LANES)
-        measures = self.measure(
-            math, np.moveaxis(vectors, (-2, -3), (0, 1)), lambda values, picks: values[..., picks]
-        )
+        *packed, scale, sums = np.moveaxis(self.scaled_weights(weights), -2, 0)[..., None, :]
+        x = np.zeros((*rows.shape[:-1], self.scaled_size // 3, 3, 1), np.float32)
+        self._deal(rows[..., None], x)
+        vectors = np.moveaxis(x.reshape(*rows.shape[:-1], -1, LANES, 3), (-3, -1), (0, 1))
+        measures = self.measure(math, vectors, SIGNS, lambda values, picks: values[..., picks])
         size, inverse, cross = (each[..., :1] for each in measures)
-        sums = weights_cross + cross
-        for k, (x0, x1, x2) in enumerate(np.moveaxis(x, (-1, -2), (0, 1))[..., None] * inverse):
+        x[..., 1::2, 1, :] *= -1
+        sums = sums + cross
+        for k, (x0, x1, x2) in enumerate(np.moveaxis(x, (-3, -2), (0, 1))[: self.third] * inverse):
             w0, w1, w2 = packed[3 * k : 3 * k + 3]
             sums = math.fma(x2, w2, math.fma(x0 + w1, x1 + w0, sums))
         return np.asarray(math.fma(sums * (size * rows.any(-1, keepdims=True)), scale, start))
@@ -94,6 +118,7 @@ class Pairing:
         self,
         math: Math,
         vectors: Iterable[Iterable[Lanes]],
+        signs: Lanes,
         shuffle: Callable[..., Lanes],
         sums: list[Lanes] | None = None,
     ) -> tuple[Lanes, Lanes, Lanes]:
@@ -101,7 +126,7 @@ class Pairing:
         sums = [0.0] * 4 if sums is None else sums
         for x0, x1, x2 in vectors:
             sums[:] = map(math.fma, (x0, x1, x2, x0), (x0, x1, x2, x1), sums[:])
-        squares, cross = sums[0] + sums[1] + sums[2], sums[3]
+        squares, cross = sums[0] + sums[1] + sums[2], sums[3] * signs
         for power in range(LANES.bit_length() - 1):
             picks = [lane ^ 1 << power for lane in range(LANES)]
             squares, cross = squares + shuffle(squares, picks), cross + shuffle(cross, picks)
@@ -113,7 +138,3 @@ def _scale_of(math: Math, mean_square: Lanes) -> tuple[Lanes, Lanes]:
     """A power of two near the root of `mean_square`, and its reciprocal."""
     exponent = (math.to_bits(mean_square) >> 24) + 64
     return math.from_bits(exponent << 23), math.from_bits((254 - exponent) << 23)
-
-
-def _padded(values: Array, length: int) -> Array:
-    return np.pad(values, [*[(0, 0)] * (values.ndim - 1), (0, length - values.shape[-1])])
