@@ -20,6 +20,7 @@ from convopt.targets import Target
 Locator = Callable[[Index], list[Pointer]]
 # Finding one pixel of one tap takes as long as this many multiplies, but runs beside them.
 _LOCATING_SLOTS = 7
+_LINE_BYTES, _LINES_AHEAD, _MOST_UNROLLED_LINES = 64, 128, 8
 _TILE_MULTIPLE = 120  # every height of a full register tile divides it
 
 
@@ -59,6 +60,9 @@ class Direct(Product):
                 for first, height, multiply in panel.tiles(block):
                     sink = task.sink.at(first, panel.channel)
                     start = panel.load(bias + panel.channel) * height
+                    if self._is_flat and height == panel.tallest:
+                        with code.when(code.integer(panel.channel) < 1):
+                            self._prefetch_beyond(task, task.source.at(first), height)
                     by_taps: Any = True
                     if (
                         self._has_short_taps(task.source.pitch, code.target)
@@ -78,6 +82,16 @@ class Direct(Product):
                         for tap in code.range(0, self.window.taps, carry=sums):
                             multiply(sums, locate(tap), tap, inputs, self.encoding)
                         sink.put_tile(sums, height, panel.mask)
+
+    def _prefetch_beyond(self, task: Task, pixel: Pointer, count: int) -> None:
+        """For a 1x1 window. Hardware follows pixels of one line, but not several read together."""
+        line, step = _LINE_BYTES // self.encoding.itemsize, self.window.columns.stride
+        ahead = max(count, _LINES_AHEAD * line // self.in_channels)
+        for index in range(ahead, ahead + count * (self.in_channels > line)):
+            first = pixel + index * step * task.source.pitch
+            loop = range if self.in_channels <= _MOST_UNROLLED_LINES * line else task.code.range
+            for channel in loop(0, self.in_channels, line):
+                (first + channel).prefetch()
 
     def _has_short_taps(self, pitch: Index, target: Target) -> bool:
         """Few channels take longer to find than to use, but a window's row is then one run."""

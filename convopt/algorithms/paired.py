@@ -136,7 +136,9 @@ class PairedGemm(PairedPixels, Gemm):
         self, task: Task, block: Span, waiting: Pointer
     ) -> Iterator[tuple[Index, Pointer]]:
         for pixel in task.code.range(*block):
-            yield pixel, self._locator(task, pixel, 1, 0, waiting)(0)[0]
+            (source,) = self._locator(task, pixel, 1, 0, waiting)(0)
+            self._prefetch_beyond(task, source, 1)
+            yield pixel, source
 
 
 class PairedIm2col(PairedPixels, Im2col):

@@ -242,7 +242,7 @@ class Pointer(Value):
         """The element here, in every lane."""
         return splat(self.builder, self.builder.load(self.llvm, typ=self.element, align=1), lanes)
 
-    def prefetch(self, level: int = 2) -> None:
+    def prefetch(self, level: int = 1) -> None:
         """Start fetching this line into that level of cache. Any address is safe."""
         intrinsic(self.builder, "prefetch.p0", VOID, self.llvm, I32(0), I32(4 - level), I32(1))
 
