@@ -9,8 +9,10 @@ from collections.abc import Iterator
 import click
 import numpy as np
 
+from convopt import Candidate, Target
 from convopt.calibration import FITTING_LAYERS, candidates_of
 from convopt.compiler.plugins import COST_MODELS, plugin
+from convopt.compiler.records import CostModel
 from convopt.executors.stopwatch import time_step
 from convopt.graph.one_layer import one_layer
 from convopt.targets import find_target
@@ -37,6 +39,17 @@ def random_layers(random: np.random.Generator) -> Iterator[tuple[int, ...]]:
             yield layer
 
 
+def pick(model: CostModel, candidates: list[Candidate], machine: Target) -> int:
+    """Only a model of time is offered variants."""
+    is_time = getattr(model, "is_time", False)
+    offered = [index for index, each in enumerate(candidates) if is_time or not each.layer.variant]
+    return min(offered, key=lambda index: model.cost(candidates[index], machine))
+
+
+def described(candidate: Candidate) -> str:
+    return f"{candidate.layer.variant or 'plain'} {candidate.algorithm}"
+
+
 @click.command()
 @click.option("--layers", default=120, show_default=True)
 @click.option("--threads", default=1, show_default=True)
@@ -55,17 +68,14 @@ def main(layers: int, threads: int, target: str, seed: int) -> None:
         seconds = np.array([time_step(candidate.step) for candidate in candidates])
         for index in np.tile(np.flatnonzero(seconds < _CLOSE * seconds.min()), _ROUNDS - 1):
             seconds[index] = min(seconds[index], time_step(candidates[index].step))
-        picks = {
-            name: np.argmin([model.cost(each, machine) for each in candidates])
-            for name, model in models.items()
-        }
-        for name, pick in picks.items():
-            regrets[name].append(seconds[pick] / seconds.min() - 1)
+        picks = {name: pick(model, candidates, machine) for name, model in models.items()}
+        for name, index in picks.items():
+            regrets[name].append(seconds[index] / seconds.min() - 1)
         if regrets["latency"][-1] > 0.1:
             chosen, best = candidates[picks["latency"]], candidates[seconds.argmin()]
             click.echo(
-                f"{layer}: {chosen.algorithm} takes {regrets['latency'][-1]:.0%} longer than "
-                f"{best.algorithm}"
+                f"{layer}: {described(chosen)} takes {regrets['latency'][-1]:.0%} longer than "
+                f"{described(best)}"
             )
     for name, values in regrets.items():
         click.echo(

@@ -62,17 +62,18 @@ class _Collector:
     """A cost model that only keeps what it is shown."""
 
     name: str = "collector"
-    candidates: dict[str, Candidate] = field(default_factory=dict)
+    is_time: bool = True
+    candidates: dict[tuple[str, str | None], Candidate] = field(default_factory=dict)
 
     def cost(self, candidate: Candidate, target: Target) -> float:
-        self.candidates[candidate.algorithm] = candidate
+        self.candidates[candidate.algorithm, candidate.layer.variant] = candidate
         return 0.0
 
 
 def candidates_of(
     model: onnx.ModelProto, target: Target, threads: int, model_bytes: int
 ) -> list[Candidate]:
-    """Every algorithm for a model's one layer, as if in a model with `model_bytes` of weights."""
+    """Every way to run a model's one layer, as if in a model with `model_bytes` of weights."""
     collector = _Collector()
     compile(model, target=target, threads=threads, cost_model=collector)
     steps = {

@@ -2,9 +2,6 @@
 
 from convopt import Candidate, Estimate, Target
 
-# Fetching overlaps with multiplying, but never wholly: this share of the shorter still shows.
-_EXPOSED = 0.45
-
 
 class Latency:
     name = "latency"
@@ -23,13 +20,15 @@ class Latency:
         fetching = (
             work.shared_bytes / target.shared_bandwidth + work.dram_bytes / target.dram_bandwidth
         )
+        # Fetching overlaps with multiplying, but less well the more of the time it takes.
+        exposed = fetching and fetching**2 / (fetching + multiplying)
         busy = {
             "multiplies": multiplying,
             "adds": work.adds / target.add_rate,
             "transforms": transforming / target.transform_rate,
             "cache": work.cache_bytes / target.cache_bandwidth,
             "exchange": work.exchanged_bytes / target.exchange_bandwidth,
-            "memory": max(fetching - multiplying, 0) + _EXPOSED * min(fetching, multiplying),
+            "memory": exposed + work.awaited_bytes / target.shared_bandwidth,
         }
         breakdown = {part: seconds / work.threads for part, seconds in busy.items()}
         breakdown["step"] = work.steps * target.step_seconds

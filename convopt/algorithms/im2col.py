@@ -27,6 +27,10 @@ class Im2col(Product):
     name = "im2col"
     loop_nests = 2
 
+    @property
+    def input_passes(self) -> int:
+        return 1
+
     def scratch_bytes(self, target: Target) -> int:
         return (self._block(target) * self._patch + target.lanes) * FLOAT_BYTES
 
@@ -41,7 +45,9 @@ class Im2col(Product):
             full
             + last
             + Work(
-                cache_bytes=copied * FLOAT_BYTES, shared_bytes=self.refetched_bytes(blocks, target)
+                cache_bytes=copied * FLOAT_BYTES,
+                shared_bytes=self.refetched_bytes(blocks, target),
+                awaited_bytes=self.spilled_bytes(pixels, min(pixels, self._block(target)), target),
             )
         )
 

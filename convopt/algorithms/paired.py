@@ -101,6 +101,10 @@ class PairedPixels(Paired):
     def _waiting_size(self, target: Target) -> int:
         return 0
 
+    @property
+    def input_passes(self) -> int:
+        return 1
+
     def scratch_bytes(self, target: Target) -> int:
         rows = self._block(target) * self.pairing.pitch
         return (ledger_size(1) + rows + self._waiting_size(target)) * FLOAT_BYTES

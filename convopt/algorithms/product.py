@@ -13,7 +13,7 @@ from convopt.kernels.packing import values_a_lane
 from convopt.kernels.panels import Panels
 from convopt.kernels.task import Task
 from convopt.kernels.window import Frame
-from convopt.kernels.work import Work
+from convopt.kernels.work import Work, missed
 from convopt.targets import Target
 
 
@@ -71,6 +71,14 @@ class Product(Algorithm):
             * self.packed_bytes(target)
             * (self.packed_bytes(target) > target.l2_bytes * 2 // 3)
         )
+
+    def spilled_bytes(self, rows: int, block: int, target: Target) -> float:
+        """Of rows that are gathered in blocks: what weights push out of L2 from panel to panel."""
+        panels = self.panels(target)
+        row_bytes = self.depth * FLOAT_BYTES / values_a_lane(panels.packing)
+        held = block * row_bytes + 2 * panels.depth * panels.width * FLOAT_BYTES
+        share = missed(held, target.l2_bytes) * (target.architecture != "accelerator")
+        return rows * row_bytes * panels.groups * panels.count * share
 
     def prepare(self, parameters: Parameters) -> Any:
         return Parameters(self.convolution.matrices(parameters.weights), parameters.bias)

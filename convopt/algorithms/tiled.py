@@ -61,6 +61,10 @@ class Tiled(Product):
         return 16 if self.encoding.is_integer else 32  # a transform widens the range
 
     @property
+    def input_passes(self) -> int:
+        return len(self.pieces)
+
+    @property
     def row_multiple(self) -> int:
         return self.transform.outputs[0]
 
@@ -104,7 +108,10 @@ class Tiled(Product):
             blocks = ceil_div(tiles, size)
             products = self.product_work(size, parts, target) * (blocks - 1)
             products += self.product_work(tiles - (blocks - 1) * size, parts, target)
-            products += Work(shared_bytes=self.refetched_bytes(blocks, target))
+            products += Work(
+                shared_bytes=self.refetched_bytes(blocks, target),
+                awaited_bytes=self.spilled_bytes(tiles, min(tiles, size), target),
+            )
         adds, multiplies = (
             tiles * (inputs * transform.forward_cost + outputs * transform.backward_cost)
         ).tolist()

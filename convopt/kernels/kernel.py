@@ -87,6 +87,11 @@ class Kernel(ABC):
         """The width of what it multiplies."""
         return 8 * self.encoding.itemsize
 
+    @property
+    def input_passes(self) -> int:
+        """How often it goes over its input with no multiplies to hide the wait."""
+        return 0
+
     def packed_bytes(self, target: Target) -> int:
         return 0
 

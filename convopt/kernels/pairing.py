@@ -25,7 +25,7 @@ TRIPLE = 3 * LANES
 # Of x1 and w1, or x0 x1 would pile up after a Relu.
 SIGNS = np.resize(np.array([1, -1], np.float32), LANES)
 SMALLEST_SCALE = 2.0**-63
-_ROW_SLOTS, _VALUE_SLOTS, _RESULT_SLOTS = 24, 3, 3  # to scale a row, its vectors, and a result
+_ROW_SLOTS, _VALUE_SLOTS, _RESULT_SLOTS = 28, 6, 3  # to scale a row, its vectors, and a result
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from convopt.kernels.window import Span
 from convopt.kernels.work import missed
 from convopt.targets import Target
 
-_PAIRED_SHARE = 0.73  # of the time; two thirds, if the pipes were never idle
+_PAIRED_SHARE = 0.76  # of the time; two thirds, if the pipes were never idle
 _TILE_SLOTS, _STORE_SLOTS = 16, 2  # to start and end a tile, and to store one of its vectors
 _SUMS_TO_HIDE_LATENCY = 8  # two pipes, four cycles
 _DEEPEST_UNPREFETCHED = 40  # so small a panel arrives sooner than fetching it ahead would cost

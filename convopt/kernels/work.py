@@ -18,6 +18,7 @@ class Work:
     reread_bytes: float = 0  # fetched from L2 again, while multiplies go on
     shared_bytes: float = 0  # moved to and from L3
     dram_bytes: float = 0
+    awaited_bytes: float = 0  # fetched from L3 again, with nothing to do meanwhile
     exchanged_bytes: float = 0  # of stored maps, that another thread's cache may hold
     # What follows describes the work as a whole, and does not add up.
     scratch_bytes: float = 0  # held by one thread

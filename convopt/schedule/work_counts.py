@@ -137,6 +137,12 @@ class SizedChain:
         exchanged = sum(size for size, is_stored in maps if is_stored) * (1 - 1 / self.threads)
         if self.tiling.parts == 1 and self.tiling.tasks >= self.threads:
             exchanged *= _EXCHANGED_BY_ROWS
+        awaited = 0.0
+        if stage.kernel.input_passes and index == 0:
+            exchanged += read * (self.tiling.parts - 1)
+            awaited = (
+                stage.kernel.input_passes * read * missed(2 * read / self.threads, target.l2_bytes)
+            )
         # Each flow is its bytes, the share of them that misses L2, and the footprint that it has.
         flows = [
             (size, missed(2 * size / self.threads, target.l2_bytes), size)
@@ -159,6 +165,7 @@ class SizedChain:
             cache_bytes=sum(size * (1 - share) for size, share, _ in flows),
             shared_bytes=beyond_l2 - dram,
             dram_bytes=dram,
+            awaited_bytes=awaited,
             exchanged_bytes=exchanged,
         )
 
