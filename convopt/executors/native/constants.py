@@ -1,15 +1,21 @@
 """The read-only data that steps refer to: packed weights, constant operands and index tables."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 
 import numpy as np
 
 from convopt.arithmetic.primitives import Array
 from convopt.codegen.values import round_up
 from convopt.executors.executor import address_of, aligned_bytes
+from convopt.kernels.kernel import footprint
 from convopt.schedule.memory import ALIGNMENT
 from convopt.schedule.steps import Stage
 from convopt.targets import Target
+
+_FEWEST_SHARED_BYTES = 8 << 20
+_MOST_PACKERS = 4  # each holds a layer's transformed weights
 
 
 class Constants:
@@ -23,14 +29,28 @@ class Constants:
         self._kept.append(array)
         return address_of(array)
 
-    def add_weights(self, stages: Sequence[Stage], target: Target) -> dict[Stage, int]:
+    def add_weights(
+        self, stages: Sequence[Stage], target: Target, threads: int
+    ) -> dict[Stage, int]:
         """In running order, so that fetching ahead runs on into the next layer's."""
-        sizes = [round_up(stage.kernel.packed_bytes(target), ALIGNMENT) for stage in stages]
+        sizes = [
+            round_up(footprint(stage.kernel, target).packed_bytes, ALIGNMENT) for stage in stages
+        ]
         packed, starts = aligned_bytes(sum(sizes)), np.cumsum([0, *sizes]).tolist()
-        for stage, offset, end in zip(stages, starts, starts[1:], strict=False):
-            for piece in stage.kernel.pack(stage.parameters, target) if stage.parameters else ():
-                np.ndarray(piece.shape, piece.dtype, packed, offset)[...] = piece
-                offset += piece.nbytes
-            packed[offset:end] = 0
+        places = np.split(packed, starts[1:-1])
+        # NumPy lets go of the GIL, but only large layers spend their time there.
+        if threads > 1 and len(packed) > _FEWEST_SHARED_BYTES:
+            with ThreadPoolExecutor(min(threads, _MOST_PACKERS)) as pool:
+                list(pool.map(_pack, stages, repeat(target), places))
+        else:
+            list(map(_pack, stages, repeat(target), places))
         origin = self.offset(packed)
         return {stage: origin + start for stage, start in zip(stages, starts, strict=False)}
+
+
+def _pack(stage: Stage, target: Target, place: Array) -> None:
+    offset = 0
+    for piece in stage.kernel.pack(stage.parameters, target) if stage.parameters else ():
+        np.ndarray(piece.shape, piece.dtype, place, offset)[...] = piece
+        offset += piece.nbytes
+    place[offset:] = 0

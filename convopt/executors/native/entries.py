@@ -50,12 +50,14 @@ def generator_of(code: Chain | ArrayLoop, target: Target) -> tuple[str, Generato
 class PackedSchedule:
     """What all the plans of a schedule share."""
 
-    def __init__(self, schedule: Schedule, target: Target, constants: Constants) -> None:
+    def __init__(
+        self, schedule: Schedule, target: Target, constants: Constants, threads: int = 1
+    ) -> None:
         self.schedule, self.target, self.constants = schedule, target, constants
         chains = (step for step in schedule.steps if isinstance(step, Chain))
         self.chains = [chain for chain in chains if chain.has_native_form]
         stages = [stage for chain in self.chains for stage in chain.stages]
-        self.weights: Mapping[Stage, int] = constants.add_weights(stages, target)
+        self.weights: Mapping[Stage, int] = constants.add_weights(stages, target, threads)
         self.operands: dict[Tensor, Array] = {}  # constant ones, in the layout that is read
 
 

@@ -29,7 +29,7 @@ class Workspace(NamedTuple):
 class NativeExecutor(Executor):
     def __init__(self, schedule: Schedule, target: Target, threads: int) -> None:
         super().__init__(schedule, target, threads)
-        self.packed = PackedSchedule(schedule, target, Constants())
+        self.packed = PackedSchedule(schedule, target, Constants(), threads)
         self.in_numpy = NumpySteps(
             (
                 step
