@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from convopt.algorithms.algorithm import Algorithm, Convolution
 from convopt.algorithms.direct import Gemm
@@ -52,7 +53,7 @@ class Paired(Product):
     def alarm(self) -> Alarm:
         return Alarm.CANCELLED
 
-    @property
+    @cached_property
     def pairing(self) -> Pairing:
         return Pairing(self.depth // self.planes)
 
@@ -146,6 +147,12 @@ class PairedGemm(PairedPixels, Gemm):
 
 
 class PairedIm2col(PairedPixels, Im2col):
+    @classmethod
+    def refusal(cls, convolution: Convolution) -> str | None:
+        if convolution.is_pointwise:
+            return "has nothing to gather: that is gemm"
+        return super().refusal(convolution)
+
     @property
     def _gathered(self) -> int:
         return max(1, _GATHERED_BYTES // (self.depth * FLOAT_BYTES))

@@ -68,11 +68,11 @@ class Tiled(Product):
     def row_multiple(self) -> int:
         return self.transform.outputs[0]
 
-    @property
+    @cached_property
     def planes(self) -> int:
         return self.transform.planes
 
-    @property
+    @cached_property
     def depth(self) -> int:
         return self.planes * len(self.pieces) * self.convolution.group_inputs
 

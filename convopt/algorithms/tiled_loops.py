@@ -95,7 +95,7 @@ class TiledLoops:
     def _plane_pitch(self) -> int:
         return self.block * self._tile_pitch | self._lanes
 
-    @property
+    @cached_property
     def _product_pitch(self) -> int:
         return self.transform.planes * self.panels.broadest | self._lanes
 

@@ -59,7 +59,7 @@ class Transform(ABC):
     @abstractmethod
     def backward_row(self, math: Math, values: Sequence[Lanes]) -> list[Lanes]: ...
 
-    @property
+    @cached_property
     def planes(self) -> int:
         return self.lines * self.line_planes
 

@@ -57,9 +57,10 @@ def read_proto(source: ModelSource) -> onnx.ModelProto:
         return _complete(source)
     if isinstance(source, str | os.PathLike):
         try:
-            # NumPy asks for huge pages, which halves the time. It cannot read a pipe.
+            # Mapping saves a copy, but needs a size, which a pipe lacks.
             path = Path(source)
-            data: Any = np.fromfile(path, np.uint8).data if path.is_file() else path.read_bytes()
+            has_size = path.is_file() and path.stat().st_size
+            data: Any = np.memmap(path, mode="r").data if has_size else path.read_bytes()
         except OSError as error:
             raise ModelError(f"cannot be read: {error.strerror}") from error
     elif isinstance(source, bytes):

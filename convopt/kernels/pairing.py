@@ -74,7 +74,9 @@ class Pairing:
     def scaled_weights(self, weights: Array) -> Array:
         """[..., k, channel] as [..., `packed_depth`, channel]."""
         *planes, _, channels = weights.shape
-        packed = np.empty((*planes, self.packed_depth, channels), np.float32)
+        packed = np.empty_like(
+            weights, shape=(*planes, self.packed_depth, channels)
+        )  # in its order
         values = packed[..., :-2, :].reshape(*planes, self.third, 3, channels, copy=False)
         self._deal(weights, values)
         squares = np.einsum("...kio,...kio->...o", values, values, dtype=np.float64)

@@ -61,12 +61,12 @@ class Panels:
     @property
     def broadest(self) -> int:
         """The last panel may be wider than a full one."""
-        return max(vectors for vectors, _ in self._runs()) * self.target.lanes
+        return max(vectors for vectors, _ in self._runs) * self.target.lanes
 
     @property
     def count(self) -> int:
         """Panels in one group."""
-        return int(self._runs()[-1][1].end)
+        return int(self._runs[-1][1].end)
 
     @property
     def size(self) -> int:
@@ -89,7 +89,7 @@ class Panels:
             )
             return int(self.groups * planes * block_weights * max(rows, height))
         vector_slots = 0.0
-        for vectors, run in self._runs():
+        for vectors, run in self._runs:
             left = rows
             for height in tile_sizes(self.tallest(vectors)):
                 tiles, left = divmod(left, height)
@@ -137,7 +137,7 @@ class Panels:
         """Loop over a task's share of the panels of all groups."""
         mine = share(self.groups * self.count)
         for group in code.range(0, self.groups):
-            for vectors, run in self._runs():
+            for vectors, run in self._runs:
                 begin = most(mine.begin - group * self.count, run.begin)
                 end = least(mine.end - group * self.count, run.end)
                 for index in code.range(begin, end):
@@ -166,6 +166,7 @@ class Panels:
     def _word_slots(self) -> int:
         return self.packing.slots(self.target) if self.packing else 1
 
+    @cached_property
     def _runs(self) -> list[tuple[int, Span]]:
         """The full panels, then one of another width for what is left."""
         full, left = divmod(ceil_div(self.channels, self.target.lanes), self.vectors)

@@ -67,7 +67,7 @@ def no_second_run(monkeypatch):
 def test_matches_float64_and_the_bit_true_mode(algorithm, data, inputs, outputs, target, sizes):
     """Images and output channels differ in size by many orders of magnitude."""
     case = replace(data.draw(cases(algorithm)), groups=1, inputs=inputs, outputs=outputs)
-    assume(np.prod(case.weight_shape) < 120_000)
+    assume(np.prod(case.weight_shape) < 120_000 and (algorithm == "gemm" or max(case.kernel) > 1))
     random, axes = np.random.default_rng(0), [1] * len(case.kernel)
     scales = 10 ** random.uniform(-3, 3, (outputs, *axes))
     weights = np.float32(random.standard_normal(case.weight_shape) * scales[:, None])
