@@ -2,21 +2,21 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 from convopt.algorithms.algorithm import Algorithm, Convolution
 from convopt.algorithms.direct import Gemm
 from convopt.algorithms.im2col import Im2col
+from convopt.algorithms.paired_loops import PairedLoops
 from convopt.algorithms.product import Product
 from convopt.algorithms.tiled import Tiled
 from convopt.algorithms.tiled_loops import TiledLoops
 from convopt.algorithms.winograd import Decomposed, WinogradF2, WinogradF4
 from convopt.arithmetic.bit_true import BitTrueMath
 from convopt.arithmetic.primitives import Array, ArrayMath, Lanes
-from convopt.codegen.values import F32, Index, Pointer, Vector, least
+from convopt.codegen.values import F32, Index, Pointer, least
 from convopt.kernels.kernel import FLOAT_BYTES, Alarm, Parameters
-from convopt.kernels.micro_kernel import Panel
 from convopt.kernels.paired_rows import PairedRows, ledger_size
 from convopt.kernels.pairing import Pairing
 from convopt.kernels.panels import Panels
@@ -27,7 +27,6 @@ from convopt.targets import Target
 
 _FEWEST_PRODUCTS = 24
 _LARGEST_CANCELLATION = 32
-_LARGEST_IN_A_DOMAIN = 8  # the transform back magnifies errors
 _GATHERED_BYTES = 8192  # of windows at a time, which wait in L1 to be scaled
 
 
@@ -89,7 +88,7 @@ class Paired(Product):
 
 
 class PairedPixels(Paired):
-    """Each row is a pixel's window. Scratch is the ledger, a block of rows, and windows in waiting."""
+    """Each row is a pixel's window. Scratch is the ledger, a block, and windows in waiting."""
 
     loop_nests = 2
 
@@ -174,48 +173,9 @@ class PairedTiles(Paired, Tiled):
     """Each row is one plane of a transformed tile."""
 
     def _loops(self, target: Target) -> TiledLoops:
-        return _PairedLoops(
+        return PairedLoops(
             self.convolution, self.transform, self.pieces, self.panels(target), self.pairing
         )
-
-
-@dataclass(frozen=True)
-class _PairedLoops(TiledLoops):
-    """The ledger follows the usual scratch, and then one transformed tile, waiting to be scaled."""
-
-    pairing: Pairing
-
-    @property
-    def _fixed_size(self) -> int:
-        waiting = self.transform.planes * super()._tile_pitch
-        return super()._fixed_size + ledger_size(self.transform.planes) + waiting
-
-    @property
-    def _tile_pitch(self) -> int:
-        return self.pairing.pitch
-
-    def emit(self, task: Task, bias: Pointer, weights: Pointer) -> None:
-        with self._rows(task).watching(_LARGEST_IN_A_DOMAIN):
-            super().emit(task, bias, weights)
-
-    def _rows(self, task: Task) -> PairedRows:
-        ledger = self._staging(task) + super()._fixed_size
-        return PairedRows(task, self.pairing, ledger, self.transform.planes)
-
-    def _forward_block(self, task: Task, tiles: Span, inputs: Pointer) -> None:
-        rows, pitch = self._rows(task), super()._tile_pitch
-        waiting = rows.ledger + ledger_size(rows.planes)
-        rows.start_block()
-        for tile in task.code.range(*tiles):
-            self._forward(task, tile, waiting, pitch)
-            first = inputs + (tile - tiles.begin) * self._tile_pitch
-            for plane in task.code.range(0, rows.planes):
-                rows.scale(waiting + plane * pitch, first + plane * self._plane_pitch, plane)
-
-    def _plane_products(
-        self, task: Task, panel: Panel, plane: Index, rows: Pointer, count: Index
-    ) -> Iterator[tuple[Index, list[Vector]]]:
-        return self._rows(task).products(panel, rows, count, None, plane)
 
 
 class PairedF2(PairedTiles, WinogradF2):
