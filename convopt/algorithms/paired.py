@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from typing import ClassVar
 
 from convopt.algorithms.algorithm import Algorithm, Convolution
 from convopt.algorithms.direct import Gemm
@@ -26,7 +27,6 @@ from convopt.kernels.work import Work
 from convopt.targets import Target
 
 _FEWEST_PRODUCTS = 24
-_LARGEST_CANCELLATION = 32
 _GATHERED_BYTES = 8192  # of windows at a time, which wait in L1 to be scaled
 
 
@@ -34,6 +34,7 @@ class Paired(Product):
     """It comes before an algorithm among a variant's bases."""
 
     variant = "paired"
+    largest_loss: ClassVar[float] = 64
 
     @classmethod
     def suits(cls, target: Target) -> bool:
@@ -54,7 +55,7 @@ class Paired(Product):
 
     @cached_property
     def pairing(self) -> Pairing:
-        return Pairing(self.depth // self.planes)
+        return Pairing(self.depth // self.planes, self.largest_loss)
 
     def panels(self, target: Target) -> Panels:
         depth = self.planes * self.pairing.packed_depth
@@ -88,7 +89,7 @@ class Paired(Product):
 
 
 class PairedPixels(Paired):
-    """Each row is a pixel's window. Scratch is the ledger, a block, and windows in waiting."""
+    """Each row is a pixel's window. Scratch is the ledger, windows in waiting, and a block."""
 
     loop_nests = 2
 
@@ -98,39 +99,37 @@ class PairedPixels(Paired):
     ) -> Iterator[tuple[Index, Pointer]]:
         """Loop over a block's pixels, each with the address of its values."""
 
-    def _waiting_size(self, target: Target) -> int:
-        return 0
+    def _fixed_size(self, target: Target) -> int:
+        """The scratch before the block."""
+        return ledger_size(1)
 
     @property
     def input_passes(self) -> int:
         return 1
 
     def scratch_bytes(self, target: Target) -> int:
-        rows = self._block(target) * self.pairing.pitch
-        return (ledger_size(1) + rows + self._waiting_size(target)) * FLOAT_BYTES
+        return (self._fixed_size(target) + self._block(target) * self.pairing.pitch) * FLOAT_BYTES
 
     def _block(self, target: Target) -> int:
         height = (panels := self.panels(target)).tallest(panels.vectors)
         weights_stay = self.packed_bytes(target) <= target.l2_bytes // 4
-        others = (ledger_size(1) + self._waiting_size(target)) * FLOAT_BYTES
+        others = self._fixed_size(target) * FLOAT_BYTES
         room = target.scratch_room(others + target.l2_bytes // (8 if weights_stay else 2)) - others
         return max(1, room // (self.pairing.pitch * FLOAT_BYTES * height)) * height
 
     def emit(self, task: Task) -> None:
-        code, size, pitch = task.code, self._block(task.code.target), self.pairing.pitch
+        code, size, ledger = task.code, self._block(task.code.target), task.scratch.to(F32)
         bias, weights = self.unpack(task)
-        rows = PairedRows(task, self.pairing, task.scratch.to(F32))
-        scaled = rows.ledger + ledger_size(1)
-        with rows.watching(_LARGEST_CANCELLATION):
-            for start in code.range(*task.pixels, size):
-                block = Span(start, least(start + size, task.pixels.end))
-                rows.start_block()
-                for pixel, window in self._windows(task, block, scaled + size * pitch):
-                    rows.scale(window, scaled + (pixel - start) * pitch)
-                for panel in self.panels(code.target).each(code, weights, task.share):
-                    for first, results in rows.products(
-                        panel, scaled, block.size, bias + panel.channel
-                    ):
+        waiting = ledger + ledger_size(1)
+        rows = PairedRows(task, self.pairing, ledger, ledger + self._fixed_size(code.target))
+        for start in code.range(*task.pixels, size):
+            block = Span(start, least(start + size, task.pixels.end))
+            rows.start_block()
+            for pixel, window in self._windows(task, block, waiting):
+                rows.scale(window, pixel - start)
+            for panel in self.panels(code.target).each(code, weights, task.share):
+                with rows.checking(panel, block.size):
+                    for first, results in rows.products(panel, block.size, bias + panel.channel):
                         sink = task.sink.at(start + first, panel.channel)
                         sink.put_tile(results, len(results) // panel.vectors, panel.mask)
 
@@ -156,8 +155,10 @@ class PairedIm2col(PairedPixels, Im2col):
     def _gathered(self) -> int:
         return max(1, _GATHERED_BYTES // (self.depth * FLOAT_BYTES))
 
-    def _waiting_size(self, target: Target) -> int:
-        return self._gathered * self.depth + target.lanes
+    def _fixed_size(self, target: Target) -> int:
+        return super()._fixed_size(target) + target.padded(
+            self._gathered * self.depth + target.lanes
+        )
 
     def _windows(
         self, task: Task, block: Span, waiting: Pointer
@@ -171,6 +172,8 @@ class PairedIm2col(PairedPixels, Im2col):
 
 class PairedTiles(Paired, Tiled):
     """Each row is one plane of a transformed tile."""
+
+    largest_loss = 32  # the transform back magnifies errors
 
     def _loops(self, target: Target) -> TiledLoops:
         return PairedLoops(

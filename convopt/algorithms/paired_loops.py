@@ -11,43 +11,54 @@ from convopt.kernels.pairing import Pairing
 from convopt.kernels.task import Task
 from convopt.kernels.window import Span
 
-_LARGEST_CANCELLATION = 8  # little, since the transform back magnifies errors
-
 
 @dataclass(frozen=True)
 class PairedLoops(TiledLoops):
-    """The ledger follows the usual scratch, and then one transformed tile, waiting to be scaled."""
+    """Before the block lie the ledger, and one transformed tile that waits to be scaled."""
 
     pairing: Pairing
 
     @property
+    def _ledger_start(self) -> int:
+        return super()._fixed_size
+
+    @property
+    def _waiting_start(self) -> int:
+        return self._ledger_start + ledger_size(self.transform.planes)
+
+    @property
+    def _waiting_pitch(self) -> int:
+        return super()._tile_pitch
+
+    @property
     def _fixed_size(self) -> int:
-        waiting = self.transform.planes * super()._tile_pitch
-        return super()._fixed_size + ledger_size(self.transform.planes) + waiting
+        return self._waiting_start + self.transform.planes * self._waiting_pitch
 
     @property
     def _tile_pitch(self) -> int:
         return self.pairing.pitch
 
-    def emit(self, task: Task, bias: Pointer, weights: Pointer) -> None:
-        with self._rows(task).watching(_LARGEST_CANCELLATION):
-            super().emit(task, bias, weights)
-
-    def _rows(self, task: Task) -> PairedRows:
-        ledger = self._staging(task) + super()._fixed_size
-        return PairedRows(task, self.pairing, ledger, self.transform.planes)
+    def _rows(self, task: Task, inputs: Pointer) -> PairedRows:
+        ledger = self._staging(task) + self._ledger_start
+        return PairedRows(
+            task, self.pairing, ledger, inputs, self.transform.planes, self._plane_pitch
+        )
 
     def _forward_block(self, task: Task, tiles: Span, inputs: Pointer) -> None:
-        rows, pitch = self._rows(task), super()._tile_pitch
-        waiting = rows.ledger + ledger_size(rows.planes)
+        rows, waiting = self._rows(task, inputs), self._staging(task) + self._waiting_start
         rows.start_block()
         for tile in task.code.range(*tiles):
-            self._forward(task, tile, waiting, pitch)
-            first = inputs + (tile - tiles.begin) * self._tile_pitch
+            self._forward(task, tile, waiting, self._waiting_pitch)
             for plane in task.code.range(0, rows.planes):
-                rows.scale(waiting + plane * pitch, first + plane * self._plane_pitch, plane)
+                rows.scale(waiting + plane * self._waiting_pitch, tile - tiles.begin, plane)
+
+    def _multiply(
+        self, task: Task, panel: Panel, inputs: Pointer, products: Pointer, tiles: Index
+    ) -> None:
+        with self._rows(task, inputs).checking(panel, tiles):
+            super()._multiply(task, panel, inputs, products, tiles)
 
     def _plane_products(
-        self, task: Task, panel: Panel, plane: Index, rows: Pointer, count: Index
+        self, task: Task, panel: Panel, plane: Index, inputs: Pointer, tiles: Index
     ) -> Iterator[tuple[Index, list[Vector]]]:
-        return self._rows(task).products(panel, rows, count, None, plane)
+        return self._rows(task, inputs).products(panel, tiles, None, plane)

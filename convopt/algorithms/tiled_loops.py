@@ -177,22 +177,27 @@ class TiledLoops:
     ) -> None:
         code, planes = task.code, self.transform.planes
         for plane in code.range(0, planes):
-            part, rows = panel.part(plane, planes), inputs + plane * self._plane_pitch
-            for first, sums in self._plane_products(task, part, plane, rows, tiles):
+            part = panel.part(plane, planes)
+            for first, sums in self._plane_products(task, part, plane, inputs, tiles):
                 output = products + first * self._product_pitch + plane * self.panels.broadest
                 for index, total in enumerate(sums):
                     row, vector = divmod(index, panel.vectors)
                     (output + (row * self._product_pitch + vector * code.lanes)).store(total)
 
     def _plane_products(
-        self, task: Task, panel: Panel, plane: Index, rows: Pointer, count: Index
+        self, task: Task, panel: Panel, plane: Index, inputs: Pointer, tiles: Index
     ) -> Iterator[tuple[Index, list[Vector]]]:
-        """Loop over the register tiles of `count` rows: the first row, and the sums."""
+        """Loop over the register tiles of one plane's rows: the first row, and the sums."""
         code, channels = task.code, self.convolution.group_inputs
         depth = len(self.pieces) * channels
         runs = 1 if self.convolution.groups == 1 else len(self.pieces)  # of adjacent values
-        for first, height, multiply in panel.tiles(Span(0, count)):
-            origin = rows + first * self._tile_pitch + panel.group * channels
+        for first, height, multiply in panel.tiles(Span(0, tiles)):
+            origin = (
+                inputs
+                + plane * self._plane_pitch
+                + first * self._tile_pitch
+                + panel.group * channels
+            )
             sums = [code.vector(0, self.convolution.encoding.accumulator)] * (
                 height * panel.vectors
             )

@@ -1,68 +1,66 @@
-"""The native form of a paired product: scaling rows, multiplying them, and watching the results.
-
-If the results are far smaller than |x| |w|, their rounding errors are too large, and the alarm has
-the run made again plainly.
-"""
+"""The native form of a paired product: scaling rows, multiplying them, and checking the results."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import reduce
+from math import inf
+from operator import add, and_
+from typing import Any
 
 from convopt.arithmetic.primitives import Lanes
-from convopt.codegen.values import Index, Pointer, Vector
+from convopt.codegen.values import Flag, Index, Pointer, Vector
 from convopt.kernels.micro_kernel import Panel
-from convopt.kernels.pairing import LANES, SIGNS, SMALLEST_SCALE, TRIPLE, Pairing
+from convopt.kernels.pairing import BOOST, FAINT, LANES, SIGNS, TRIPLE, Pairing, unboosted
+from convopt.kernels.panels import Panels
 from convopt.kernels.task import Task
 from convopt.kernels.window import Span
 
-# The ledger's vectors: the sums of squares of the results, and of what they would be if nothing
-# cancelled; whether any product was not of zeros; and by plane, the squares of the rows' scales.
-_FOUND, _EXPECTED, _LIVE, _LOUDNESS = range(4)
-
 
 def ledger_size(planes: int) -> int:
-    return (_LOUDNESS + planes) * LANES
+    return (Panels.widest + planes) * LANES
 
 
 @dataclass(frozen=True)
 class PairedRows:
-    """Rows come in blocks. Each belongs to a plane, which has weights of its own."""
+    """A block of scaled rows for each plane, which has weights of its own.
+
+    The ledger holds sums of squares: of one panel's results, and of each plane's scales.
+    """
 
     task: Task
     pairing: Pairing
     ledger: Pointer
+    block: Pointer
     planes: int = 1
-
-    @contextmanager
-    def watching(self, largest_cancellation: float) -> Iterator[None]:
-        code = self.task.code
-        self._clear(Span(0, _LOUDNESS))
-        yield
-        found, expected, live = (self._entry(each).load(code.lanes) for each in range(_LOUDNESS))
-        bound = expected * (self.pairing.depth / largest_cancellation**2)
-        # Pruned weights and blank inputs give exact zeros: that is no cancellation.
-        bound = (live > 0).any().select(bound, -1.0)
-        with code.when(~(code.across(found - bound) > 0).any()):
-            self.task.alarm.write(1)
+    plane_pitch: int = 0
 
     def start_block(self) -> None:
-        self._clear(Span(_LOUDNESS, _LOUDNESS + self.planes))
+        code = self.task.code.with_lanes(LANES)
+        for plane in code.range(0, self.planes):
+            self._loudness(plane).store(code.vector(0.0))
 
-    def scale(self, source: Pointer, row: Pointer, plane: Index = 0) -> None:
+    def scale(self, source: Pointer, index: Index, plane: Index = 0) -> None:
+        """Make `source` the block's row of that index."""
+        code, row = self.task.code.with_lanes(LANES), self._row(index, plane)
+        with code.when((self._scale(source, row, is_faint=False) <= FAINT).any()):
+            self._scale(source, row, is_faint=True)
+        size, loudness = self._size(row, LANES), self._loudness(plane)
+        loudness.store(code.fma(size, size, loudness.load(LANES)))
+
+    def _scale(self, source: Pointer, row: Pointer, is_faint: bool) -> Vector:
         code, pairing = self.task.code.with_lanes(LANES), self.pairing
         signs, whole = code.table(SIGNS).load(LANES), pairing.depth // TRIPLE * TRIPLE
 
+        def load(at: Index, count: int = LANES) -> Vector:
+            values: Vector = (source + at).load(LANES, code.first_lanes(count))
+            return values * BOOST if is_faint else values
+
         def vectors(carry: list[Lanes] | None = None) -> Iterator[tuple[Index, list[Vector]]]:
             for at in code.range(0, whole, TRIPLE, carry):
-                yield at, [(source + at + index * LANES).load(LANES) for index in range(3)]
+                yield at, [load(at + index * LANES) for index in range(3)]
             if whole < pairing.depth:
-                yield (
-                    whole,
-                    [
-                        (source + piece.start).load(LANES, code.first_lanes(len(piece)))
-                        for piece in pairing.tail
-                    ],
-                )
+                yield whole, [load(piece.start, len(piece)) for piece in pairing.tail]
 
         sums = [code.vector(0.0)] * 4
         size, inverse, cross = pairing.measure(
@@ -72,59 +70,98 @@ class PairedRows:
             lambda value, picks: value.shuffle(value, picks),
             sums,
         )
-        factors, measures = (inverse, inverse * signs, inverse), row + pairing.scaled_size
+        factors = inverse, inverse * signs, inverse
         for at, values in vectors():
             for index, (value, factor) in enumerate(zip(values, factors, strict=True)):
                 (row + at + index * LANES).store(value * factor)
-        measures.store(size.shuffle(cross, [0, *[LANES] * (LANES - 1)]))
-        # Squares cannot tell zeros, whose products are exact, from values that are merely tiny.
-        with code.when((size <= SMALLEST_SCALE).any()):
-            largest = [code.vector(0.0)]
-            for at in code.range(0, pairing.scaled_size, LANES, largest):
-                largest[0] = code.at_least(code.absolute((row + at).load(LANES)), largest[0])
-            with code.when(~(largest[0] > 0).any()):
-                measures.store(code.vector(0.0))
-        size = measures.broadcast(LANES)
-        self._add(_LOUDNESS + plane, [size * size])
+        scale: Vector = unboosted(code, size) if is_faint else size
+        (row + pairing.scaled_size).store(scale.shuffle(cross, [0, *[LANES] * (LANES - 1)]))
+        return scale
 
     def products(
-        self, panel: Panel, block: Pointer, count: Index, bias: Pointer | None, plane: Index = 0
+        self, panel: Panel, count: Index, bias: Pointer | None, plane: Index = 0
     ) -> Iterator[tuple[Index, list[Vector]]]:
-        """Loop over the register tiles of `count` scaled rows: the first row, and the results."""
-        code, measures = self.task.code, self.pairing.scaled_size
-        by_channel = panel.weights + (panel.depth - 2) * panel.width
+        """Loop over the register tiles of one plane's rows: the first row, and the results."""
+        code, pairing = self.task.code, self.pairing
         for first, height, multiply in panel.tiles(Span(0, count)):
-            origin = block + first * self.pairing.pitch
-            rows = [origin + row * self.pairing.pitch for row in range(height)]
-            starts = panel.load(by_channel + panel.width)
-            crosses = [(row + (measures + 1)).broadcast(code.lanes) for row in rows]
+            origin = self._row(first, plane)
+            rows = [origin + row * pairing.pitch for row in range(height)]
+            starts = panel.load(panel.weights + (panel.depth - 1) * panel.width)
+            crosses = [(row + (pairing.scaled_size + 1)).broadcast(code.lanes) for row in rows]
             sums = [start + cross for cross in crosses for start in starts]
             multiply.in_pairs(sums, rows, LANES)
 
-            scales = panel.load(by_channel)
+            scales, squares, results = _scales(panel), panel.load(self.ledger), []
             shifts: Sequence[Lanes] = [0.0] * panel.vectors if bias is None else panel.load(bias)
-            squares, results = [code.vector(0.0)] * panel.vectors, []
             for index, total in enumerate(sums):
                 row, vector = divmod(index, panel.vectors)
-                total = total * (rows[row] + measures).broadcast(code.lanes)
-                squares[vector] = code.fma(total, total, squares[vector])
-                results.append(code.fma(total, scales[vector], shifts[vector]))
-            pairs = zip(squares, scales, strict=True)
-            self._add(_FOUND, [square * scale * scale for square, scale in pairs])
+                total = total * self._size(rows[row], code.lanes)
+                results.append(result := code.fma(total, scales[vector], shifts[vector]))
+                squares[vector] = code.fma(result, result, squares[vector])
+            self._record(squares)
             yield first, results
-        scales, loudness = panel.load(by_channel), self._entry(_LOUDNESS + plane).load(code.lanes)
-        self._add(_LIVE, [(loudness > 0).select(scale, 0.0) for scale in scales])
-        self._add(_EXPECTED, [scale * scale * loudness for scale in scales])
 
-    def _entry(self, index: Index) -> Pointer:
-        entry: Pointer = self.ledger + index * LANES
+    @contextmanager
+    def checking(self, panel: Panel, count: Index) -> Iterator[None]:
+        """Around the products of a whole panel. It applies the rule of `Pairing.is_accurate`."""
+        code = self.task.code
+        self._record([code.vector(0.0)] * panel.vectors)
+        yield
+        bounds = [code.vector(0.0)] * panel.vectors
+        for plane in code.range(0, self.planes, carry=bounds):
+            loudness = self._loudness(plane).load(code.lanes) * self.pairing.least_share
+            scales = _scales(panel.part(plane, self.planes))
+            bounds[:] = [
+                code.fma(each * loudness, each, bound)
+                for each, bound in zip(scales, bounds, strict=True)
+            ]
+
+        # Results are often small by chance, and then the first row's products settle it.
+        state: list[Any] = [0, *panel.load(self.ledger)]
+
+        def is_in_doubt() -> Flag:
+            has_more: Flag = (state[0] < self.planes * count) & (self.task.alarm.read() < 1)
+            return has_more & _falls_short(state[1:], bounds)
+
+        for _ in code.repeat(state, is_in_doubt):
+            taken, *found = state
+            plane, index = taken // count, taken % count
+            more = self._squared_products(panel.part(plane, self.planes), self._row(index, plane))
+            state[:] = taken + 1, *map(add, found, more)
+        with code.when(_falls_short(state[1:], bounds)):
+            self.task.alarm.write(1)
+
+    def _squared_products(self, panel: Panel, row: Pointer) -> list[Vector]:
+        code, sums = self.task.code, [self.task.code.vector(0.0)] * panel.vectors
+        for index in code.range(0, panel.depth - 2, carry=sums):
+            k, third = index // 3, index % 3
+            x = (row + k // LANES * TRIPLE + third * LANES + k % LANES).broadcast(code.lanes)
+            products = [x * w for w in panel.load(panel.weights + index * panel.width)]
+            sums[:] = map(code.fma, products, products, sums[:])
+        factors = [self._size(row, code.lanes) * scale for scale in _scales(panel)]
+        return [total * factor * factor for total, factor in zip(sums, factors, strict=True)]
+
+    def _row(self, index: Index, plane: Index) -> Pointer:
+        row: Pointer = self.block + plane * self.plane_pitch + index * self.pairing.pitch
+        return row
+
+    def _size(self, row: Pointer, lanes: int) -> Vector:
+        return (row + self.pairing.scaled_size).broadcast(lanes)
+
+    def _loudness(self, plane: Index) -> Pointer:
+        entry: Pointer = self.ledger + (Panels.widest + plane) * LANES
         return entry
 
-    def _add(self, index: Index, values: Sequence[Vector]) -> None:
-        entry = self._entry(index)
-        entry.store(sum(values[1:], values[0]) + entry.load(values[0].lanes))
+    def _record(self, squares: Sequence[Vector]) -> None:
+        for index, square in enumerate(squares):
+            (self.ledger + index * square.lanes).store(square)
 
-    def _clear(self, entries: Span) -> None:
-        code = self.task.code.with_lanes(LANES)
-        for index in code.range(*entries):
-            self._entry(index).store(code.vector(0.0))
+
+def _scales(panel: Panel) -> list[Vector]:
+    return panel.load(panel.weights + (panel.depth - 2) * panel.width)
+
+
+def _falls_short(found: Sequence[Vector], bounds: Sequence[Vector]) -> Flag:
+    """In any lane. So does a NaN or an infinity."""
+    pairs = zip(found, bounds, strict=True)
+    return (~reduce(and_, ((each >= bound) & (each < inf) for each, bound in pairs))).any()

@@ -8,7 +8,8 @@ for two FMAs and two adds.
 
 Adding activations to weights is accurate only if they are of a size, so each row and each output
 channel is scaled to about one, by a power of two. The error is then a few roundings of |x| |w|, not
-of the products.
+of the products. Where that is far more, as when a loud input has tiny weights, an alarm has the run
+made again plainly.
 """
 
 from collections.abc import Callable, Iterable
@@ -16,7 +17,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from convopt.arithmetic.primitives import Array, ArrayMath, Lanes, Math
+from convopt.arithmetic.primitives import Array, Lanes, Math
 from convopt.codegen.values import ceil_div, round_up
 from convopt.targets import Target
 
@@ -24,7 +25,9 @@ LANES = 16  # of a row's own sums, on every target, so that their bits are the s
 TRIPLE = 3 * LANES
 # Of x1 and w1, or x0 x1 would pile up after a Relu.
 SIGNS = np.resize(np.array([1, -1], np.float32), LANES)
-SMALLEST_SCALE = 2.0**-63
+# The squares of a faint row would underflow, so it is measured again, boosted.
+FAINT, BOOST = 2.0**-40, 2.0**80
+_SCALE_OF_ZEROS = 2.0**-63
 _ROW_SLOTS, _VALUE_SLOTS, _RESULT_SLOTS = 28, 6, 3  # to scale a row, its vectors, and a result
 
 
@@ -36,6 +39,7 @@ class Pairing:
     """
 
     depth: int
+    largest_loss: float  # by how much its rounding errors may exceed the plain product's
 
     @property
     def third(self) -> int:
@@ -64,6 +68,11 @@ class Pairing:
         """A channel is w0, w1 and w2 for each k in turn, then its scale and minus its w0 w1."""
         return 3 * self.third + 2
 
+    @property
+    def least_share(self) -> float:
+        """A result's square is about `depth` times the two scales' squares, and must be this."""
+        return self.depth / self.largest_loss**2
+
     def scaling_slots(self, target: Target) -> int:
         """Multiply-add slots that scaling one row takes."""
         return _ROW_SLOTS * target.lanes + _VALUE_SLOTS * self.pitch
@@ -80,10 +89,10 @@ class Pairing:
         values = packed[..., :-2, :].reshape(*planes, self.third, 3, channels, copy=False)
         self._deal(weights, values)
         squares = np.einsum("...kio,...kio->...o", values, values, dtype=np.float64)
-        scale, inverse = _scale_of(ArrayMath(), (squares / self.depth).astype(np.float32))
-        values *= inverse[..., None, None, :]
+        exponent = np.clip(np.frexp(squares / self.depth)[1] // 2, -126, 126)
+        values *= np.ldexp(np.float32(1), -exponent)[..., None, None, :]
         values[..., 1::2, 1, :] *= -1
-        packed[..., -2, :] = scale * (squares > 0)
+        packed[..., -2, :] = np.ldexp(np.float32(squares > 0), exponent)
         w0, w1 = values[..., 0, :], values[..., 1, :]
         packed[..., -1, :] = -np.einsum("...ko,...ko->...o", w0, w1, dtype=np.float64)
         return packed
@@ -102,19 +111,35 @@ class Pairing:
             ]
 
     def matmul(self, math: Math, rows: Array, weights: Array, start: Lanes) -> Array:
-        """start + rows @ weights, in the order of the generated code."""
+        """start + rows @ weights, in the order of the generated code; NaN where it would alarm."""
         *packed, scale, sums = np.moveaxis(self.scaled_weights(weights), -2, 0)[..., None, :]
+        is_faint = self._scaled_rows(math, rows)[1] <= FAINT
+        x, size, cross = self._scaled_rows(math, np.where(is_faint, rows * BOOST, rows))
+        size, sums = np.where(is_faint, unboosted(math, size), size), sums + cross
+        for k, (x0, x1, x2) in enumerate(x):
+            w0, w1, w2 = packed[3 * k : 3 * k + 3]
+            sums = math.fma(x2, w2, math.fma(x0 + w1, x1 + w0, sums))
+        results = np.asarray(math.fma(sums * size, scale, start))
+        is_accurate = self.is_accurate(results, rows**2 @ weights**2, size * scale)
+        return results if is_accurate else results * np.nan
+
+    def is_accurate(self, results: Array, squared_products: Array, scales: Array) -> bool:
+        """For every channel. Small results are no loss if they are so in the plain product too."""
+        found, bound = (
+            each.reshape(-1, results.shape[-1]).sum(0)
+            for each in (results**2 + squared_products, scales**2 * self.least_share)
+        )
+        return bool(((found >= bound) & (found < np.inf)).all())
+
+    def _scaled_rows(self, math: Math, rows: Array) -> tuple[Array, Array, Array]:
+        """[k, which third, ..., 1]; each row's scale; and minus its x0 x1."""
         x = np.zeros((*rows.shape[:-1], self.scaled_size // 3, 3, 1), np.float32)
         self._deal(rows[..., None], x)
         vectors = np.moveaxis(x.reshape(*rows.shape[:-1], -1, LANES, 3), (-3, -1), (0, 1))
         measures = self.measure(math, vectors, SIGNS, lambda values, picks: values[..., picks])
         size, inverse, cross = (each[..., :1] for each in measures)
         x[..., 1::2, 1, :] *= -1
-        sums = sums + cross
-        for k, (x0, x1, x2) in enumerate(np.moveaxis(x, (-3, -2), (0, 1))[: self.third] * inverse):
-            w0, w1, w2 = packed[3 * k : 3 * k + 3]
-            sums = math.fma(x2, w2, math.fma(x0 + w1, x1 + w0, sums))
-        return np.asarray(math.fma(sums * (size * rows.any(-1, keepdims=True)), scale, start))
+        return np.moveaxis(x, (-3, -2), (0, 1))[: self.third] * inverse, size, cross
 
     def measure(
         self,
@@ -134,6 +159,11 @@ class Pairing:
             squares, cross = squares + shuffle(squares, picks), cross + shuffle(cross, picks)
         size, inverse = _scale_of(math, squares * (1 / self.depth))
         return size, inverse, -(cross * inverse * inverse)
+
+
+def unboosted(math: Math, scale: Lanes) -> Lanes:
+    """A row of zeros gets a scale of zero, so that its results are exact."""
+    return math.where(scale > _SCALE_OF_ZEROS, scale * (1 / BOOST), 0.0)
 
 
 def _scale_of(math: Math, mean_square: Lanes) -> tuple[Lanes, Lanes]:

@@ -40,7 +40,7 @@ def find_rounds(
 def fit_to_rounds(
     lifetimes: Mapping[Tensor, Lifetime], all_rounds: Sequence[Rounds]
 ) -> set[Tensor]:
-    """Shrink the buffers that only some rounds use, and return them. The rest outlast the rounds."""
+    """Shrink the buffers that only rounds use, and return them. The rest outlast their rounds."""
     at_step = {step: rounds for rounds in all_rounds for step in rounds.steps}
     shrunk = set()
     for tensor, lifetime in lifetimes.items():

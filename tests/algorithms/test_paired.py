@@ -50,9 +50,20 @@ def usual_case(algorithm):
     return Case(1, 48, 32, (taps, taps), (1, 1), (1, 1), (taps // 2,) * 4)
 
 
+def assert_each_channel_is_close(algorithm, case, weights, x):
+    compiled, truth = paired(algorithm, case, weights)
+    (y,), (bit_true,) = (
+        compiled.session(each).run(None, {"x": x}) for each in ("native", "bit-true")
+    )
+    np.testing.assert_array_equal(y, bit_true)
+    tolerance = 1e-5 if algorithm == "winograd_f4" else 2e-6
+    assert_close(list(y[0]), list(truth(x)[0]), tolerance)
+
+
 @pytest.fixture
 def no_second_run(monkeypatch):
     monkeypatch.setattr("convopt.executors.native.runner.Alarmed", AssertionError)
+    monkeypatch.setattr("convopt.executors.numpy_executor.Alarmed", AssertionError)
 
 
 @pytest.mark.parametrize("algorithm", NAMES)
@@ -99,22 +110,31 @@ def test_a_quiet_pixel_is_as_accurate_as_a_loud_one(backend):
 
 
 @pytest.mark.parametrize("algorithm", ["gemm", "im2col", "winograd_f4"])
-@pytest.mark.parametrize(
-    "trouble", ["a loud channel that is ignored", "tiny", "huge", "inf", "nan"]
-)
+@pytest.mark.parametrize("trouble", ["ignored by all", "ignored by one", "huge", "inf", "nan"])
 def test_what_pairing_would_get_wrong_is_run_plainly(algorithm, trouble):
     random, case = np.random.default_rng(0), usual_case(algorithm)
     weights = random.standard_normal(case.weight_shape, np.float32)
     x = random.standard_normal((1, 48, 9, 9), np.float32)
     if trouble in ("inf", "nan"):
         x[0, 3, 4, 4] = float(trouble)
-    elif trouble in ("tiny", "huge"):
-        x *= {"tiny": 1e-28, "huge": 1e28}[trouble]
+    elif trouble == "huge":
+        x *= 1e28
     else:
-        weights[:, 3], x[0, 3, 4, 4] = 0, 1e6
-    compiled, truth = paired(algorithm, case, weights)
-    tolerance = 1e-5 if algorithm == "winograd_f4" else 2e-6
-    assert_close(compiled.session().run(None, {"x": x}), [truth(x)], tolerance)
+        weights[slice(None) if "all" in trouble else 21, 3], x[0, 3, 4, 4] = 0, 1e6
+    assert_each_channel_is_close(algorithm, case, weights, x)
+
+
+@pytest.mark.parametrize("algorithm", ["gemm", "im2col", "winograd_f4"])
+@pytest.mark.parametrize("oddity", [1e-13, 1e-18, 1e-28, "faint weights"])
+def test_what_pairing_gets_right_is_run_once(no_second_run, algorithm, oddity):
+    random, case = np.random.default_rng(0), usual_case(algorithm)
+    weights = random.standard_normal(case.weight_shape, np.float32)
+    x = random.standard_normal((1, 48, 9, 9), np.float32)
+    if oddity == "faint weights":
+        weights[::2] *= 1e-25
+    else:
+        x *= oddity
+    assert_each_channel_is_close(algorithm, case, weights, x)
 
 
 @pytest.mark.parametrize("algorithm", ["gemm", "im2col", "winograd_f4"])
@@ -126,6 +146,15 @@ def test_zeros_give_zeros_without_a_second_run(no_second_run, algorithm, weight,
     compiled, _ = paired(algorithm, case, weights)
     for backend in ("native", "bit-true"):
         assert not compiled.session(backend).run(None, {"x": x})[0].any()
+
+
+@pytest.mark.parametrize("algorithm", ["gemm", "im2col", "winograd_f4"])
+def test_results_that_cancel_in_any_product_need_no_second_run(no_second_run, algorithm):
+    """Filters that sum to zero, over a flat image."""
+    case, x = usual_case(algorithm), np.ones((1, 48, 9, 9), np.float32)
+    weights = np.random.default_rng(0).standard_normal(case.weight_shape, np.float32)
+    compiled, _ = paired(algorithm, case, weights - weights.mean(1, keepdims=True))
+    assert np.abs(compiled.session().run(None, {"x": x})[0]).max() < 1e-5 * np.sqrt(weights[0].size)
 
 
 def test_forcing_gemm_gives_the_plain_form():

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from support.graphs import MOBILENET, Graph, noise
 
@@ -61,6 +62,18 @@ def test_processes_fill_one_cache_at_once(tmp_path):
     ]
     assert [process.wait() for process in processes] == [0, 0]
     assert not list(tmp_path.rglob("*.part"))
+
+
+def test_a_thread_that_outlives_the_main_one_can_open_a_large_model(tmp_path):
+    graph = Graph()
+    graph.conv(graph.conv(graph.input(1, 1200, 2, 2), 1200, 1200, 1), 1200, 1200, 1)
+    onnx.save(graph.model(), tmp_path / "large.onnx")
+    script = (
+        "import convopt, threading; compiled = convopt.compile('large.onnx')\n"
+        "def serve(): threading.main_thread().join(); compiled.session(threads=2); print('open')\n"
+        "threading.Thread(target=serve).start()"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path).strip() == b"open"
 
 
 def test_a_run_too_large_for_memory_is_refused():

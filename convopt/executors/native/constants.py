@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import repeat
 
 import numpy as np
@@ -14,7 +15,7 @@ from convopt.schedule.memory import ALIGNMENT
 from convopt.schedule.steps import Stage
 from convopt.targets import Target
 
-_FEWEST_SHARED_BYTES = 8 << 20
+_FEWEST_SHARED_BYTES = 8 << 20  # only large layers spend their time in NumPy, without the GIL
 _MOST_PACKERS = 4  # each holds a layer's transformed weights
 
 
@@ -38,14 +39,18 @@ class Constants:
         ]
         packed, starts = aligned_bytes(sum(sizes)), np.cumsum([0, *sizes]).tolist()
         places = np.split(packed, starts[1:-1])
-        # NumPy lets go of the GIL, but only large layers spend their time there.
-        if threads > 1 and len(packed) > _FEWEST_SHARED_BYTES:
-            with ThreadPoolExecutor(min(threads, _MOST_PACKERS)) as pool:
-                list(pool.map(_pack, stages, repeat(target), places))
-        else:
-            list(map(_pack, stages, repeat(target), places))
+        _pack_all(stages, target, places, threads if len(packed) > _FEWEST_SHARED_BYTES else 1)
         origin = self.offset(packed)
         return {stage: origin + start for stage, start in zip(stages, starts, strict=False)}
+
+
+def _pack_all(stages: Sequence[Stage], target: Target, places: list[Array], threads: int) -> None:
+    if threads > 1:
+        # Python starts no pool once the main thread has ended, though a service's may go on.
+        with suppress(RuntimeError), ThreadPoolExecutor(min(threads, _MOST_PACKERS)) as pool:
+            list(pool.map(_pack, stages, repeat(target), places))
+            return
+    list(map(_pack, stages, repeat(target), places))
 
 
 def _pack(stage: Stage, target: Target, place: Array) -> None:

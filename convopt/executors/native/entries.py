@@ -88,6 +88,7 @@ class Entries:
         self.workspace_bytes = self.scratch_offset + self.scratch_stride * threads
 
     def _in_rounds(self, entries: Sequence[Entry], rounds: Rounds) -> Iterator[Entry]:
+        """From one entry for each of the steps, whose tasks go image by image."""
         alike = [self._is_alike_in_every_round(unsized(entry.step)) for entry in entries]
         for first in range(0, rounds.batch, rounds.images):
             images = min(rounds.images, rounds.batch - first)
