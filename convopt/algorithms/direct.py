@@ -18,8 +18,9 @@ from convopt.targets import Target
 
 # For a tap, the address of what each row of a tile reads.
 Locator = Callable[[Index], list[Pointer]]
-# Finding one pixel of one tap takes as long as this many multiplies, but runs beside them.
-_LOCATING_SLOTS = 7
+# Finding one pixel of one tap takes as long as this many multiplies, but runs beside them, except in
+# a panel of one vector, which is short of loads already.
+_LOCATING_SLOTS = 6
 _LINE_BYTES, _LINES_AHEAD, _MOST_UNROLLED_LINES = 64, 128, 8
 _TILE_MULTIPLE = 120  # every height of a full register tile divides it
 
@@ -40,7 +41,7 @@ class Direct(Product):
         lookups = pixels * self.window.taps * self.channel_units(target)
         if self._has_short_taps(self.in_channels, target):  # only the tiles at a row's ends look up
             lookups *= min(1, 1.5 * panels.tallest(panels.vectors) / frame.out_columns)
-        exposed = max(0.5, _LOCATING_SLOTS - panels.depth / self.window.taps * panels.vectors)
+        exposed = max(0.5, _LOCATING_SLOTS - panels.depth / self.window.taps * (panels.vectors - 1))
         return work + Work(idle_multiplies=lookups * exposed * target.lanes)
 
     def compute(self, math: ArrayMath, slab: Slab, prepared: Parameters) -> Array:
