@@ -34,6 +34,7 @@ MODELS = {
 COMMAND_TARGETS = {"compile": 4, "inspect": 4, "verify": 20}
 START_TARGET, FIRST_SESSION_TARGET, LATER_SESSION_TARGET = 0.2, 6, 0.3
 MEMORY_TARGET, PIXEL_TARGET, NUMPY_TARGET = 5, 1.3, 6  # ratios
+SESSION_ROUNDS = 7
 NOISE = 1.05  # "no slower" is judged to within this
 
 
@@ -114,11 +115,18 @@ def commands(folder: Path) -> Iterator[Figure]:
             yield Figure(f"{command}, {name}", memory, "MiB", room)
 
 
+def _cost(what: str, measured: tuple[float, float], most: float | None = None) -> Iterator[Figure]:
+    yield Figure(what, measured[0], "s", most)
+    yield Figure(what, measured[1], "MiB")
+
+
 def calls(folder: Path) -> Iterator[Figure]:
     def timed(statement: str, path: Path) -> tuple[float, float]:
-        """Imports are left aside, with the garbage collection that they have made due."""
+        """Imports, plug-ins' too, are left aside, with the garbage collection they make due."""
         script = (
             "import gc, sys, time, onnxruntime, convopt, convopt.api, convopt.verification.verify;"
+            "from importlib.metadata import distribution;"
+            "[plugin.load() for plugin in distribution('convopt').entry_points];"
             f"path = sys.argv[1]; gc.collect(); start = time.perf_counter(); {statement};"
             "print(time.perf_counter() - start)"
         )
@@ -127,22 +135,26 @@ def calls(folder: Path) -> Iterator[Figure]:
 
     for name, path in MODELS.items():
         convopt.compile(path).save(saved := folder / path.name)
-        theirs = min(timed("onnxruntime.InferenceSession(path)", path)[0] for _ in range(3))
-        yield Figure(f"onnxruntime's session, {name}", theirs, "s")
-        later = max(LATER_SESSION_TARGET, 2 * theirs)
-        for what, statement, source, most in (
-            ("first session", "convopt.InferenceSession(path)", path, FIRST_SESSION_TARGET),
-            ("later session", "convopt.InferenceSession(path)", path, later),
-            ("later session of a compiled file", "convopt.InferenceSession(path)", saved, later),
-            ("convopt.compile", "convopt.compile(path).layers", path, None),
-            ("convopt.load", "convopt.load(path).layers", saved, None),
-            ("convopt.verify", "convopt.verify(path)", path, None),
+        ours = "convopt.InferenceSession(path)"
+        yield from _cost(f"first session, {name}", timed(ours, path), FIRST_SESSION_TARGET)
+        sides = ("onnxruntime.InferenceSession(path)", path), (ours, path), (ours, saved)
+        rounds = [[timed(*side) for side in sides] for _ in range(SESSION_ROUNDS)]
+        theirs, *later = (sorted(side) for side in zip(*rounds, strict=True))
+        most = max(LATER_SESSION_TARGET, 2 * theirs[0][0])
+        for what, times, limit in zip(
+            ("onnxruntime's session", "later session", "later session of a compiled file"),
+            (theirs, *later),
+            (None, most, most),
+            strict=True,
         ):
-            seconds, memory = min(
-                timed(statement, source) for _ in range(3 if "later" in what else 1)
-            )
-            yield Figure(f"{what}, {name}", seconds, "s", most)
-            yield Figure(f"{what}, {name}", memory, "MiB")
+            yield from _cost(f"{what}, best, {name}", times[0], limit)
+            yield Figure(f"{what}, median, {name}", times[len(times) // 2][0], "s")
+        for what, statement, source in (
+            ("convopt.compile", "convopt.compile(path).layers", path),
+            ("convopt.load", "convopt.load(path).layers", saved),
+            ("convopt.verify", "convopt.verify(path)", path),
+        ):
+            yield from _cost(f"{what}, {name}", timed(statement, source))
     for op_type, model in (("Relu", _relu()), ("Conv", one_layer(8, 8, 4, 1))):
         feeds = {model.graph.input[0].name: noise(1, 8, 4, 4)}
         sessions = (
