@@ -18,7 +18,7 @@ from convopt.targets import Target
 
 # For a tap, the address of what each row of a tile reads.
 Locator = Callable[[Index], list[Pointer]]
-# Finding one pixel of one tap takes as long as this many multiplies, but runs beside them, except in
+# Finding one pixel of one tap takes as long as this many multiplies. It runs beside them, except in
 # a panel of one vector, which is short of loads already.
 _LOCATING_SLOTS = 6
 _LINE_BYTES, _LINES_AHEAD, _MOST_UNROLLED_LINES = 64, 128, 8
