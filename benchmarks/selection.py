@@ -15,6 +15,7 @@ from convopt.compiler.plugins import COST_MODELS, plugin
 from convopt.compiler.records import CostModel
 from convopt.executors.stopwatch import time_step
 from convopt.graph.one_layer import one_layer
+from convopt.reports.decisions import algorithm_text
 from convopt.targets import find_target
 
 MEAN_TARGET, WORST_TARGET = 0.05, 0.25
@@ -46,10 +47,6 @@ def pick(model: CostModel, candidates: list[Candidate], machine: Target) -> int:
     return min(offered, key=lambda index: model.cost(candidates[index], machine))
 
 
-def described(candidate: Candidate) -> str:
-    return f"{candidate.layer.variant or 'plain'} {candidate.algorithm}"
-
-
 @click.command()
 @click.option("--layers", default=120, show_default=True)
 @click.option("--threads", default=1, show_default=True)
@@ -74,8 +71,8 @@ def main(layers: int, threads: int, target: str, seed: int) -> None:
         if regrets["latency"][-1] > 0.1:
             chosen, best = candidates[picks["latency"]], candidates[seconds.argmin()]
             click.echo(
-                f"{layer}: {described(chosen)} takes {regrets['latency'][-1]:.0%} longer than "
-                f"{described(best)}"
+                f"{layer}: {algorithm_text(chosen.layer)} takes {regrets['latency'][-1]:.0%} "
+                f"longer than {algorithm_text(best.layer)}"
             )
     for name, values in regrets.items():
         click.echo(

@@ -100,11 +100,11 @@ class TiledLoops:
         return self.transform.planes * self.panels.broadest | self._lanes
 
     def emit(self, task: Task, bias: Pointer, weights: Pointer) -> None:
-        code, (height, width) = task.code, self.transform.outputs
+        code, height = task.code, self.transform.outputs[0]
         inputs = self._staging(task) + self._fixed_size
         products = inputs + self.transform.planes * self._plane_pitch
         inputs = inputs.to(self.panels.packing.element) if self.panels.packing else inputs
-        across = ceil_div(task.frame.out_columns, width)
+        across = self._across(task)
         tiles = Span(task.rows.begin // height, ceil_div(task.rows.end, height)).scaled(across)
 
         if self.convolution.is_depthwise:
@@ -128,10 +128,13 @@ class TiledLoops:
     def _staging(self, task: Task) -> Pointer:
         return task.scratch.to(self.convolution.encoding.accumulator)
 
+    def _across(self, task: Task) -> Index:
+        """Tiles in a row of the map."""
+        return ceil_div(task.frame.out_columns, self.transform.outputs[1])
+
     def _corner(self, task: Task, tile: Index) -> tuple[Index, Index]:
         """The row and the column of a tile's first output."""
-        height, width = self.transform.outputs
-        across = ceil_div(task.frame.out_columns, width)
+        (height, width), across = self.transform.outputs, self._across(task)
         return tile // across * height, tile % across * width
 
     def _forward_block(self, task: Task, tiles: Span, inputs: Pointer) -> None:

@@ -140,7 +140,7 @@ class Multiply:
         """Add (x0 + w1)(x1 + w0) + x2 w2 for each three k. A row has `run` of each in turn."""
         panel, code = self.panel, self.panel.code
         for k in code.range(0, panel.depth // 3, carry=sums, hot=True):
-            at = k + k // run * (2 * run)
+            at = paired_position(k, run)
             # AMD's cores keep up with memory better when asked for L1.
             self._prefetch(3 * k, len(rows), 3, level=1)
             pairs = list(zip(self._columns(3 * k), self._columns(3 * k + 1), strict=True))
@@ -165,3 +165,8 @@ class Multiply:
         )
         for line in range(lines if panel.prefetches else 0):
             (self.ahead + k * self.pace + line * _FLOATS_IN_LINE).prefetch(level)
+
+
+def paired_position(k: Index, run: int) -> Index:
+    """Where the k-th x0 lies in a row that has `run` each of x0, x1 and x2 in turn."""
+    return k + k // run * (2 * run)

@@ -10,7 +10,7 @@ from typing import Any
 
 from convopt.arithmetic.primitives import Lanes
 from convopt.codegen.values import Flag, Index, Pointer, Vector
-from convopt.kernels.micro_kernel import Panel
+from convopt.kernels.micro_kernel import Panel, paired_position
 from convopt.kernels.pairing import BOOST, FAINT, LANES, SIGNS, TRIPLE, Pairing, unboosted
 from convopt.kernels.panels import Panels
 from convopt.kernels.task import Task
@@ -50,7 +50,7 @@ class PairedRows:
 
     def _scale(self, source: Pointer, row: Pointer, is_faint: bool) -> Vector:
         code, pairing = self.task.code.with_lanes(LANES), self.pairing
-        signs, whole = code.table(SIGNS).load(LANES), pairing.depth // TRIPLE * TRIPLE
+        signs, whole = code.table(SIGNS).load(LANES), pairing.whole
 
         def load(at: Index, count: int = LANES) -> Vector:
             values: Vector = (source + at).load(LANES, code.first_lanes(count))
@@ -134,8 +134,7 @@ class PairedRows:
     def _squared_products(self, panel: Panel, row: Pointer) -> list[Vector]:
         code, sums = self.task.code, [self.task.code.vector(0.0)] * panel.vectors
         for index in code.range(0, panel.depth - 2, carry=sums):
-            k, third = index // 3, index % 3
-            x = (row + k // LANES * TRIPLE + third * LANES + k % LANES).broadcast(code.lanes)
+            x = (row + paired_position(index // 3, LANES) + index % 3 * LANES).broadcast(code.lanes)
             products = [x * w for w in panel.load(panel.weights + index * panel.width)]
             sums[:] = map(code.fma, products, products, sums[:])
         factors = [self._size(row, code.lanes) * scale for scale in _scales(panel)]

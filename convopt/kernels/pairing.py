@@ -55,12 +55,15 @@ class Pairing:
         return self.scaled_size + LANES
 
     @property
+    def whole(self) -> int:
+        """The values before the tail."""
+        return self.depth // TRIPLE * TRIPLE
+
+    @property
     def tail(self) -> list[range]:
         """The x0, x1 and x2 that do not fill three vectors."""
-        left, size = (
-            range(self.depth // TRIPLE * TRIPLE, self.depth),
-            ceil_div(self.depth % TRIPLE, 3),
-        )
+        left = range(self.whole, self.depth)
+        size = ceil_div(len(left), 3)
         return [left[index * size :][:size] for index in range(3)]
 
     @property
@@ -83,9 +86,8 @@ class Pairing:
     def scaled_weights(self, weights: Array) -> Array:
         """[..., k, channel] as [..., `packed_depth`, channel]."""
         *planes, _, channels = weights.shape
-        packed = np.empty_like(
-            weights, shape=(*planes, self.packed_depth, channels)
-        )  # in its order
+        # In the weights' own order in memory, so that dealing transposes nothing.
+        packed = np.empty_like(weights, shape=(*planes, self.packed_depth, channels))
         values = packed[..., :-2, :].reshape(*planes, self.third, 3, channels, copy=False)
         self._deal(weights, values)
         squares = np.einsum("...kio,...kio->...o", values, values, dtype=np.float64)
@@ -100,8 +102,8 @@ class Pairing:
     def _deal(self, matrix: Array, out: Array) -> None:
         """[..., depth, n] into [..., k, which third, n]."""
         *planes, _, count = matrix.shape
-        whole = self.depth // TRIPLE * LANES
-        vectors = matrix[..., : 3 * whole, :].reshape(*planes, -1, 3, LANES, count)
+        whole = self.whole // 3
+        vectors = matrix[..., : self.whole, :].reshape(*planes, -1, 3, LANES, count)
         places = out[..., :whole, :, :].reshape(*planes, -1, LANES, 3, count, copy=False)
         places[...] = vectors.swapaxes(-2, -3)
         out[..., whole:, :, :] = 0

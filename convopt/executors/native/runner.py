@@ -33,10 +33,8 @@ class NativeRunner:
     def __init__(self, executor: "NativeExecutor", plan: Plan) -> None:
         self._executor, self._results, self._constants = executor, plan.results, Constants()
         entries = Entries(executor.packed, plan, executor.threads, self._constants)
-        self._workspace_bytes, self._scratch_offset = (
-            entries.workspace_bytes,
-            entries.scratch_offset,
-        )
+        self._workspace_bytes = entries.workspace_bytes
+        self._scratch_offset = entries.scratch_offset
         executor.load([entry.code for entry in entries.all if entry.code])
         self._segments: list[_Table | TiledChain | Call] = []
         for is_native, grouped in groupby(entries.all, lambda entry: entry.code is not None):
