@@ -139,16 +139,12 @@ def calls(folder: Path) -> Iterator[Figure]:
         yield from _cost(f"first session, {name}", timed(ours, path), FIRST_SESSION_TARGET)
         sides = ("onnxruntime.InferenceSession(path)", path), (ours, path), (ours, saved)
         rounds = [[timed(*side) for side in sides] for _ in range(SESSION_ROUNDS)]
-        theirs, *later = (sorted(side) for side in zip(*rounds, strict=True))
-        most = max(LATER_SESSION_TARGET, 2 * theirs[0][0])
-        for what, times, limit in zip(
-            ("onnxruntime's session", "later session", "later session of a compiled file"),
-            (theirs, *later),
-            (None, most, most),
-            strict=True,
-        ):
-            yield from _cost(f"{what}, best, {name}", times[0], limit)
-            yield Figure(f"{what}, median, {name}", times[len(times) // 2][0], "s")
+        theirs, plain, compiled = (sorted(side) for side in zip(*rounds, strict=True))
+        for rank, index in (("best", 0), ("median", SESSION_ROUNDS // 2)):
+            most = max(LATER_SESSION_TARGET, 2 * theirs[index][0])
+            yield from _cost(f"onnxruntime's session, {rank}, {name}", theirs[index])
+            yield from _cost(f"later session, {rank}, {name}", plain[index], most)
+            yield from _cost(f"later session, compiled, {rank}, {name}", compiled[index], most)
         for what, statement, source in (
             ("convopt.compile", "convopt.compile(path).layers", path),
             ("convopt.load", "convopt.load(path).layers", saved),

@@ -14,8 +14,9 @@ from convopt.compiler.pipeline import decide
 from convopt.compiler.records import CostModel
 from convopt.errors import ModelError, NeedsShapeError, OptionError, naming
 from convopt.graph.decisions import read_annotations, was_edited
-from convopt.graph.importer import ModelSource, import_model, source_name
+from convopt.graph.importer import ModelSource, borrow_model, import_model, source_name
 from convopt.graph.interface import freeze_overridable
+from convopt.graph.raw_weights import own_weights
 from convopt.session import Session
 from convopt.targets import Target
 
@@ -135,7 +136,7 @@ def open_to_export(source: ModelSource, **compile_options: Any) -> CompiledModel
     """Like `compile`, but deciding a compiled file again does not lose its target or its budget."""
     options = Options(**compile_options)
     with naming(source_name(source)):
-        if options.any_given and (earlier := read_annotations(import_model(source))):
+        if options.any_given and (earlier := read_annotations(borrow_model(source))):
             if earlier.budget and options.max_error is None:
                 raise OptionError(
                     "would lose its error budget: give no option, or --max-error again"
@@ -178,9 +179,10 @@ def compile_once(
     admitted: Mapping[str, Admission],
 ) -> CompiledModel:
     with naming(source_name(source)):
-        model = import_model(source)
+        model = borrow_model(source)
         earlier = None if was_edited(model.graph) else read_annotations(model)
         if earlier is not None and not (decide_again or bans):
+            own_weights(model)
             return CompiledModel(model, audit(model.graph, earlier), earlier)
         evaluation, provenance = decide(model, options, earlier, bans, admitted)
         return CompiledModel(model, evaluation, provenance, is_fresh=True)

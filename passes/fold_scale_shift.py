@@ -27,6 +27,9 @@ from convopt.graph.nodes import (
     sole_reader,
 )
 from convopt.operators.normalisation import scale_and_shift
+from convopt.parallel import map_weights
+
+_PRODUCTS = ("Conv", "ConvTranspose", "Gemm")
 
 
 class Affine(NamedTuple):
@@ -34,15 +37,30 @@ class Affine(NamedTuple):
     shift: Array | float
 
 
+class Fold(NamedTuple):
+    node: ir.Node
+    run: list[ir.Node]  # that it takes in
+    weights: Array
+    scale: Array  # which broadcasts to them
+    bias: Array  # the new one
+
+
 class FoldScaleShift:
     name = "fold_scale_shift"
 
     def run(self, graph: ir.Graph, context: Context) -> None:
-        names = Names.of_values(graph)
-        for node in graph:
-            if is_standard(node, "Conv", "ConvTranspose", "Gemm"):
-                with np.errstate(all="ignore"):  # a result that is not finite is refused
-                    _fold_into(graph, node, names)
+        with np.errstate(all="ignore"):  # a result that is not finite is refused
+            layers = (node for node in graph if is_standard(node, *_PRODUCTS))
+            folds = list(filter(None, map(_fold_for, layers)))
+        total_bytes, names = sum(fold.weights.nbytes for fold in folds), Names.of_values(graph)
+        scaled = map_weights(_scaled_weights, folds, total_bytes, context.threads)
+        for fold, weights in zip(folds, scaled, strict=True):
+            if weights is None:
+                decision_of(fold.node).notes.append(
+                    f"{fold.run[0].op_type} not folded: the weights would not be finite"
+                )
+            else:
+                _apply(graph, fold, weights, names)
         for node in graph:
             if is_standard(node, "BatchNormalization"):
                 decision_of(node).notes.append(f"not folded: {_why_left(node)}")
@@ -50,11 +68,11 @@ class FoldScaleShift:
         context.graph_changed()
 
 
-def _fold_into(graph: ir.Graph, node: ir.Node, names: Names) -> None:
+def _fold_for(node: ir.Node) -> Fold | None:
     given = [constant_of(value) for value in node.inputs[1:] if value is not None]
     parameters = [array for array in given if array is not None and array.dtype.kind == "f"]
     if not parameters or len(parameters) < len(given) or parameters[0].ndim < 2:
-        return
+        return None
     weights, attributes = parameters[0], operation_of(node).attributes
     channel_of = _output_channels(node.op_type, weights.shape, attributes)
     channels = int(channel_of.max(initial=-1)) + 1
@@ -68,25 +86,28 @@ def _fold_into(graph: ir.Graph, node: ir.Node, names: Names) -> None:
         run.append(reader)
         value = reader.outputs[0]
     if not run:
-        return
+        return None
     scale = np.broadcast_to(np.asarray(total.scale, np.float64), channels)
-    folded = [
-        np.multiply(weights, scale[channel_of], np.empty_like(weights), casting="same_kind"),
-        np.asarray(total.shift + 0 * scale, weights.dtype),
-    ]
-    if not all(np.isfinite(array).all() for array in folded):
-        decision_of(node).notes.append(
-            f"{run[0].op_type} not folded: the weights would not be finite"
-        )
-        return
+    shift = np.asarray(total.shift + 0 * scale, weights.dtype)
+    return Fold(node, run, weights, scale[channel_of], shift)
 
+
+def _scaled_weights(fold: Fold) -> Array | None:
+    weights = np.empty_like(fold.weights)
+    with np.errstate(all="ignore"):
+        np.multiply(fold.weights, fold.scale, weights, casting="same_kind")
+    return weights if np.isfinite(weights).all() and np.isfinite(fold.bias).all() else None
+
+
+def _apply(graph: ir.Graph, fold: Fold, weights: Array, names: Names) -> None:
+    node = fold.node
     node.resize_inputs(3)
-    for index, (role, array) in enumerate(zip(("weights", "bias"), folded, strict=True), 1):
+    for index, role, array in ((1, "weights", weights), (2, "bias", fold.bias)):
         node.replace_input_with(
             index, add_constant(graph, names.fresh(f"{node.name}.{role}"), array)
         )
     node.attributes.pop("beta", None)
-    for reader in run:
+    for reader in fold.run:
         decision_of(node).folded.append(reader.op_type)
         bypass(reader, node.outputs[0])
 
@@ -151,11 +172,7 @@ def _why_left(node: ir.Node) -> str:
         return "it is in training mode"
     if any(constant_of(value) is None for value in node.inputs[1:]):
         return "its statistics are computed"
-    if (
-        source is None
-        or producer is None
-        or not is_standard(producer, "Conv", "ConvTranspose", "Gemm")
-    ):
+    if source is None or producer is None or not is_standard(producer, *_PRODUCTS):
         return "it does not follow a Conv or a Gemm"
     if sole_reader(source) is None:
         return "its input has a second reader"

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Protocol
 
 import onnx_ir as ir
@@ -18,14 +18,13 @@ from convopt.compiler.running_order import settle
 from convopt.errors import OptionError, ShapeError
 from convopt.graph.decisions import Provenance, forget_decisions, write_annotations
 from convopt.graph.nodes import name_nodes
+from convopt.graph.raw_weights import own_weights
 from convopt.graph.shapes import Evaluation
 from convopt.targets import checked_threads, find_target, runs_here
 
+_REWRITES = ("simplify", "cancel_transposes", "merge_padding", "fold_scale_shift")
 PIPELINE = (
-    "simplify",
-    "cancel_transposes",
-    "merge_padding",
-    "fold_scale_shift",
+    *_REWRITES,
     "fuse_quantised",
     "fuse_patterns",
     "fuse_epilogues",
@@ -69,7 +68,12 @@ def decide(
 
     forget_decisions(graph)
     try:
-        for entry in passes:
+        rewrites = list(takewhile(lambda entry: entry.name in _REWRITES, passes))
+        for entry in rewrites:
+            entry.run(graph, context)
+        own_weights(model)  # only now, since folding replaces most of them
+        context.graph_changed()
+        for entry in passes[len(rewrites) :]:
             entry.run(graph, context)
             if entry.name not in PIPELINE:
                 name_nodes(graph)

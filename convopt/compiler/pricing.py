@@ -14,7 +14,9 @@ from convopt.errors import ConvoptError, OptionError
 from convopt.graph.groups import Group
 from convopt.graph.nodes import name_of
 from convopt.graph.shapes import Evaluation
+from convopt.kernels.window import Frame
 from convopt.kernels.work import Work
+from convopt.operators import Shape
 from convopt.schedule.steps import Chain, Stage
 from convopt.schedule.work_counts import SizedChain
 from convopt.targets import Target
@@ -37,16 +39,14 @@ class Pricing:
             value.const_value.nbytes for value in graph.initializers.values() if value.const_value
         )
         self._energy = plugin(COST_MODELS, "energy")
+        self._geometries: dict[str, tuple[int, Frame, Shape]] = {}
         self._works: dict[object, list[Work]] = {}
         self._layers: dict[tuple[str, type], Layer] = {}
 
     def candidates(self, members: Sequence[Member]) -> list[Candidate]:
         """Each member, with the work that it would do as part of this chain."""
-        chain = Chain(tuple(stage for _, stage in members))
-        sized = SizedChain(
-            chain, self._evaluation.facts, self.target, self.threads, self._model_bytes
-        )
-        key = chain.recipe, sized.frames, sized.images, chain.stages[-1].strip_bytes
+        sized = self._sized(members)
+        key = sized.chain.recipe, sized.frames, sized.images, members[-1][1].strip_bytes
         if key not in self._works:
             self._works[key] = sized.works
         return [
@@ -99,6 +99,18 @@ class Pricing:
             return Estimate(
                 float(own.seconds), None if own.joules is None else float(own.joules), own.breakdown
             )
+
+    def _sized(self, members: Sequence[Member]) -> SizedChain:
+        for group, stage in members:
+            if group.name not in self._geometries:
+                self._geometries[group.name] = stage.geometry(self._evaluation.facts)
+        images, frames, _ = zip(
+            *(self._geometries[group.name] for group, _ in members), strict=True
+        )
+        chain, facts = Chain(tuple(stage for _, stage in members)), self._evaluation.facts
+        return SizedChain(
+            chain, facts, images[0], frames, self.target, self.threads, self._model_bytes
+        )
 
     def _layer(self, group: Group, stage: Stage) -> Layer:
         key = group.name, type(stage.kernel)

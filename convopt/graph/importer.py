@@ -15,6 +15,7 @@ from convopt.graph.interface import freeze_overridable
 from convopt.graph.limits import check_limits
 from convopt.graph.nodes import Names, name_nodes, name_of, values_read
 from convopt.graph.protos import from_proto
+from convopt.graph.raw_weights import borrow_weights, own_weights, parse
 from convopt.operators import OPERATORS
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
@@ -35,11 +36,19 @@ def source_name(source: ModelSource) -> str:
 
 def import_model(source: ModelSource) -> ir.Model:
     """A sorted graph of its own, with named nodes and with its weights in memory."""
-    proto = unfuse(read_proto(source))
+    own_weights(model := borrow_model(source))
+    return model
+
+
+def borrow_model(source: ModelSource) -> ir.Model:
+    """The same, but until `own_weights` is called, its large weights may lie in the source."""
+    proto, left_out = (source, {}) if isinstance(source, onnx.ModelProto) else _parse(source)
+    proto = unfuse(_complete(proto))
     check_limits(proto)
     _check_nodes(proto)
     try:
         model = from_proto(proto)
+        borrow_weights(model, left_out)
         model.meta[HAD_EXTERNAL_DATA] = _load_weights(model.graph, source)
     except (ir.serde.SerdeError, IndexError, OSError, TypeError, ValueError) as error:
         raise ModelError(f"is not a valid ONNX model: {_root_cause(error)}") from error
@@ -52,9 +61,7 @@ def import_model(source: ModelSource) -> ir.Model:
     return model
 
 
-def read_proto(source: ModelSource) -> onnx.ModelProto:
-    if isinstance(source, onnx.ModelProto):
-        return _complete(source)
+def _parse(source: object) -> tuple[onnx.ModelProto, dict[str, memoryview]]:
     if isinstance(source, str | os.PathLike):
         try:
             # Mapping saves a copy, but needs a size, which a pipe lacks.
@@ -75,7 +82,7 @@ def read_proto(source: ModelSource) -> onnx.ModelProto:
         if data[offset : offset + len(magic)] == magic:
             raise ModelError(explanation)
     try:
-        return _complete(onnx.ModelProto.FromString(data))
+        return parse(memoryview(data))
     except DecodeError as error:
         raise ModelError("is not an ONNX model, or is truncated or damaged") from error
 

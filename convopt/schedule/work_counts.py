@@ -26,17 +26,11 @@ _EXCHANGED_BY_ROWS = 0.6  # a thread that has a band of rows often had it in the
 class SizedChain:
     chain: Chain
     facts: Mapping[str, Fact]
+    images: int
+    frames: tuple[Frame, ...]
     target: Target
     threads: int
     model_bytes: int  # of all the model's weights, which decides how cold any of them are
-
-    @cached_property
-    def frames(self) -> tuple[Frame, ...]:
-        return tuple(stage.geometry(self.facts)[1] for stage in self.chain.stages)
-
-    @cached_property
-    def images(self) -> int:
-        return self.chain.stages[0].geometry(self.facts)[0]
 
     @cached_property
     def kernels(self) -> list[Kernel]:

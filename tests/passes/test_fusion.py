@@ -1,6 +1,7 @@
 import tracemalloc
 
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -169,7 +170,7 @@ def test_layouts_change_only_where_they_must():
 
 @pytest.mark.parametrize("name", PIPELINE)
 def test_any_pass_can_be_disabled(name):
-    check(convopt.graph.importer.read_proto(MOBILENET), disable=[name])
+    check(onnx.load(MOBILENET), disable=[name])
 
 
 @pytest.mark.parametrize("groups", [2, 3, 4])

@@ -1,9 +1,6 @@
 """The read-only data that steps refer to: packed weights, constant operands and index tables."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from itertools import repeat
 
 import numpy as np
 
@@ -11,12 +8,10 @@ from convopt.arithmetic.primitives import Array
 from convopt.codegen.values import round_up
 from convopt.executors.executor import address_of, aligned_bytes
 from convopt.kernels.kernel import footprint
+from convopt.parallel import map_weights
 from convopt.schedule.memory import ALIGNMENT
 from convopt.schedule.steps import Stage
 from convopt.targets import Target
-
-_FEWEST_SHARED_BYTES = 8 << 20  # only large layers spend their time in NumPy, without the GIL
-_MOST_PACKERS = 4  # each holds a layer's transformed weights
 
 
 class Constants:
@@ -39,21 +34,13 @@ class Constants:
         ]
         packed, starts = aligned_bytes(sum(sizes)), np.cumsum([0, *sizes]).tolist()
         places = np.split(packed, starts[1:-1])
-        _pack_all(stages, target, places, threads if len(packed) > _FEWEST_SHARED_BYTES else 1)
+        layers = zip(stages, places, strict=False)
+        map_weights(lambda layer: _pack(*layer, target), layers, len(packed), threads)
         origin = self.offset(packed)
         return {stage: origin + start for stage, start in zip(stages, starts, strict=False)}
 
 
-def _pack_all(stages: Sequence[Stage], target: Target, places: list[Array], threads: int) -> None:
-    if threads > 1:
-        # Python starts no pool once the main thread has ended, though a service's may go on.
-        with suppress(RuntimeError), ThreadPoolExecutor(min(threads, _MOST_PACKERS)) as pool:
-            list(pool.map(_pack, stages, repeat(target), places))
-            return
-    list(map(_pack, stages, repeat(target), places))
-
-
-def _pack(stage: Stage, target: Target, place: Array) -> None:
+def _pack(stage: Stage, place: Array, target: Target) -> None:
     offset = 0
     for piece in stage.kernel.pack(stage.parameters, target) if stage.parameters else ():
         np.ndarray(piece.shape, piece.dtype, place, offset)[...] = piece
