@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from convopt.api import compile
 from convopt.compiled import CompiledModel
+from convopt.compiler.options import Options
+from convopt.compiler.pipeline import decide
 from convopt.compiler.plugins import COST_MODELS, plugin
 from convopt.compiler.records import Candidate, Estimate, Layer
 from convopt.progress import track
@@ -49,16 +50,13 @@ def pareto_front(compiled: CompiledModel, cost_model: Any = None) -> list[Point]
     estimator = plugin(COST_MODELS, cost_model or "energy")
     if not hasattr(estimator, "estimate"):
         estimator = plugin(COST_MODELS, "energy")
-    model, own, provenance = compiled.to_onnx(), Point.of(compiled.layers), compiled.provenance
-    points = set()
+    own, provenance = Point.of(compiled.layers), compiled.provenance
+    model, points = compiled.model.clone(deep_copy=True), set()  # which shares the weights
     for share in track(_ENERGY_SHARES if all(own) else (), "Tracing the Pareto front"):
         blend = _Blend(estimator, (1 - share) / own.seconds, share / own.joules)
+        options = Options(target=provenance.machine, threads=provenance.threads, cost_model=blend)
         points.add(
-            Point.of(
-                compile(
-                    model, target=provenance.machine, threads=provenance.threads, cost_model=blend
-                ).layers
-            )
+            Point.of(CompiledModel(model, *decide(model, options, provenance, {}, {})).layers)
         )
     front: list[Point] = []
     for point in sorted(points):

@@ -4,6 +4,7 @@ import threading
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from itertools import count
 
 from convopt.arithmetic.primitives import Array
 from convopt.errors import ConvoptError, ShapeError
@@ -19,6 +20,8 @@ from convopt.schedule.steps import Schedule, StaleSchedule
 
 _MOST_PLANS = 256
 _MOST_SCHEDULES = 4  # each holds a copy of the packed weights
+# After so many alarms in a row, calls go straight to the safer schedule, but for an occasional one.
+_MOST_ALARMS, _CALLS_A_RETRY = 3, 32
 
 
 class OwnPart:
@@ -42,6 +45,8 @@ class OwnPart:
         self._executors: list[Executor] = []
         self._runners: dict[Hashable, Runner] = {}
         self._safer: dict[Alarm, OwnPart] = {}
+        self._alarms_in_a_row, self._detoured_calls = 0, count(1)
+        self._detour: OwnPart | None = None
         self._lock = threading.Lock()
 
     def warm_up(self) -> None:
@@ -78,16 +83,25 @@ class OwnPart:
         return runner
 
     def run_with(self, runner: Runner, arrays: Sequence[Array]) -> list[Array]:
+        if (detour := self._detour) and next(self._detoured_calls) % _CALLS_A_RETRY:
+            return detour.run(arrays)
         try:
-            return runner(arrays)
+            outputs = runner(arrays)
         except Alarmed as error:
-            # A NaN would set off the alarm of cancellation too.
-            shunned = self._shunned | error.alarm | Alarm.CANCELLED
-            if shunned not in self._safer:
-                self._safer[shunned] = OwnPart(
-                    self._part, self._evaluation, self._make_executor, shunned=shunned
-                )
-            return self._safer[shunned].run(arrays)
+            self._alarms_in_a_row += 1
+            safer = self._without(error.alarm)
+            self._detour = safer if self._alarms_in_a_row >= _MOST_ALARMS else None
+            return safer.run(arrays)
+        self._alarms_in_a_row, self._detour = 0, None
+        return outputs
+
+    def _without(self, alarm: Alarm) -> "OwnPart":
+        shunned = self._shunned | alarm | Alarm.CANCELLED  # which a NaN would set off too
+        if shunned not in self._safer:
+            self._safer[shunned] = OwnPart(
+                self._part, self._evaluation, self._make_executor, shunned=shunned
+            )
+        return self._safer[shunned]
 
     def _handed_over(self, error: ShapeError) -> Runner:
         """For odd shapes, such as one that empties a map. If onnxruntime fails, so do we."""

@@ -12,6 +12,7 @@ from support.guards import guarded
 
 import convopt
 from convopt.algorithms.paired import PAIRED
+from convopt.executors.executor import Alarmed
 
 NAMES = [kind.name for kind in PAIRED]
 SESSIONS = ("bit-true", 1), ("native", 1), ("native", 3), ("numpy", 1)
@@ -166,3 +167,29 @@ def test_forcing_gemm_gives_the_plain_form():
     }
     assert convopt.compile(graph.model(), **options).layers[0].variant == "paired"
     assert convopt.compile(graph.model(), algorithm="gemm", **options).layers[0].variant is None
+
+
+def test_a_model_that_always_alarms_is_seldom_run_twice(monkeypatch):
+    random, case, alarms = np.random.default_rng(0), usual_case("gemm"), []
+    weights = random.standard_normal(case.weight_shape, np.float32)
+    quiet = random.standard_normal((1, 48, 9, 9), np.float32)
+    loud = quiet.copy()
+    weights[:, 3], loud[0, 3] = 0, 1e6
+    compiled, truth = paired("gemm", case, weights)
+    session = compiled.session()
+    monkeypatch.setattr(
+        "convopt.executors.native.runner.Alarmed",
+        lambda alarm: alarms.append(alarm) or Alarmed(alarm),
+    )
+
+    def run(x, times):
+        outputs = [session.run(None, {"x": x})[0] for _ in range(times)]
+        assert_close(outputs, [truth(x)] * times, 2e-6)
+        return outputs
+
+    (paired_bits,) = run(quiet, 1)
+    run(loud, 100)
+    assert len(alarms) == 6
+    first, *_, last = run(quiet, 32)
+    assert not np.array_equal(first, paired_bits)
+    np.testing.assert_array_equal(last, paired_bits)
