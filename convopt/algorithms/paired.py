@@ -128,7 +128,7 @@ class PairedPixels(Paired):
             for pixel, window in self._windows(task, block, waiting):
                 rows.scale(window, pixel - start)
             for panel in self.panels(code.target).each(code, weights, task.share):
-                with rows.checking(panel, block.size):
+                with rows.checking(panel, block.size, bias + panel.channel):
                     for first, results in rows.products(panel, block.size, bias + panel.channel):
                         sink = task.sink.at(start + first, panel.channel)
                         sink.put_tile(results, len(results) // panel.vectors, panel.mask)

@@ -55,7 +55,7 @@ class PairedLoops(TiledLoops):
     def _multiply(
         self, task: Task, panel: Panel, inputs: Pointer, products: Pointer, tiles: Index
     ) -> None:
-        with self._rows(task, inputs).checking(panel, tiles):
+        with self._rows(task, inputs).checking(panel, tiles, None):
             super()._multiply(task, panel, inputs, products, tiles)
 
     def _plane_products(

@@ -9,23 +9,35 @@ from operator import add, and_
 from typing import Any
 
 from convopt.arithmetic.primitives import Lanes
-from convopt.codegen.values import Flag, Index, Pointer, Vector
+from convopt.codegen.values import Flag, Index, Pointer, Vector, least
 from convopt.kernels.micro_kernel import Panel, paired_position
-from convopt.kernels.pairing import BOOST, FAINT, LANES, SIGNS, TRIPLE, Pairing, unboosted
+from convopt.kernels.pairing import (
+    BIAS_SHARE,
+    BOOST,
+    FAINT,
+    LANES,
+    MOST_ROWS,
+    SIGNS,
+    TRIPLE,
+    Pairing,
+    loudness,
+    unboosted,
+)
 from convopt.kernels.panels import Panels
 from convopt.kernels.task import Task
 from convopt.kernels.window import Span
 
 
 def ledger_size(planes: int) -> int:
-    return (Panels.widest + planes) * LANES
+    return (Panels.widest + 2 * planes) * LANES
 
 
 @dataclass(frozen=True)
 class PairedRows:
     """A block of scaled rows for each plane, which has weights of its own.
 
-    The ledger holds sums of squares: of one panel's results, and of each plane's scales.
+    The ledger holds sums of squares: of one panel's results, and of each plane's scales, with the
+    largest of those.
     """
 
     task: Task
@@ -38,15 +50,17 @@ class PairedRows:
     def start_block(self) -> None:
         code = self.task.code.with_lanes(LANES)
         for plane in code.range(0, self.planes):
-            self._loudness(plane).store(code.vector(0.0))
+            for entry in self._entries(plane):
+                entry.store(code.vector(0.0))
 
     def scale(self, source: Pointer, index: Index, plane: Index = 0) -> None:
         """Make `source` the block's row of that index."""
         code, row = self.task.code.with_lanes(LANES), self._row(index, plane)
         with code.when((self._scale(source, row, is_faint=False) <= FAINT).any()):
             self._scale(source, row, is_faint=True)
-        size, loudness = self._size(row, LANES), self._loudness(plane)
-        loudness.store(code.fma(size, size, loudness.load(LANES)))
+        size, (total, largest) = self._size(row, LANES), self._entries(plane)
+        total.store(code.fma(size, size, total.load(LANES)))
+        largest.store(code.at_least(size * size, largest.load(LANES)))
 
     def _scale(self, source: Pointer, row: Pointer, is_faint: bool) -> Vector:
         code, pairing = self.task.code.with_lanes(LANES), self.pairing
@@ -92,27 +106,30 @@ class PairedRows:
             multiply.in_pairs(sums, rows, LANES)
 
             scales, squares, results = _scales(panel), panel.load(self.ledger), []
-            shifts: Sequence[Lanes] = [0.0] * panel.vectors if bias is None else panel.load(bias)
+            shifts = None if bias is None else panel.load(bias)
             for index, total in enumerate(sums):
                 row, vector = divmod(index, panel.vectors)
-                total = total * self._size(rows[row], code.lanes)
-                results.append(result := code.fma(total, scales[vector], shifts[vector]))
-                squares[vector] = code.fma(result, result, squares[vector])
+                total = total * self._size(rows[row], code.lanes) * scales[vector]
+                squares[vector] = code.fma(total, total, squares[vector])
+                results.append(total + shifts[vector] if shifts else total)
             self._record(squares)
             yield first, results
 
     @contextmanager
-    def checking(self, panel: Panel, count: Index) -> Iterator[None]:
+    def checking(self, panel: Panel, count: Index, bias: Pointer | None) -> Iterator[None]:
         """Around the products of a whole panel. It applies the rule of `Pairing.is_accurate`."""
         code = self.task.code
-        self._record([code.vector(0.0)] * panel.vectors)
+        shifts = [code.vector(0.0)] * panel.vectors if bias is None else panel.load(bias)
+        self._record([each * each * code.vector(count) * BIAS_SHARE**2 for each in shifts])
         yield
         bounds = [code.vector(0.0)] * panel.vectors
+        rows = code.vector(least(count, MOST_ROWS))
         for plane in code.range(0, self.planes, carry=bounds):
-            loudness = self._loudness(plane).load(code.lanes) * self.pairing.least_share
+            total, largest = (entry.load(code.lanes) for entry in self._entries(plane))
+            noise = loudness(code, total, largest, rows) * self.pairing.least_share
             scales = _scales(panel.part(plane, self.planes))
             bounds[:] = [
-                code.fma(each * loudness, each, bound)
+                code.fma(each * noise, each, bound)
                 for each, bound in zip(scales, bounds, strict=True)
             ]
 
@@ -147,9 +164,9 @@ class PairedRows:
     def _size(self, row: Pointer, lanes: int) -> Vector:
         return (row + self.pairing.scaled_size).broadcast(lanes)
 
-    def _loudness(self, plane: Index) -> Pointer:
-        entry: Pointer = self.ledger + (Panels.widest + plane) * LANES
-        return entry
+    def _entries(self, plane: Index) -> tuple[Pointer, Pointer]:
+        total = self.ledger + (Panels.widest + 2 * plane) * LANES
+        return total, total + LANES
 
     def _record(self, squares: Sequence[Vector]) -> None:
         for index, square in enumerate(squares):

@@ -27,6 +27,8 @@ TRIPLE = 3 * LANES
 SIGNS = np.resize(np.array([1, -1], np.float32), LANES)
 # The squares of a faint row would underflow, so it is measured again, boosted.
 FAINT, BOOST = 2.0**-40, 2.0**80
+MOST_ROWS = 256  # that count against a loud one, or a lone pixel on a blank would alarm
+BIAS_SHARE = 1 / 16  # that counts as a result: a normalisation may take the bias away again
 _SCALE_OF_ZEROS = 2.0**-63
 _ROW_SLOTS, _VALUE_SLOTS, _RESULT_SLOTS = 28, 6, 3  # to scale a row, its vectors, and a result
 
@@ -121,15 +123,19 @@ class Pairing:
         for k, (x0, x1, x2) in enumerate(x):
             w0, w1, w2 = packed[3 * k : 3 * k + 3]
             sums = math.fma(x2, w2, math.fma(x0 + w1, x1 + w0, sums))
-        results = np.asarray(math.fma(sums * size, scale, start))
-        is_accurate = self.is_accurate(results, rows**2 @ weights**2, size * scale)
-        return results if is_accurate else results * np.nan
+        products = sums * size * scale
+        is_accurate = self.is_accurate(
+            math, products, rows**2 @ weights**2 + (start * BIAS_SHARE) ** 2, size * scale
+        )
+        return np.asarray(products + (start if is_accurate else np.nan))
 
-    def is_accurate(self, results: Array, squared_products: Array, scales: Array) -> bool:
-        """For every channel. Small results are no loss if they are so in the plain product too."""
+    def is_accurate(self, math: Math, sums: Array, squared_products: Array, scales: Array) -> bool:
+        """For every channel. Small sums are no loss if they are so in the plain product too."""
+        squares = scales**2
+        noise = loudness(math, squares.sum(-2), squares.max(-2), min(sums.shape[-2], MOST_ROWS))
         found, bound = (
-            each.reshape(-1, results.shape[-1]).sum(0)
-            for each in (results**2 + squared_products, scales**2 * self.least_share)
+            each.reshape(-1, sums.shape[-1]).sum(0)
+            for each in (sums**2 + squared_products, noise * self.least_share)
         )
         return bool(((found >= bound) & (found < np.inf)).all())
 
@@ -161,6 +167,11 @@ class Pairing:
             squares, cross = squares + shuffle(squares, picks), cross + shuffle(cross, picks)
         size, inverse = _scale_of(math, squares * (1 / self.depth))
         return size, inverse, -(cross * inverse * inverse)
+
+
+def loudness(math: Math, total: Lanes, largest: Lanes, rows: Lanes) -> Lanes:
+    """From the squares of rows' scales. Quiet rows must not cover for a loud one."""
+    return math.at_least(total, largest * rows)
 
 
 def unboosted(math: Math, scale: Lanes) -> Lanes:

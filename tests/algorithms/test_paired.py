@@ -31,10 +31,10 @@ class Pairing:
         )
 
 
-def paired(algorithm, case, weights, target=WIDTHS[0]):
+def paired(algorithm, case, weights, target=WIDTHS[0], bias=""):
     graph = Graph()
     x = graph.input("n", case.inputs, *"hw"[: len(case.kernel)])
-    graph.Conv(x, weights, **case.attributes)
+    graph.Conv(x, weights, bias, **case.attributes)
     compiled = convopt.compile(
         graph.model(),
         {"x": case.input_shape(1, (9, 9))},
@@ -123,6 +123,37 @@ def test_what_pairing_would_get_wrong_is_run_plainly(algorithm, trouble):
     else:
         weights[slice(None) if "all" in trouble else 21, 3], x[0, 3, 4, 4] = 0, 1e6
     assert_each_channel_is_close(algorithm, case, weights, x)
+
+
+@pytest.mark.parametrize("algorithm", ["gemm", "im2col", "winograd_f4"])
+@pytest.mark.parametrize("loudness", [1e3, 2e3, 4e3, 8e3, 16e3])
+def test_quiet_pixels_do_not_cover_for_a_loud_one(algorithm, loudness):
+    random, case = np.random.default_rng(0), replace(usual_case(algorithm), inputs=256)
+    weights = random.standard_normal(case.weight_shape, np.float32)
+    x = np.maximum(random.standard_normal((1, 256, 28, 28), np.float32), 0)
+    weights[:, 5], x[0, 5, 7, 7] = weights[:, 5] / loudness, loudness
+    compiled, truth = paired(algorithm, case, weights)
+    assert_close(compiled.session(threads=1).run(None, {"x": x}), [truth(x)], 1e-4)
+
+
+@pytest.mark.parametrize("backend", ["native", "bit-true"])
+def test_a_bias_does_not_cover_for_lost_digits(backend):
+    random, case = np.random.default_rng(0), usual_case("gemm")
+    weights = random.standard_normal(case.weight_shape, np.float32) / 7
+    x = random.standard_normal((1, 48, 9, 9), np.float32)
+    weights[:, 5], x[0, 5] = weights[:, 5] / 1e4, x[0, 5] * 1e4
+    compiled, truth = paired("gemm", case, weights, bias=np.full(32, 50, np.float32))
+    assert_close([compiled.session(backend).run(None, {"x": x})[0] - 50], [truth(x)], 2e-5)
+
+
+@pytest.mark.parametrize("algorithm", ["gemm", "im2col", "winograd_f4"])
+def test_a_lone_pixel_on_a_blank_needs_no_second_run(no_second_run, algorithm):
+    random, case = np.random.default_rng(0), usual_case(algorithm)
+    x = np.zeros((1, 48, 40, 40), np.float32)
+    x[0, :, 20, 20] = random.standard_normal(48)
+    compiled, truth = paired(algorithm, case, random.standard_normal(case.weight_shape, np.float32))
+    for backend in ("native", "bit-true"):
+        assert_close(compiled.session(backend).run(None, {"x": x}), [truth(x)])
 
 
 @pytest.mark.parametrize("algorithm", ["gemm", "im2col", "winograd_f4"])
