@@ -14,6 +14,7 @@ from convopt.graph.fused_form import unfuse
 from convopt.graph.interface import freeze_overridable
 from convopt.graph.limits import check_limits
 from convopt.graph.nodes import Names, name_nodes, name_of, values_read
+from convopt.graph.proto_text import with_valid_text
 from convopt.graph.protos import from_proto
 from convopt.graph.raw_weights import borrow_weights, own_weights, parse
 from convopt.operators import OPERATORS
@@ -43,7 +44,7 @@ def import_model(source: ModelSource) -> ir.Model:
 def borrow_model(source: ModelSource) -> ir.Model:
     """The same, but until `own_weights` is called, its large weights may lie in the source."""
     proto, left_out = (source, {}) if isinstance(source, onnx.ModelProto) else _parse(source)
-    proto = unfuse(_complete(proto))
+    proto = unfuse(with_valid_text(_complete(proto)))
     check_limits(proto)
     _check_nodes(proto)
     try:
@@ -152,6 +153,9 @@ def _load_weights(graph: ir.Graph, source: ModelSource) -> bool:
 
 
 def _check_and_sort(graph: ir.Graph) -> None:
+    for value in graph.inputs:
+        if isinstance(value.type, ir.TensorType) and value.dtype == ir.DataType.UNDEFINED:
+            raise ModelError(f"its input {value.name!r} has no element type")
     defined, is_sorted = {*graph.inputs, *graph.initializers.values()}, True
     for node in graph:
         for value in values_read(node):

@@ -11,8 +11,11 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import Message
 
+from convopt.graph.proto_text import valid_text
+
 _BORROWED_FROM = "convopt.borrowed_from"
 _SMALLEST_BORROWED = 1 << 14  # bytes
+_MOST_FIELDS = 50_000  # of one message; protobuf is far quicker with the rest
 _VARINT, _DELIMITED = 0, 2  # protobuf's wire types
 
 
@@ -24,7 +27,8 @@ def parse(data: memoryview) -> tuple[onnx.ModelProto, dict[str, memoryview]]:
             tensor, raw = proto.graph.initializer.add(), []
             if len(entry) >= _SMALLEST_BORROWED:
                 raw = list(_parse_around(tensor, entry, tensor.RAW_DATA_FIELD_NUMBER))
-            if raw and tensor.data_type == tensor.FLOAT and not tensor.data_location:
+            has_other_data = tensor.data_location or tensor.HasField("raw_data")
+            if raw and tensor.data_type == tensor.FLOAT and not has_other_data:
                 left_out[tensor.name] = raw[-1]
             else:
                 tensor.ParseFromString(bytes(entry))
@@ -34,9 +38,11 @@ def parse(data: memoryview) -> tuple[onnx.ModelProto, dict[str, memoryview]]:
 
 def borrow_weights(model: ir.Model, left_out: dict[str, memoryview]) -> None:
     for name, raw in left_out.items():
-        if (value := model.graph.initializers.get(name)) and value.const_value is not None:
+        if (
+            value := model.graph.initializers.get(valid_text(name))
+        ) and value.const_value is not None:
             array = np.frombuffer(raw, "<f4").reshape(value.const_value.shape.numpy())
-            value.const_value = ir.Tensor(array, name=name)
+            value.const_value = ir.Tensor(array, name=value.name)
             model.meta[_BORROWED_FROM] = raw.obj
 
 
@@ -53,7 +59,7 @@ def own_weights(model: ir.Model) -> None:
 def _parse_around(message: Message, data: memoryview, number: int) -> Iterator[memoryview]:
     """Merge `data` into `message`, but yield the contents of each field with this number."""
     merged = position = 0
-    while position < len(data):
+    for _ in range(_MOST_FIELDS):
         key, start = _varint(data, position)
         value, end = _varint(data, start)
         size = value if key & 7 == _DELIMITED else 0

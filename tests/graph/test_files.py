@@ -204,3 +204,28 @@ def test_damaged_annotations(node, key, value, cause):
 def test_load_refuses_a_plain_model():
     with pytest.raises(convopt.ConvoptError, match="has not been compiled"):
         convopt.load(RESNET)
+
+
+@pytest.mark.parametrize("text", [b"first", b"strange", b"t0_0", b"weights", b"remark"])
+def test_text_that_is_not_utf8_is_escaped(text):
+    graph = Graph()
+    graph.Hardmax(graph.conv(graph.input(1, 32, 4, 4), 32, 32, name="first"), name="strange")
+    model = graph.model()
+    model.graph.initializer[0].name = model.graph.node[0].input[1] = "weights"
+    model.doc_string = "remark"
+    data = model.SerializeToString().replace(text, b"\xe4" + text[1:])
+    for source in (data, proto := onnx.load_from_string(data)):
+        file = convopt.compile(source).to_onnx()
+        assert b"\\xe4" + text[1:] in file.SerializeToString()
+        outputs = convopt.InferenceSession(file).run(None, noise(model))
+        np.testing.assert_array_equal(outputs, run_reference(model, noise(model)))
+    assert proto.SerializeToString() == data
+
+
+def test_an_input_of_no_type_is_refused():
+    graph = Graph()
+    graph.Relu(graph.input(2))
+    model = graph.model()
+    model.graph.input[0].type.tensor_type.elem_type = 0
+    with pytest.raises(convopt.ConvoptError, match="input 'x' has no element type"):
+        convopt.compile(model)
