@@ -9,7 +9,10 @@ import numpy as np
 from convopt.arithmetic.primitives import Array
 
 DEFAULT_TOLERANCE = 1e-4
+WIDEST_TOLERANCE = 0.1  # beyond it, hardly any fault would show
 _QUIET_SPREAD = 1e-5
+_PIECE = 1 << 15  # values at a time, so that what is derived from them stays in cache
+_MEDIAN_SAMPLE = 100_003
 
 
 @dataclass(frozen=True)
@@ -40,40 +43,60 @@ def compare(ours: Any, reference: Any) -> Comparison:
         return _SAME if np.array_equal(ours, reference) else UNLIKE
 
     ours, reference = ours.ravel(), reference.ravel()
-    alike = (ours == reference) | ((ours != ours) & (reference != reference))
+    starts = range(0, ours.size, _PIECE)
     with np.errstate(all="ignore"):
-        errors = np.abs(np.subtract(ours, reference, dtype=np.float64))
-        errors[alike] = 0
-        absolute = float(errors.max())
-        absolute = inf if np.isnan(absolute) else absolute
-        largest = float(
-            np.abs(reference, dtype=np.float64).max(where=np.isfinite(reference), initial=0)
-        )
+        pieces = [_measure(ours[at : at + _PIECE], reference[at : at + _PIECE]) for at in starts]
+        picks = np.linspace(0, ours.size - 1, min(ours.size, _MEDIAN_SAMPLE), dtype=np.int64)
+        median_ulp = float(np.median(_distances(ours[picks], reference[picks])))
+    identical, max_ulp, absolute, largest = np.array(pieces, np.float64).T
+    absolute, largest = float(absolute.max()), float(largest.max())
     relative = absolute / largest if largest else inf if absolute else 0.0
-    if ours.dtype.kind != "f" or ours.dtype != reference.dtype:
-        return Comparison(
-            float(alike.mean()), float(np.median(errors)), absolute, absolute, relative
-        )
-    distances = np.abs(_ordinal(ours) - _ordinal(reference))
-    distances[alike] = 0
-    identical = alike & ((np.signbit(ours) == np.signbit(reference)) | (ours != ours))
-    return Comparison(
-        float(identical.mean()),
-        float(np.median(distances)),
-        float(distances.max()),
-        absolute,
-        relative,
+    share = float(identical.sum() / ours.size)
+    return Comparison(share, median_ulp, float(max_ulp.max()), absolute, relative)
+
+
+def _measure(ours: Array, reference: Array) -> tuple[int, float, float, float]:
+    """How many are identical; the largest distance, error and finite value of the reference."""
+    identical = _alike(ours, reference)
+    if ours.dtype.kind == "f":
+        identical &= (np.signbit(ours) == np.signbit(reference)) | (ours != ours)
+    return (
+        int(np.count_nonzero(identical)),
+        _distances(ours, reference).max(),
+        _errors(ours, reference).max(),
+        np.abs(reference, dtype=np.float64)[np.isfinite(reference)].max(initial=0),
     )
+
+
+def _alike(ours: Array, reference: Array) -> Array:
+    return np.asarray((ours == reference) | ((ours != ours) & (reference != reference)))
+
+
+def _errors(ours: Array, reference: Array) -> Array:
+    errors = np.abs(np.subtract(ours, reference, dtype=np.float64))
+    if (unordered := np.isnan(errors)).any():
+        errors[unordered] = np.where(_alike(ours, reference)[unordered], 0, inf)
+    return np.asarray(errors)
+
+
+def _distances(ours: Array, reference: Array) -> Array:
+    if ours.dtype.kind != "f" or ours.dtype != reference.dtype:
+        return _errors(ours, reference)
+    return np.asarray(np.abs(_ordinal(ours) - _ordinal(reference)) * ~_alike(ours, reference))
 
 
 def tolerance_for(spread: float, like: object = None) -> float:
     """Where onnxruntime's own two modes differ by over 1e-5, ten times that.
 
     A float16 result gets ten of its own roundings, since one alone is above the default.
+    An index that is one off is wrong, however wide the spread.
     """
+    if isinstance(like, np.ndarray) and like.dtype.kind != "f":
+        return 0.0
     if getattr(like, "dtype", None) == "float16":
         spread = max(spread, 2.0**-11)
-    return 10 * spread if _QUIET_SPREAD < spread < float("inf") else DEFAULT_TOLERANCE
+    is_wide = _QUIET_SPREAD < spread < inf
+    return min(10 * spread, WIDEST_TOLERANCE) if is_wide else DEFAULT_TOLERANCE
 
 
 def says_nothing(reference: Any) -> bool:
@@ -85,7 +108,6 @@ def says_nothing(reference: Any) -> bool:
 def _ordinal(floats: Array) -> Array:
     """Each float's place among all floats of its type, counted from zero."""
     bits = floats.view(f"i{floats.itemsize}")
-    magnitude = (bits & np.iinfo(bits.dtype).max).astype(
-        np.float64 if floats.itemsize == 8 else np.int64
-    )
-    return np.asarray(np.where(bits < 0, -magnitude, magnitude))
+    sign = bits >> (8 * floats.itemsize - 1)
+    places = ((bits & np.iinfo(bits.dtype).max) ^ sign) - sign
+    return np.asarray(places, np.float64 if floats.itemsize == 8 else np.int64)

@@ -53,20 +53,14 @@ def verdict_text(report: Report) -> str:
         )
         lines.append(labelled("Output", "; ".join(filter(None, [text, output.note]))))
     judged = sum(row.passed is not None for row in report.rows)
-    if report.passed:
-        return "\n".join(
-            [
-                *lines,
-                labelled(
-                    "PASSED",
-                    f"{judged} of {len(report.rows)} steps checked, "
-                    f"on the {report.backend} executor",
-                ),
-            ]
-        )
-    return "\n".join(
-        [*lines, labelled("FAILED", f"the first layer that departs is {report.first_failure}")]
-    )
+    if not report.passed:
+        lines.append(labelled("FAILED", f"the first layer that departs is {report.first_failure}"))
+    elif all(row.engine == ONNXRUNTIME for row in report.rows):
+        lines.append(labelled("PASSED", "only the outputs were checked: convopt ran no step"))
+    else:
+        checked = f"{judged} of {len(report.rows)} steps checked"
+        lines.append(labelled("PASSED", f"{checked}, on the {report.backend} executor"))
+    return "\n".join(lines)
 
 
 def _cells(row: StepRow) -> list[str]:

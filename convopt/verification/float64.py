@@ -8,6 +8,7 @@ import onnx_ir as ir
 from convopt.algorithms.direct import Direct
 from convopt.arithmetic.elementwise import FORMULAS
 from convopt.arithmetic.primitives import Array, ArrayMath
+from convopt.codegen.values import ceil_div
 from convopt.errors import ShapeError
 from convopt.graph.nodes import constant_of, name_of, operation_of
 from convopt.kernels.kernel import Kernel, Parameters
@@ -18,6 +19,7 @@ from convopt.schedule.layout import Layout
 from convopt.schedule.node_kernels import convolution_of, pool_of
 
 _DEEPEST = 100
+_STRIP_PIXELS = 4096
 
 
 def in_float64(value: ir.Value, inputs: Mapping[str, Array]) -> Array | None:
@@ -85,9 +87,14 @@ def _slide(kernel: Kernel, x: Array, prepared: object) -> Array:
     layout = Layout(x.ndim)
     images = layout.map_view(x)
     frame = kernel.frame(*images.shape[1:])
-    rows = Span(0, frame.out_rows)
-    slabs = (Slab(image[slice(*kernel.input_rows(rows, frame))], frame, rows) for image in images)
-    result = np.moveaxis(
-        np.array([kernel.compute(ArrayMath(), slab, prepared) for slab in slabs]), -1, 1
-    )
+    height = ceil_div(_STRIP_PIXELS, frame.out_columns) if kernel.writes_strips else frame.out_rows
+    tops = range(0, frame.out_rows, height)
+    strips = [Span(top, min(top + height, frame.out_rows)) for top in tops]
+
+    def compute(image: Array, rows: Span) -> Array:
+        slab = Slab(image[slice(*kernel.input_rows(rows, frame))], frame, rows)
+        return kernel.compute(ArrayMath(), slab, prepared)
+
+    maps = [np.concatenate([compute(image, rows) for rows in strips]) for image in images]
+    result = np.moveaxis(np.array(maps), -1, 1)
     return result if x.ndim == 4 else result[..., 0]

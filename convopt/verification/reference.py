@@ -7,13 +7,14 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from convopt.comparison import compare
 from convopt.compiled import CompiledModel
 from convopt.errors import ModelError
 from convopt.executors.handover import OnnxRuntime
 from convopt.graph.decisions import read_annotations, was_edited
 from convopt.graph.importer import ModelSource, import_model
 from convopt.graph.interface import fix_inputs, make_nhwc, required_inputs
-from convopt.graph.nodes import name_of, seed_random_nodes
+from convopt.graph.nodes import is_quantised, name_of, seed_random_nodes
 from convopt.graph.protos import to_proto
 
 
@@ -26,7 +27,7 @@ class Reference:
             name for name in dict.fromkeys(wanted) if name in self.tensors and name not in outputs
         ]
 
-        def run(optimise: bool) -> dict[str, Any]:
+        def run(inner: list[str], optimise: bool) -> dict[str, Any]:
             proto = to_proto(model)
             proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
             return dict(
@@ -37,7 +38,12 @@ class Reference:
                 )
             )
 
-        self.values, self.optimised = run(optimise=False), run(optimise=True)
+        self.values, optimised = run(inner, optimise=False), run(inner, optimise=True)
+        if is_quantised(model.graph):  # visible inner tensors keep it from its integer kernels
+            optimised |= run([], optimise=True)
+        self.spreads = {
+            name: compare(optimised[name], value).relative for name, value in self.values.items()
+        }
 
 
 def reference_model(source: ModelSource, compiled: CompiledModel) -> ir.Model:

@@ -61,12 +61,7 @@ class StepJudge:
     def saturated_input(self, node: ir.Node) -> ir.Value | None:
         """The input of a Sigmoid or Softmax that is so flat here that its output says little."""
         y, source = self.reference.values.get(name_of(node.outputs[0])), (*node.inputs, None)[0]
-        if (
-            not is_standard(node, *SQUASHING)
-            or y is None
-            or not y.size
-            or not self._matches(source)
-        ):
+        if not is_standard(node, *SQUASHING) or y is None or not y.size or not self.matches(source):
             return None
         slopes = y * (1 - y) if node.op_type == "Sigmoid" else (y * (1 - y)).max(keepdims=True)
         return source if np.median(slopes) < _SATURATED_SLOPE else None
@@ -90,7 +85,7 @@ class StepJudge:
             self.run(group.nodes, [group.result], alone=True), group.result
         )
         differs = alone is not None and alone.relative > tolerance_for(
-            self.spread(row.tensor), self.real_run[row.tensor]
+            self.reference.spreads[row.tensor], self.real_run[row.tensor]
         )
         return replace(row, alone=alone, passed=False if differs else None)
 
@@ -98,9 +93,9 @@ class StepJudge:
         outputs = [value for value in nodes[-1].outputs if value.name in self.real_run]
         last = step[-1]
         layer = integer_layer(last, self.compiled.evaluation)
-        if layer and layer.y and not self._matches(last.result):
+        if layer and layer.y and not self.matches(last.result):
             return self._against_float_model(row, last, layer, nodes)
-        outputs = [value for value in outputs or nodes[-1].outputs if self._matches(value)]
+        outputs = [value for value in outputs or nodes[-1].outputs if self.matches(value)]
         if not outputs:
             return replace(row, note="the reference has no tensor of this name")
         values = self.run(nodes, outputs, alone=True)
@@ -116,7 +111,7 @@ class StepJudge:
             row,
             alone=alone,
             accumulated=self._against_reference(self.real_run, result),
-            spread=self.spread(name),
+            spread=self.reference.spreads[name],
         )
         if values[name].dtype.kind != "f":
             return self._as_integers(row, step, values)
@@ -202,14 +197,11 @@ class StepJudge:
                 return group.name
         return None
 
-    def spread(self, name: str) -> float:
-        return compare(self.reference.optimised[name], self.reference.values[name]).relative
-
     def _inputs(self, nodes: Sequence[ir.Node], alone: bool) -> dict[str, Any]:
         made, inputs = {value for node in nodes for value in node.outputs}, {}
         for value in {value for node in nodes for value in values_read(node)} - made:
             name = name_of(value)
-            if alone and self._matches(value) and self._is_usable(name):
+            if alone and self.matches(value) and self._is_usable(name):
                 inputs[name] = self.reference.values[name]
             elif name in self.real_run:
                 inputs[name] = self.real_run[name]
@@ -227,11 +219,11 @@ class StepJudge:
         name = name_of(value)
         return (
             compare(values[name], self.reference.values[name])
-            if name in values and self._matches(value)
+            if name in values and self.matches(value)
             else None
         )
 
-    def _matches(self, value: ir.Value | None) -> bool:
+    def matches(self, value: ir.Value | None) -> bool:
         """Whether the reference has this tensor, and not just another under its name.
 
         An optimiser may fold a BatchNormalization yet keep the name of the value before it, and a

@@ -1,12 +1,11 @@
 """convopt.verify: the schedule as it really runs, against unoptimised onnxruntime."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
-import onnx_ir as ir
-
 from convopt.api import load, open_to_run
-from convopt.comparison import compare, says_nothing, tolerance_for
+from convopt.comparison import says_nothing
 from convopt.compiled import CompiledModel
 from convopt.errors import InputError, naming
 from convopt.executors.program import Program
@@ -21,11 +20,11 @@ from convopt.graph.nodes import (
     is_standard,
     name_of,
     seed_random_nodes,
-    squashed,
 )
 from convopt.progress import track
+from convopt.verification.outputs import OutputJudge
 from convopt.verification.reference import Reference, reference_model
-from convopt.verification.report import OutputRow, Report
+from convopt.verification.report import Report
 from convopt.verification.steps import StepJudge, float_twin
 
 
@@ -79,7 +78,10 @@ def verify(
 
     by_steps_alone = is_quantised(graph) and is_quantised(reference.model.graph)
     rows = [judge.row(step) for step in track(steps, "Verifying")]
-    output_rows = [_output_row(value, judge, steps, by_steps_alone) for value in graph.outputs]
+    outputs_judge = OutputJudge(judge, steps, rows)
+    output_rows = [outputs_judge.row(value) for value in graph.outputs]
+    if by_steps_alone:
+        output_rows = [replace(row, passed=None, note="") for row in output_rows]
     notes = []
     if not was_edited(reference.model.graph):
         notes.append(
@@ -110,44 +112,3 @@ def _watched(group: Group) -> Iterator[str]:
         yield name_of(last.inputs[0])
     if group.prologue or is_standard(last, "QLinearConv"):
         yield float_twin(group)
-
-
-def _output_row(
-    value: ir.Value, judge: StepJudge, steps: Sequence[list[Group]], by_steps_alone: bool
-) -> OutputRow:
-    name = name_of(value)
-    comparison = compare(judge.real_run[name], judge.reference.values[name])
-    spread = judge.spread(name)
-    budget = judge.compiled.provenance.budget
-
-    def tolerance(spread: float) -> float:
-        return max(tolerance_for(spread, judge.real_run[name]), budget.max_error if budget else 0)
-
-    passed, note = comparison.relative <= tolerance(spread), ""
-
-    node = squashed(value)
-    if node is not None and (before := judge.saturated_input(node)) is not None:
-        nodes = next(
-            members
-            for step in steps
-            if node in (members := [n for group in step for n in group.nodes])
-        )
-        values = {**judge.real_run, **judge.run(nodes[:-1], [before], alone=False)}
-        comparison = compare(values[name_of(before)], judge.reference.values[name_of(before)])
-        spread = judge.spread(name_of(before))
-        passed = comparison.relative <= tolerance(spread)
-        note = f"judged before its saturated {node.op_type}"
-    if tolerance(spread) > tolerance(0):
-        note = "; ".join(
-            filter(None, [note, "the tolerance is ten times onnxruntime's own spread"])
-        )
-    return OutputRow(
-        name,
-        None
-        if by_steps_alone or (passed and says_nothing(judge.reference.values[name]))
-        else passed,
-        comparison,
-        spread,
-        tolerance(spread),
-        note,
-    )

@@ -1,3 +1,5 @@
+from dataclasses import astuple
+
 import numpy as np
 import onnx
 import pytest
@@ -5,7 +7,7 @@ from onnx import numpy_helper
 from support.graphs import BACKENDS, MOBILENET, RESNET, Graph, noise
 
 import convopt
-from convopt.comparison import compare
+from convopt.comparison import compare, tolerance_for
 
 
 def with_wrong_weight(model, layer):
@@ -80,8 +82,9 @@ def test_float64_decides_where_onnxruntime_is_the_inexact_one():
         graph.input(1, 8, 9, 9), graph.normal(4, 8, 1, 1, scale=0.1), np.full(4, -15, np.float32)
     )
     graph.Mul(graph.Sigmoid(x), 255.0)
-    (row,) = convopt.verify(graph.model()).rows
-    assert row.passed
+    report = convopt.verify(graph.model())
+    (row,) = report.rows
+    assert report.passed
     assert row.error_to_float64 < 1e-5 < 1e-4 < row.reference_error_to_float64
 
 
@@ -139,7 +142,9 @@ def test_a_quantised_model_departs_from_its_float_source_at_the_first_layer(tmp_
     )
     compiled = convopt.compile(tmp_path / "int8.onnx")
     assert all(layer.convolution.integers for layer in compiled.layers if layer.op == "Conv")
-    assert convopt.verify(tmp_path / "int8.onnx").passed
+    report = convopt.verify(tmp_path / "int8.onnx")
+    assert report.passed
+    assert report.outputs[0].spread > 0 or report.outputs[0].comparison.relative == 0
     report = convopt.verify(tmp_path / "int8.onnx", against=tmp_path / "float.onnx")
     assert report.first_failure == "stem"
 
@@ -169,3 +174,38 @@ def test_comparison_counts_ulps_across_zero_and_sees_nan():
     assert (comparison.identical, comparison.median_ulp, comparison.max_ulp) == (0.5, 0.5, 2)
     assert comparison.relative == 2.0**-23
     assert compare(np.float32([np.nan, 1]), np.float32([0, 1])).relative == np.inf
+
+
+def near_ties(choose="ArgMax", shift=0.0):
+    """Pairs of channels that are equal but for rounding, since they sum in opposite orders."""
+    graph = Graph()
+    x, weights = graph.input(1, 16, 24, 24), graph.normal(4, 16, 3, 3)
+    weights[0, 0] += shift
+    flipped = graph.Gather(x, np.arange(16)[::-1], axis=1)
+    halves = graph.Conv(x, weights, name="first"), graph.Conv(flipped, weights[:, ::-1])
+    mask = getattr(graph, choose)(graph.Concat(*halves, axis=1), axis=1, name="choose")
+    return graph.model(mask, graph.Gather(graph.normal(8), mask))
+
+
+def test_near_ties_raise_no_false_alarm_and_hide_no_fault():
+    report = convopt.verify(near_ties(), algorithm="winograd_f4")
+    assert report.passed
+    assert all("before its ArgMax" in output.note for output in report.outputs)
+    for wrong, layer in (near_ties("ArgMin"), "choose"), (near_ties(shift=0.01), "first"):
+        report = convopt.verify(wrong, against=near_ties(), algorithm="winograd_f4")
+        assert [output.passed for output in report.outputs] == [False, False]
+        assert report.first_failure == layer
+
+
+@pytest.mark.parametrize("spread", [0, 1e-3, 1, np.inf])
+def test_no_spread_lets_just_any_result_pass(spread):
+    assert tolerance_for(spread, np.zeros(1, np.float32)) <= 0.1
+    assert tolerance_for(spread, np.zeros(1, np.int64)) == 0
+
+
+def test_a_large_comparison_misses_nothing():
+    reference = np.random.default_rng(0).standard_normal(300_000, np.float32)
+    ours = np.nextafter(reference, np.float32(np.inf))
+    ours[-1], reference[-1], ours[:30_000] = 9, 10, reference[:30_000]
+    comparison = compare(ours, reference)
+    assert astuple(comparison) == (0.1, 1, 2**20, 1, 0.1)
