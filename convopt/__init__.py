@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 from convopt.errors import ConvoptError
 
 if TYPE_CHECKING:
-    from convopt.api import InferenceSession, compile, load
+    from convopt.api import compile, load
     from convopt.compiled import CompiledModel
     from convopt.compiler.records import Candidate, Estimate, Layer
+    from convopt.drop_in import InferenceSession, get_available_providers, get_device
     from convopt.targets import Target
     from convopt.verification.verify import verify
 
@@ -22,6 +23,8 @@ __all__ = [
     "Layer",
     "Target",
     "compile",
+    "get_available_providers",
+    "get_device",
     "load",
     "verify",
 ]
@@ -31,16 +34,33 @@ _HOMES = {
     "Candidate": "compiler.records",
     "CompiledModel": "compiled",
     "Estimate": "compiler.records",
-    "InferenceSession": "api",
+    "InferenceSession": "drop_in",
     "Layer": "compiler.records",
     "Target": "targets",
     "compile": "api",
+    "get_available_providers": "drop_in",
+    "get_device": "drop_in",
     "load": "api",
     "verify": "verification.verify",
 }
+# These are onnxruntime's own, so that a program still runs once its import has been changed.
+_LENT = (
+    "ExecutionMode",
+    "ExecutionOrder",
+    "GraphOptimizationLevel",
+    "OrtValue",
+    "RunOptions",
+    "SessionOptions",
+    "disable_telemetry_events",
+    "set_default_logger_severity",
+    "set_default_logger_verbosity",
+    "set_seed",
+)
 
 
 def __getattr__(name: str) -> Any:
+    if name in _LENT:
+        return getattr(import_module("onnxruntime"), name)
     if name not in _HOMES:
         raise AttributeError(f"module 'convopt' has no attribute {name!r}")
     return getattr(import_module(f"convopt.{_HOMES[name]}"), name)

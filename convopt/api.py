@@ -1,4 +1,4 @@
-"""compile, load and InferenceSession."""
+"""compile and load."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,12 +12,10 @@ from convopt.compiler.context import Admission, Bans
 from convopt.compiler.options import Options
 from convopt.compiler.pipeline import decide
 from convopt.compiler.records import CostModel
-from convopt.errors import ModelError, NeedsShapeError, OptionError, naming
+from convopt.errors import ModelError, OptionError, naming
 from convopt.graph.decisions import read_annotations, was_edited
 from convopt.graph.importer import ModelSource, borrow_model, import_model, source_name
-from convopt.graph.interface import freeze_overridable
 from convopt.graph.raw_weights import own_weights
-from convopt.session import Session
 from convopt.targets import Target
 
 
@@ -42,13 +40,13 @@ def compile(
     With `max_error`, lossy variants are admitted, as far as the `calibration` feeds allow.
     `more` are the other fields of `Options`.
     """
-    options = Options(
-        input_shapes,
-        target,
-        threads,
-        cost_model,
-        algorithm,
-        disable,
+    options = Options.of(
+        input_shapes=input_shapes,
+        target=target,
+        threads=threads,
+        cost_model=cost_model,
+        algorithm=algorithm,
+        disable=disable,
         max_error=max_error,
         calibration=calibration,
         **more,
@@ -68,59 +66,6 @@ def load(model: ModelSource) -> CompiledModel:
         return CompiledModel(imported, audit(imported.graph, provenance), provenance)
 
 
-class InferenceSession(Session):
-    """Stands in for onnxruntime's, on a plain or a compiled model. Providers are ignored."""
-
-    def __init__(
-        self,
-        path_or_bytes: ModelSource,
-        sess_options: Any = None,
-        providers: object = None,
-        provider_options: object = None,
-        *,
-        backend: str = "native",
-        threads: int | None = None,
-        **compile_options: Any,
-    ) -> None:
-        if threads is None and sess_options is not None:
-            threads = max(0, sess_options.intra_op_num_threads)
-        self._waiting = None
-        try:
-            super().__init__(
-                open_to_run(path_or_bytes, threads, **compile_options), backend, threads
-            )
-        except NeedsShapeError:
-            # Unchanged client code gives no shapes, but its first feed will.
-            self._waiting = path_or_bytes, backend, threads, compile_options
-            model = import_model(path_or_bytes)
-            freeze_overridable(model.graph)
-            self._describe(model)
-
-    def _run_checked(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]
-    ) -> list[Any]:
-        if (waiting := self._waiting) is not None:
-            source, backend, threads, options = waiting
-            shapes = {
-                name: array.shape
-                for name, array in self._checker.checked(input_feed).items()
-                if hasattr(array, "shape")
-            }
-            self._prepare(
-                open_to_run(source, threads, **{**options, "input_shapes": shapes}),
-                backend,
-                threads,
-            )
-            self._waiting = None
-        return super()._run_checked(output_names, input_feed)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        if self._waiting is None:
-            return super().__reduce__()
-        source, backend, threads, options = self._waiting
-        return partial(InferenceSession, backend=backend, threads=threads, **options), (source,)
-
-
 def open_to_run(
     source: ModelSource,
     threads: int | None = None,
@@ -128,13 +73,13 @@ def open_to_run(
     **compile_options: Any,
 ) -> CompiledModel:
     """Like `compile`, but a thread count alone leaves a compiled file's decisions standing."""
-    options = Options(**compile_options)
+    options = Options.of(**compile_options)
     return _open(source, replace(options, threads=threads), options.any_given, verify)
 
 
 def open_to_export(source: ModelSource, **compile_options: Any) -> CompiledModel:
     """Like `compile`, but deciding a compiled file again does not lose its target or its budget."""
-    options = Options(**compile_options)
+    options = Options.of(**compile_options)
     with naming(source_name(source)):
         if options.any_given and (earlier := read_annotations(borrow_model(source))):
             if earlier.budget and options.max_error is None:

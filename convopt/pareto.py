@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from convopt.compiled import CompiledModel
-from convopt.compiler.options import Options
+from convopt.compiler.options import AUTO, Options
 from convopt.compiler.pipeline import decide
 from convopt.compiler.plugins import COST_MODELS, plugin
 from convopt.compiler.records import Candidate, Estimate, Layer
@@ -54,7 +54,9 @@ def pareto_front(compiled: CompiledModel, cost_model: Any = None) -> list[Point]
     model, points = compiled.model.clone(deep_copy=True), set()  # which shares the weights
     for share in track(_ENERGY_SHARES if all(own) else (), "Tracing the Pareto front"):
         blend = _Blend(estimator, (1 - share) / own.seconds, share / own.joules)
-        options = Options(target=provenance.machine, threads=provenance.threads, cost_model=blend)
+        options = Options(
+            target=provenance.machine, threads=provenance.threads, cost_model=blend, algorithm=AUTO
+        )
         points.add(
             Point.of(CompiledModel(model, *decide(model, options, provenance, {}, {})).layers)
         )

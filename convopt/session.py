@@ -17,6 +17,8 @@ from convopt.graph.nodes import name_of
 if TYPE_CHECKING:
     from convopt.compiled import CompiledModel
 
+PROVIDER = "CPUExecutionProvider"
+
 
 class Session:
     """Its methods are those of onnxruntime's InferenceSession. Threads may share one."""
@@ -49,6 +51,8 @@ class Session:
     def _run_checked(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]
     ) -> list[Any]:
+        if isinstance(output_names, str):
+            raise InputError(f"output names go in a list: [{output_names!r}]")
         for name in output_names or ():
             if name not in self._output_names:
                 outputs = ", ".join(map(repr, self._output_names))
@@ -78,7 +82,7 @@ class Session:
         return list(map(describe, self._model.graph.outputs))
 
     def get_providers(self) -> list[str]:
-        return ["CPUExecutionProvider"]
+        return [PROVIDER]
 
     def get_modelmeta(self) -> ModelMetadata:
         return metadata_of(self._model)

@@ -16,6 +16,7 @@ from convopt.compiler.context import Context
 from convopt.compiler.pricing import Member
 from convopt.compiler.search import cheapest, fastest_within
 from convopt.errors import OptionError
+from convopt.graph.decisions import FORCED
 from convopt.graph.groups import Group, groups_of
 from convopt.progress import track
 from convopt.schedule.stages import stage_for
@@ -26,7 +27,8 @@ class SelectAlgorithms:
 
     def run(self, graph: ir.Graph, context: Context) -> None:
         runs = _runs(graph, context)
-        forced = forced_algorithms([member for run in runs for member in run], context)
+        members = [member for run in runs for member in run]
+        context.forced = forced = forced_algorithms(members, context)
         edges: list[list[Choice]] = []
         for run in track(runs, "Pricing algorithms"):
             alone = [choices_alone(member, forced.get(member[0].name), context) for member in run]
@@ -96,7 +98,7 @@ def _reason(group: Group, is_forced: bool, context: Context) -> str:
     if bans := context.bans.get(group.name):
         return "; ".join(f"fell back from {name}: {why}" for name, why in bans.items())
     if is_forced:
-        return "forced by the algorithm option"
+        return FORCED
     costs = {
         verdict.algorithm: verdict.cost
         for verdict in group.decision.candidates

@@ -11,8 +11,7 @@ from convopt.compiler.choices import Choice, refusal_on_target
 from convopt.compiler.options import Options
 from convopt.compiler.plugins import COST_MODELS, plugin
 from convopt.compiler.pricing import Pricing
-from convopt.compiler.records import matches
-from convopt.graph.decisions import CONVOPT
+from convopt.graph.decisions import CONVOPT, FORCED
 from convopt.graph.groups import groups_of
 from convopt.schedule.stages import stage_for, with_algorithm
 
@@ -39,7 +38,7 @@ def offers_for(compiled: CompiledModel, options: Options) -> Iterator[Offer]:
         if (
             not (isinstance(stage.kernel, Algorithm) and stage.parameters)
             or not np.isfinite(stage.parameters.weights).all()
-            or any(matches(group.name, pattern) for pattern in options.forced)
+            or group.decision.reason == FORCED
         ):
             continue
         for kind in LISTED:

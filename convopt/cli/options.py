@@ -27,7 +27,11 @@ def _shapes(
 def _algorithms(
     context: click.Context, parameter: click.Parameter, specs: tuple[str, ...]
 ) -> dict[str, str]:
-    return {pattern or "*": name for pattern, _, name in (spec.rpartition("=") for spec in specs)}
+    forced: dict[str, str] = {}
+    for pattern, _, name in (spec.rpartition("=") for spec in specs):
+        forced.pop(pattern or "*", None)  # a later one wins, so must come later
+        forced[pattern or "*"] = name
+    return forced
 
 
 def _values(

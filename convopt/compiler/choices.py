@@ -8,6 +8,7 @@ from itertools import product
 
 from convopt.algorithms import ALGORITHMS, LISTED, Algorithm, plainest
 from convopt.compiler.context import Context
+from convopt.compiler.options import AUTO
 from convopt.compiler.pricing import Member, Pricing
 from convopt.compiler.records import Candidate, Estimate, matches
 from convopt.errors import OptionError
@@ -52,8 +53,16 @@ class Choice:
 
 def forced_algorithms(members: Sequence[Member], context: Context) -> dict[str, str]:
     """By layer. A later pattern overrides an earlier one, and each must take effect somewhere."""
-    forced: dict[str, str] = {}
+    forced = {
+        group.name: earlier
+        for group, stage in members
+        if (earlier := context.forced.get(group.name, "")) in ALGORITHMS
+        and not refusal_on_target(stage, earlier, context.target)
+    }
     for pattern, algorithm in context.options.forced.items():
+        if algorithm == AUTO:
+            forced = {name: own for name, own in forced.items() if not matches(name, pattern)}
+            continue
         refusals = {
             group.name: refusal_on_target(stage, algorithm, context.target)
             for group, stage in members

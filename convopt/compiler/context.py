@@ -38,6 +38,7 @@ class Context:
     cost_model: CostModel
     bans: Bans
     admitted: Mapping[str, Admission]  # by layer
+    forced: dict[str, str]  # by layer: the file's own overrides, until selection adds the options'
     proposals: list[list[str]] = field(default_factory=list)  # layers that could pass rows on
     samples: Samples = field(default_factory=dict)
     _probed: set[str] = field(default_factory=set)

@@ -13,6 +13,8 @@ from convopt.compiler.records import CostModel
 from convopt.errors import OptionError
 from convopt.targets import Target
 
+AUTO = "auto"  # in place of an algorithm, it leaves the choice to the cost model again
+
 
 @dataclass(frozen=True)
 class Options:
@@ -32,6 +34,13 @@ class Options:
     keep_overridable: bool = False
     max_error: float | None = None
     calibration: Any = None  # feeds, or a file of them
+
+    @classmethod
+    def of(cls, **keywords: Any) -> "Options":
+        known = [field.name for field in fields(cls)]
+        for name in keywords.keys() - known:
+            raise OptionError(f"there is no option {name!r}: the options are {', '.join(known)}")
+        return cls(**keywords)
 
     def __post_init__(self) -> None:
         for key in ("disable", "passes"):
@@ -65,9 +74,9 @@ class Options:
         for pattern, name in self.forced.items():
             if not isinstance(pattern, str):
                 raise OptionError(f"a glob of layer names must be text, not {pattern!r}")
-            if not isinstance(name, str) or name not in ALGORITHMS:
+            if not isinstance(name, str) or name not in (*ALGORITHMS, AUTO):
                 raise OptionError(
-                    f"unknown algorithm {name!r}: choose from {', '.join(ALGORITHMS)}"
+                    f"unknown algorithm {name!r}: choose from {', '.join(ALGORITHMS)} or {AUTO}"
                 )
 
     @property

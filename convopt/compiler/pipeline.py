@@ -16,7 +16,7 @@ from convopt.compiler.plugins import COST_MODELS, PASSES, plugin
 from convopt.compiler.preparation import prepare, shape_failure
 from convopt.compiler.running_order import settle
 from convopt.errors import OptionError, ShapeError
-from convopt.graph.decisions import Provenance, forget_decisions, write_annotations
+from convopt.graph.decisions import Provenance, forced_in, forget_decisions, write_annotations
 from convopt.graph.nodes import name_nodes
 from convopt.graph.raw_weights import own_weights
 from convopt.graph.shapes import Evaluation
@@ -62,8 +62,9 @@ def decide(
     threads = checked_threads(options.threads, target)
     passes, source_nodes = _passes(options), earlier.source_nodes if earlier else len(graph)
     prepared = prepare(graph, options, earlier)
+    forced = {} if "select_algorithms" in options.disable else forced_in(graph)
     context = Context(
-        model, options, prepared.input_shapes, target, threads, cost_model, bans, admitted
+        model, options, prepared.input_shapes, target, threads, cost_model, bans, admitted, forced
     )
 
     forget_decisions(graph)
@@ -112,7 +113,7 @@ def _hand_over(graph: ir.Graph, context: Context) -> None:
             f"is not strict: onnxruntime would have to run {len(foreign)} node(s): {listed}"
         )
     # Layers that the user has forced, or that are costed for another machine, stay with convopt.
-    by_cost = not (options.strict or options.forced) and runs_here(context.target)
+    by_cost = not (options.strict or context.forced) and runs_here(context.target)
     if reasons := (unprofitable(graph, context) if by_cost else {}) | in_the_way(
         graph, context.evaluation
     ):

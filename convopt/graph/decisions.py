@@ -17,6 +17,7 @@ FORMAT_VERSION = 3
 _READABLE_VERSIONS = ("1", "2", "3")  # each only adds to the one before
 PREFIX = "convopt."
 CONVOPT, ONNXRUNTIME = "convopt", "onnxruntime"
+FORCED = "forced by the algorithm option"  # a reason, and how a file remembers an override
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,14 @@ class Provenance:
 def decision_of(node: ir.Node) -> Decision:
     decision: Decision = node.meta.get(PREFIX) or node.meta.setdefault(PREFIX, Decision())
     return decision
+
+
+def forced_in(nodes: Iterable[ir.Node]) -> dict[str, str]:
+    """The layers whose algorithms were forced."""
+    decisions = ((node.name or "", decision_of(node)) for node in nodes)
+    return {
+        name: own.algorithm for name, own in decisions if own.reason == FORCED and own.algorithm
+    }
 
 
 def forget_decisions(nodes: Iterable[ir.Node]) -> None:

@@ -48,6 +48,35 @@ def test_it_stands_in_for_onnxruntime():
     assert_close(*(side.run(["logits"], {"image": IMAGE}) for side in (ours, theirs)))
 
 
+def test_a_usual_program_needs_only_its_import_changed():
+    def program(ort):
+        ort.set_default_logger_severity(3)
+        options = ort.SessionOptions()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
+        options.execution_mode, options.intra_op_num_threads = ort.ExecutionMode.ORT_SEQUENTIAL, 1
+        providers = [name for name in ort.get_available_providers() if ort.get_device() in name]
+        session = ort.InferenceSession(RESNET, options, providers, disabled_optimizers=["None"])
+        session.set_providers(providers)
+        session.disable_fallback()
+        feed = {"image": ort.OrtValue.ortvalue_from_numpy(IMAGE)}
+        threads = session.get_session_options().intra_op_num_threads
+        return session.run(None, feed, ort.RunOptions()), threads, session.get_provider_options()
+
+    ours, theirs = map(program, (convopt, onnxruntime))
+    assert_close(ours[0], theirs[0])
+    assert ours[1:] == theirs[1:]
+
+
+def test_mistaken_arguments_are_named(session):
+    for call, message in (
+        (lambda: convopt.compile(RESNET, input_shape={}), "no option 'input_shape'"),
+        (lambda: convopt.InferenceSession(RESNET, ["CPUExecutionProvider"]), "not a list"),
+        (lambda: session.run("logits", {"image": IMAGE}), "go in a list"),
+    ):
+        with pytest.raises(convopt.ConvoptError, match=message):
+            call()
+
+
 @pytest.mark.parametrize(
     ("feeds", "message"),
     [

@@ -49,7 +49,19 @@ def test_loading_and_compiling_again_change_nothing(fused, tmp_path):
 @forms
 def test_an_option_decides_again(fused):
     file = convopt.compile(RESNET, algorithm="im2col").to_onnx(fused)
-    assert convopt.compile(file, cost_model="latency").layers == convopt.compile(RESNET).layers
+    assert convopt.compile(file, algorithm="auto").layers == convopt.compile(RESNET).layers
+
+
+@forms
+def test_overrides_add_up_from_one_compilation_to_the_next(fused):
+    first, second = {"block1.*": "fft"}, {"block1.conv2": "auto", "block2.conv2": "direct"}
+    file = convopt.compile(RESNET, algorithm=first).to_onnx(fused)
+    layers = convopt.compile(file, algorithm=second, threads=1).layers
+    assert layers == convopt.compile(RESNET, algorithm=first | second, threads=1).layers
+    forced = {layer.name: layer.algorithm for layer in layers if "forced" in layer.reason}
+    assert forced == {"block1.conv1": "fft", "block2.conv2": "direct"}
+    elsewhere = convopt.compile(file, target="edge-tpu").layers
+    assert "fft" not in {layer.algorithm for layer in elsewhere}
 
 
 def test_initializers_that_are_also_inputs_become_constants():
