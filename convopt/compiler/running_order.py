@@ -96,6 +96,8 @@ def runs_in_numpy(group: Group, evaluation: Evaluation) -> bool:
     operator = operation.operator
     if result.value is not None or not operator.rule or not operator.has_function:
         return False
+    if any(evaluation.of(group.head.inputs[index]).value is None for index in operator.tables):
+        return True
     keeps_bytes = group.prologue or operation.op_type in _NATIVE_ON_BYTES
     return not operator.is_composite or (result.dtype != "float32" and not keeps_bytes)
 

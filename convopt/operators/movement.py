@@ -143,9 +143,17 @@ def _gather_rule(x: Array, indices: Array, axis: int = 0) -> Array:
     return phantom((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
 
 
-@operator("Gather", rule=_gather_rule)
-def gather(x: Array, indices: Array, axis: int = 0) -> Array:
-    return np.take(x, indices, axis)
+@composite("Gather", _gather_rule, tables=(1,), only_moves=True)
+def gather(steps: ArraySteps, out: Array, x: Array, indices: Array, axis: int = 0) -> None:
+    axis = normalize_axis_index(axis, x.ndim)
+    extent, places = x.shape[axis], indices.ravel().astype(np.int64)
+    if places.size and not -extent <= places.min() <= places.max() < extent:
+        raise IndexError(f"an index is out of bounds for axis {axis}, whose size is {extent}")
+    if indices.ndim == 0:
+        steps.copy(out, np.moveaxis(x, axis, 0)[int(indices), ...])
+    else:
+        rows = out.reshape(*x.shape[:axis], len(places), *x.shape[axis + 1 :], copy=False)
+        steps.mix(rows, x, axis, places[:, None] % max(1, extent), None)
 
 
 def _as_float(math: Math, x: Lanes) -> Lanes:
@@ -156,8 +164,12 @@ def _as_it_is(math: Math, x: Lanes) -> Lanes:
     return x
 
 
-@composite("CastLike", lambda x, like, **_: phantom(x.shape, like.dtype), any_layout=True)
-@composite("Cast", lambda x, to, **_: phantom(x.shape, to), since=6, any_layout=True)
+@composite(
+    "CastLike", lambda x, like, **_: phantom(x.shape, like.dtype), any_layout=True, only_moves=True
+)
+@composite(
+    "Cast", lambda x, to, **_: phantom(x.shape, to), since=6, any_layout=True, only_moves=True
+)
 def cast(
     steps: ArraySteps,
     out: Array,

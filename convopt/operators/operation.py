@@ -59,6 +59,8 @@ class Operator:
     rule: Callable[..., Any] | None = None
     steering: tuple[int, ...] = ()  # inputs whose values decide the output's shape
     constants: tuple[int, ...] = ()  # inputs that must be the same on every run
+    tables: tuple[int, ...] = ()  # inputs without whose values ahead it runs in NumPy
+    only_moves: bool = False  # so float16 need not be widened for it
     is_view: bool = False  # the output is the input's memory under another shape
     any_layout: bool = False  # it is as quick on NHWC maps
     is_composite: bool = False
@@ -142,7 +144,7 @@ class Operation:
     ) -> None:
         """With `ahead`, the inputs hold no data yet, so only views of them may be taken."""
         entry = self.operator
-        if entry.is_composite and outputs[0].dtype == np.float16 and "Cast" not in self.op_type:
+        if entry.is_composite and outputs[0].dtype == np.float16 and not entry.only_moves:
             if ahead:
                 raise Unsupported
             # float16 is for storing: a sum of squares would overflow it.

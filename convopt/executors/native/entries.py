@@ -112,6 +112,9 @@ class Entries:
 
     def _of_call(self, call: Call, regions: Sequence[Array]) -> list[Entry]:
         plan, memory = self._plan, Memory(self._plan, regions)
+        tables = (call.inputs[index].name for index in call.operation.operator.tables)
+        if any(plan.facts[name].value is None for name in tables):
+            return [Entry(call, None)]
         steps = NativeArraySteps(
             regions, self._constants, plan.arena_bytes, self._packed.target, self._threads
         )
