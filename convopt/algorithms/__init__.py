@@ -4,6 +4,7 @@ from convopt.algorithms.algorithm import Algorithm, Convolution
 from convopt.algorithms.depthwise import Depthwise
 from convopt.algorithms.direct import Direct, Gemm
 from convopt.algorithms.fft import Fft
+from convopt.algorithms.grouped import Grouped
 from convopt.algorithms.im2col import Im2col
 from convopt.algorithms.lossy import LOSSY
 from convopt.algorithms.ntt import Ntt
@@ -16,6 +17,7 @@ _PLAIN: tuple[type[Algorithm], ...] = (
     Depthwise,
     Direct,
     Im2col,
+    Grouped,
     WinogradF2,
     WinogradF4,
     WinogradF6,

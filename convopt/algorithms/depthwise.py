@@ -6,6 +6,7 @@ On bytes, up to four taps of a column are put side by side, and taken as one dot
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -48,7 +49,7 @@ class Depthwise(Algorithm, Sliding):
         return math.fma(pixel, parameter(tap), total)
 
     def packed_bytes(self, target: Target) -> int:
-        return (1 + self._words(target)) * target.padded(self.in_channels) * FLOAT_BYTES
+        return (1 + self._words(target)) * target.padded(self.out_channels) * FLOAT_BYTES
 
     def packing(self, target: Target) -> Packing | None:
         is_compact = (
@@ -59,7 +60,8 @@ class Depthwise(Algorithm, Sliding):
     def _words(self, target: Target) -> int:
         """Of weights, for one channel."""
         packing, (down, across) = self.packing(target), self.window.axes
-        return int(ceil_div(down.taps, values_a_lane(packing)) * across.taps)
+        rows = ceil_div(down.taps, values_a_lane(packing))
+        return int(rows * across.taps * self.convolution.group_inputs)
 
     def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
         multiplies = rows * frame.out_columns * self.window.taps * self.in_channels
@@ -70,13 +72,12 @@ class Depthwise(Algorithm, Sliding):
             )
         return Work(multiplies, idle_multiplies=slots - multiplies)
 
-    def prepare(self, parameters: Parameters) -> Array:
-        """[bias and taps, channels]."""
-        return np.vstack([parameters.bias, parameters.weights.reshape(self.in_channels, -1).T])
+    def prepare(self, parameters: Parameters) -> Any:
+        return _table(parameters)
 
     def pack(self, parameters: Parameters, target: Target) -> list[Array]:
-        spare = target.padded(self.in_channels) - self.in_channels
-        table = self.prepare(parameters)
+        spare = target.padded(self.out_channels) - self.out_channels
+        table = _table(parameters)
         if packing := self.packing(target):
             by_column = parameters.weights.T.reshape(1, self.window.taps, -1)
             bias = packing.bias(parameters.bias, by_column, target)
@@ -110,3 +111,9 @@ class Depthwise(Algorithm, Sliding):
                 values = column(index * across.stride + tap * across.dilation)
                 totals[index] = packing.add(code, totals[index], values, weights[tap])
         return totals
+
+
+def _table(parameters: Parameters) -> Array:
+    """[bias and then (tap, input of the group), out channel]."""
+    by_tap = parameters.weights.transpose(2, 3, 1, 0)
+    return np.vstack([parameters.bias, by_tap.reshape(-1, len(parameters.bias))])

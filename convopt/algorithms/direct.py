@@ -2,7 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import reduce
+from math import prod
+from operator import or_
 from typing import Any
+
+import numpy as np
 
 from convopt.algorithms.algorithm import Convolution
 from convopt.algorithms.product import Product
@@ -22,6 +27,7 @@ Locator = Callable[[Index], list[Pointer]]
 # a panel of one vector, which is short of loads already.
 _LOCATING_SLOTS = 6
 _LINE_BYTES, _LINES_AHEAD, _MOST_UNROLLED_LINES = 64, 128, 8
+_FEWEST_SKIPPED_PRODUCTS = 16  # of a tap, to repay the test
 _TILE_MULTIPLE = 120  # every height of a full register tile divides it
 
 
@@ -38,6 +44,8 @@ class Direct(Product):
         work = self.product_work(pixels, parts, target)
         if self._is_flat or target.array_rows:
             return work
+        if self._skips_padding:
+            work *= self._live_share(frame, panels.tallest(panels.vectors))
         lookups = pixels * self.window.taps * self.channel_units(target)
         if self._has_short_taps(self.in_channels, target):  # only the tiles at a row's ends look up
             lookups *= min(1, 1.5 * panels.tallest(panels.vectors) / frame.out_columns)
@@ -81,8 +89,35 @@ class Direct(Product):
                         locate = self._locator(task, first, height, panel.group * inputs, zeros)
                         sums = list(start)
                         for tap in code.range(0, self.window.taps, carry=sums):
-                            multiply(sums, locate(tap), tap, inputs, self.encoding)
+                            rows = locate(tap)
+                            for _ in code.range(0, self._passes(rows, zeros), carry=sums):
+                                multiply(sums, rows, tap, inputs, self.encoding)
                         sink.put_tile(sums, height, panel.mask)
+
+    @property
+    def _skips_padding(self) -> bool:
+        """Where it is wide. On integers, the bias counts on every tap."""
+        is_wide = any(max(axis.overhang) > 1 for axis in self.window.axes)
+        is_long = self.convolution.group_inputs >= _FEWEST_SKIPPED_PRODUCTS
+        return is_wide and is_long and not self.encoding.is_integer
+
+    def _passes(self, rows: list[Pointer], zeros: Pointer) -> Index:
+        """One, or none for a tap that reads only padding."""
+        if not self._skips_padding:
+            return 1
+        return reduce(or_, (row.differs_from(zeros) for row in rows)).select(1, 0)
+
+    def _live_share(self, frame: Frame, height: int) -> float:
+        """The taps that are not skipped. Along a row, any pixel of a tile keeps one."""
+        down, across = self.window.axes
+        live = (
+            np.clip(reached + spare * (reached > 0), 0, outputs).mean() / outputs
+            for reached, outputs, spare in (
+                (down.outputs_inside(frame.in_rows), frame.out_rows, 0),
+                (across.outputs_inside(frame.in_columns), frame.out_columns, height - 1),
+            )
+        )
+        return float(prod(live))
 
     def _prefetch_beyond(self, task: Task, pixel: Pointer, count: int) -> None:
         """For a 1x1 window. Hardware follows pixels of one line, but not several read together."""

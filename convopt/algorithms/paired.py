@@ -177,7 +177,12 @@ class PairedTiles(Paired, Tiled):
 
     def _loops(self, target: Target) -> TiledLoops:
         return PairedLoops(
-            self.convolution, self.transform, self.pieces, self.panels(target), self.pairing
+            self.convolution,
+            self.transform,
+            self.pieces,
+            self.grid,
+            self.panels(target),
+            self.pairing,
         )
 
 

@@ -5,7 +5,7 @@ Cut the input into overlapping tiles, transform each, take one matrix product fo
 """
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -16,6 +16,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from convopt.algorithms.algorithm import Convolution
 from convopt.algorithms.pieces import Pieces
 from convopt.algorithms.product import Product
+from convopt.algorithms.tile_grid import TileAxis
 from convopt.algorithms.tiled_loops import TiledLoops
 from convopt.algorithms.transform import Transform
 from convopt.arithmetic.primitives import Array, ArrayMath
@@ -25,7 +26,7 @@ from convopt.kernels.packing import Packing, Shorts, values_a_lane
 from convopt.kernels.panels import Panels
 from convopt.kernels.slab import Slab
 from convopt.kernels.task import Task
-from convopt.kernels.window import Frame
+from convopt.kernels.window import Frame, Window
 from convopt.kernels.work import Work
 from convopt.targets import Target
 
@@ -50,7 +51,18 @@ class Tiled(Product):
 
     @cached_property
     def pieces(self) -> Pieces:
-        return Pieces(self.window, self.transform.taps)
+        pairs = zip(self.window.axes, self.spacing, strict=True)
+        axes = (replace(axis, dilation=axis.dilation // spacing) for axis, spacing in pairs)
+        return Pieces(Window(*axes), self.transform.taps)
+
+    @property
+    def spacing(self) -> tuple[int, ...]:
+        """Of the pixels of a tile. What this leaves of the dilation becomes zero weights."""
+        return 1, 1
+
+    @cached_property
+    def grid(self) -> tuple[TileAxis, ...]:
+        return tuple(map(TileAxis, self.transform.outputs, self.spacing))
 
     @property
     def alarm(self) -> Alarm:
@@ -66,7 +78,7 @@ class Tiled(Product):
 
     @property
     def row_multiple(self) -> int:
-        return self.transform.outputs[0]
+        return self.grid[0].period
 
     @cached_property
     def planes(self) -> int:
@@ -95,7 +107,7 @@ class Tiled(Product):
 
     def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
         transform = self.transform
-        tiles = prod(map(ceil_div, (rows, frame.out_columns), transform.outputs))
+        tiles = prod(map(TileAxis.count, self.grid, (rows, frame.out_columns)))
         inputs = len(self.pieces) * target.padded(self.in_channels)
         outputs = target.padded(self.out_channels)
         if self.convolution.is_depthwise:
@@ -143,8 +155,9 @@ class Tiled(Product):
 
     def compute(self, math: ArrayMath, slab: Slab, prepared: Any) -> Array:
         outputs = self.through_domain(math, self._tiles(slab), prepared)
-        height, width, down, across, _ = outputs.shape
-        pixels = outputs.transpose(2, 0, 3, 1, 4).reshape(down * height, across * width, -1)
+        (height, width, down, across, _), (tall, wide) = outputs.shape, self.spacing
+        periods = outputs.reshape(height, width, down // tall, tall, across // wide, wide, -1)
+        pixels = periods.transpose(2, 0, 3, 4, 1, 5, 6).reshape(down * height, across * width, -1)
         return np.asarray(pixels[: slab.rows.size, : slab.frame.out_columns] + prepared.bias)
 
     def through_domain(self, math: ArrayMath, tiles: Array, prepared: Any) -> Array:
@@ -157,32 +170,40 @@ class Tiled(Product):
         return transform.backward(math, products.reshape(*planes.shape[:3], -1))
 
     def _tiles(self, slab: Slab) -> Array:
-        height, width = self.transform.inputs
-        steps = self.transform.outputs
-        down, across = self.window.axes
-        counts = list(map(ceil_div, (slab.rows.size, slab.frame.out_columns), steps))
-        rows, columns = (counts[0] - 1) * steps[0] + height, (counts[1] - 1) * steps[1] + width
+        """Of whole periods."""
+        (height, width), steps = self.transform.inputs, [axis.period for axis in self.grid]
+        (down, across), (tall, wide) = self.pieces.window.axes, self.spacing
+        periods = list(map(ceil_div, (slab.rows.size, slab.frame.out_columns), steps))
+        counts = periods[0] * tall, periods[1] * wide
+        rows = (periods[0] - 1) * steps[0] + height * tall
+        columns = (periods[1] - 1) * steps[1] + width * wide
         padded = slab.padded(
-            self.window, rows * down.stride + down.reach, columns * across.stride + across.reach
+            self.window,
+            rows * down.stride + down.reach * tall,
+            columns * across.stride + across.reach * wide,
         )
         pieces = []
         for top, left in self.pieces.offsets:
-            phase = padded[top :: down.stride, left :: across.stride][:rows, :columns]
-            tiles = sliding_window_view(phase, (height, width), (0, 1))[:: steps[0], :: steps[1]]
+            phase = padded[top * tall :: down.stride, left * wide :: across.stride][:rows, :columns]
+            spans = sliding_window_view(phase, (height * tall, width * wide), (0, 1))
+            tiles = spans[:: steps[0], :: steps[1]].reshape(*periods, -1, height, tall, width, wide)
             pieces.append(
-                tiles.transpose(3, 4, 0, 1, 2).reshape(
+                tiles.transpose(3, 5, 0, 4, 1, 6, 2).reshape(
                     height, width, *counts, self.convolution.groups, -1
                 )
             )
         stacked = np.stack(pieces, axis=-2)
         # Rows that meet only zero weights would still change the rounding, and a strip may lack
         # them.
+        read = down.inputs_for(self.transform.outputs[0])
         for index, (top, _) in enumerate(self.pieces.offsets):
-            stacked[ceil_div(down.inputs_for(steps[0]) - top, down.stride) :, ..., index, :] = 0
+            stacked[ceil_div(read - top, down.stride) :, ..., index, :] = 0
         return stacked.reshape(height, width, *counts, -1)
 
     def emit(self, task: Task) -> None:
         self._loops(task.code.target).emit(task, *self.unpack(task))
 
     def _loops(self, target: Target) -> TiledLoops:
-        return TiledLoops(self.convolution, self.transform, self.pieces, self.panels(target))
+        return TiledLoops(
+            self.convolution, self.transform, self.pieces, self.grid, self.panels(target)
+        )

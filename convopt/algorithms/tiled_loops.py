@@ -13,6 +13,7 @@ import numpy as np
 
 from convopt.algorithms.algorithm import Convolution
 from convopt.algorithms.pieces import Pieces
+from convopt.algorithms.tile_grid import TileAxis
 from convopt.algorithms.transform import Transform
 from convopt.codegen.values import I64, Flag, Index, Pointer, Vector, ceil_div, least, round_up
 from convopt.kernels.kernel import FLOAT_BYTES
@@ -33,6 +34,7 @@ class TiledLoops:
     convolution: Convolution
     transform: Transform
     pieces: Pieces
+    grid: tuple[TileAxis, ...]
     panels: Panels
 
     @cached_property
@@ -100,12 +102,12 @@ class TiledLoops:
         return self.transform.planes * self.panels.broadest | self._lanes
 
     def emit(self, task: Task, bias: Pointer, weights: Pointer) -> None:
-        code, height = task.code, self.transform.outputs[0]
+        code = task.code
         inputs = self._staging(task) + self._fixed_size
         products = inputs + self.transform.planes * self._plane_pitch
         inputs = inputs.to(self.panels.packing.element) if self.panels.packing else inputs
         across = self._across(task)
-        tiles = Span(task.rows.begin // height, ceil_div(task.rows.end, height)).scaled(across)
+        tiles = Span(*map(self.grid[0].count, task.rows)).scaled(across)
 
         if self.convolution.is_depthwise:
             for panel in self.panels.each(code, weights, task.share):
@@ -130,12 +132,12 @@ class TiledLoops:
 
     def _across(self, task: Task) -> Index:
         """Tiles in a row of the map."""
-        return ceil_div(task.frame.out_columns, self.transform.outputs[1])
+        return self.grid[1].count(task.frame.out_columns)
 
     def _corner(self, task: Task, tile: Index) -> tuple[Index, Index]:
         """The row and the column of a tile's first output."""
-        (height, width), across = self.transform.outputs, self._across(task)
-        return tile // across * height, tile % across * width
+        across = self._across(task)
+        return self.grid[0].start(tile // across), self.grid[1].start(tile % across)
 
     def _forward_block(self, task: Task, tiles: Span, inputs: Pointer) -> None:
         for tile in task.code.range(*tiles):
@@ -148,9 +150,10 @@ class TiledLoops:
         """Transform one tile: every channel, or `only` those of one depthwise panel."""
         code, frame, window = task.code, task.frame, self.convolution.window
         row, column = self._corner(task, tile)
-        rows = Span(row, least(row + self.transform.outputs[0], frame.out_rows))
+        down, across = self.grid
+        rows = Span(row, least(row + down.period - down.spacing + 1, frame.out_rows))
         bottom = window.input_rows(rows, frame).end  # a strip holds only rows that outputs read
-        offsets = code.table(np.array(self.pieces.offsets, np.int64), I64)
+        offsets = code.table(np.multiply(self.pieces.offsets, (down.spacing, across.spacing)), I64)
         for piece in code.range(0, len(self.pieces)):
             top = row * window.rows.stride - frame.pad_top + (offsets + 2 * piece).read()
             left = (
@@ -223,9 +226,9 @@ class TiledLoops:
     def _backward(
         self, task: Task, tile: Index, planes: Pointer, panel: Panel, bias: Pointer
     ) -> None:
-        code, frame, (height, width) = task.code, task.frame, self.transform.outputs
-        row, column = self._corner(task, tile)
-        rows, columns = least(task.rows.end - row, height), least(frame.out_columns - column, width)
+        code, frame, (down, across) = task.code, task.frame, self.grid
+        (row, column), width = self._corner(task, tile), across.outputs
+        rows, columns = down.within(row, task.rows.end), across.within(column, frame.out_columns)
         channels = least((panel.group + 1) * self.panels.channels - panel.channel, panel.width)
         is_float = not self.convolution.encoding.is_integer
         poison = [code.vector(0.0)]  # zero times a value is NaN just when the value is not finite
@@ -240,8 +243,9 @@ class TiledLoops:
             ):
                 if is_float:
                     poison[0] = code.fma(sum(values[1:], values[0]), 0.0, poison[0])
-                sink.at(y * frame.out_columns + width).prefetch(width)
-                sink.at(y * frame.out_columns).put_tile(
+                first = y * down.spacing * frame.out_columns
+                sink.at(first + across.start(1)).spaced(across.spacing).prefetch(width)
+                sink.at(first).spaced(across.spacing).put_tile(
                     [value + shift for value in values], width, mask, columns
                 )
         with code.when((poison[0] != poison[0]).any()):
@@ -264,18 +268,18 @@ class _RowReader:
         code, source, width = self.task.code, self.task.source, self.task.frame.in_columns
         down, across = self.loops.convolution.window.axes
         encoding = self.loops.convolution.encoding
-        y, padding = self.top + row * down.stride, encoding.padding(code, code.lanes)
+        tall, wide = self.loops.grid
+        y, padding = (
+            self.top + row * (down.stride * tall.spacing),
+            encoding.padding(code, code.lanes),
+        )
         first = source.at(y * width + self.left, self.channel)
         columns = y.within(self.bottom).select(width, 0)
-        step = self.loops.transform.outputs[1] * across.stride
-        for x in range(
-            self.loops.transform.inputs[1] * across.stride - step,
-            self.loops.transform.inputs[1] * across.stride,
-            across.stride,
-        ):
-            (first + (x + step) * source.pitch).prefetch()  # what the next tile adds
+        offsets = [x * across.stride * wide.spacing for x in range(self.loops.transform.inputs[1])]
+        for x in sorted({x + wide.start(1) * across.stride for x in offsets} - {*offsets}):
+            (first + x * source.pitch).prefetch()  # what the next tile adds
         addresses = [
             (self.left + x).within(columns).select(first + x * source.pitch, padding)
-            for x in range(0, self.loops.transform.inputs[1] * across.stride, across.stride)
+            for x in offsets
         ]
         return [encoding.decode(address.load(code.lanes, self.mask)) for address in addresses]

@@ -9,11 +9,11 @@ from typing import ClassVar
 import numpy as np
 
 from convopt.algorithms.algorithm import Convolution
-from convopt.algorithms.pieces import phase_taps
 from convopt.algorithms.tiled import Tiled
 from convopt.algorithms.transform import Transform
 from convopt.arithmetic.primitives import Array, Lanes, Math
 from convopt.arithmetic.toom_cook import ToomCook, toom_cook, transform
+from convopt.codegen.values import ceil_div
 
 # Finite interpolation points, by the size of the input tile. Pairs p, -p share their arithmetic.
 # At six, these have a quarter of the error of the usual 0, 1, -1, 2, -2, and are exact in binary.
@@ -86,7 +86,22 @@ def winograd_transform(
 
 
 @dataclass(frozen=True)
-class Winograd(Tiled):
+class Spaced(Tiled):
+    """Its tiles are dilated as the window is, so that it needs no zero weights."""
+
+    @classmethod
+    def refusal(cls, convolution: Convolution) -> str | None:
+        if any(axis.stride > 1 and axis.reach > axis.taps for axis in convolution.window.axes):
+            return "needs a stride or a dilation of 1"
+        return super().refusal(convolution)
+
+    @property
+    def spacing(self) -> tuple[int, ...]:
+        return tuple(axis.dilation if axis.taps > 1 else 1 for axis in self.window.axes)
+
+
+@dataclass(frozen=True)
+class Winograd(Spaced):
     tile_outputs: ClassVar[int]
 
     @classmethod
@@ -94,8 +109,8 @@ class Winograd(Tiled):
         window = convolution.window
         if window.taps == 1 or any(axis.taps not in (1, 3) for axis in window.axes):
             return "needs a 3x3, 3x1 or 1x3 window"
-        if window.is_strided or window.is_dilated:
-            return "needs a stride and a dilation of 1"
+        if window.is_strided:
+            return "needs a stride of 1"
         if convolution.integers is not None:
             if cls.tile_outputs > 4:
                 return "is not exact on integers"
@@ -132,7 +147,7 @@ class WinogradF6(Winograd):
 
 
 @dataclass(frozen=True)
-class Decomposed(Tiled):
+class Decomposed(Spaced):
     """A large or strided window as an exact sum of Winograd convolutions of at most 3x3."""
 
     name = "decomposed"
@@ -143,9 +158,7 @@ class Decomposed(Tiled):
         window = convolution.window
         if convolution.integers is not None:
             return "is not exact on integers"
-        if window.is_dilated:
-            return "needs a dilation of 1"
-        if max(map(phase_taps, window.axes)) == 1:
+        if all(axis.taps <= axis.stride for axis in window.axes):
             return "needs a window that is larger than its stride"
         if not WinogradF4.refusal(convolution):
             return "the window is in one piece already: that is winograd_f4"
@@ -153,4 +166,6 @@ class Decomposed(Tiled):
 
     @property
     def transform(self) -> WinogradTransform:
-        return winograd_transform(4, tuple(min(3, phase_taps(axis)) for axis in self.window.axes))
+        return winograd_transform(
+            4, tuple(min(3, ceil_div(axis.taps, axis.stride)) for axis in self.window.axes)
+        )

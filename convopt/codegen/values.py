@@ -209,6 +209,9 @@ class Pointer(Value):
         index = offset.llvm if isinstance(offset, Int) else I64(offset)
         return self.like(self.builder.gep(self.llvm, [index], source_etype=self.element))
 
+    def differs_from(self, other: Pointer) -> Flag:
+        return Flag(self.builder, self.builder.icmp_unsigned("!=", self.llvm, other.llvm))
+
     def read(self, aligned: bool = True) -> Any:
         """The integer or address here."""
         kind = Pointer if self.element is ADDRESS else Int

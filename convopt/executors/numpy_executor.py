@@ -125,7 +125,7 @@ def _strips(
 def _image(memory: Memory, stage: Stage, tensor: Tensor, image: int) -> Array:
     """[rows, columns, channels]."""
     logical = memory.view(tensor)
-    images = stage.layout.map_view(logical.reshape(with_rank(logical.shape, stage.rank)))
+    images = stage.view.map_view(logical.reshape(with_rank(logical.shape, stage.rank)))
     return np.asarray(images[image if len(images) > 1 else 0])
 
 

@@ -13,8 +13,8 @@ from convopt.errors import ModelError
 from convopt.targets import Target
 from convopt.targets.files import as_table, from_table
 
-FORMAT_VERSION = 3
-_READABLE_VERSIONS = ("1", "2", "3")  # each only adds to the one before
+FORMAT_VERSION = 4
+_READABLE_VERSIONS = ("1", "2", "3", "4")  # each only adds to the one before
 PREFIX = "convopt."
 CONVOPT, ONNXRUNTIME = "convopt", "onnxruntime"
 FORCED = "forced by the algorithm option"  # a reason, and how a file remembers an override

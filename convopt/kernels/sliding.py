@@ -47,6 +47,14 @@ class Sliding(Kernel):
     @abstractmethod
     def in_channels(self) -> int: ...
 
+    @property
+    def out_channels(self) -> int:
+        return self.in_channels
+
+    def first_input(self, channel: Index) -> Index:
+        """The first channel that the vector of outputs at `channel` reads."""
+        return channel
+
     @abstractmethod
     def initial(self, parameter: Lookup) -> Lanes: ...
 
@@ -58,7 +66,7 @@ class Sliding(Kernel):
         return total
 
     def channel_units(self, target: Target) -> int:
-        return int(ceil_div(self.in_channels, target.lanes))
+        return int(ceil_div(self.out_channels, target.lanes))
 
     def slots(self, frame: Frame, rows: int, target: Target) -> int:
         """Multiply slots taken: by the taps, or by loading them if that is slower."""
@@ -90,7 +98,7 @@ class Sliding(Kernel):
         code, frame, (down, across) = task.code, task.frame, self.window.axes
         mine = task.share(self.channel_units(code.target)).scaled(code.lanes)
         block = self._channel_block(code.target)
-        end, whole = least(mine.end, self.in_channels), self.in_channels % code.lanes == 0
+        end, whole = least(mine.end, self.out_channels), self.out_channels % code.lanes == 0
         for start in code.range(mine.begin, end, block):
             for column, width in code.tiles(0, frame.out_columns, _widest_tile(code.target)):
                 left = column * across.stride - frame.pad_left
@@ -101,7 +109,9 @@ class Sliding(Kernel):
                         start, least(start + block, end), whole=whole
                     ):
                         totals = self.slide(task, Patch(top, left, width, channel, mask))
-                        self._prefetch(task, top + down.stride, column, width, channel)
+                        self._prefetch(
+                            task, top + down.stride, column, width, self.first_input(channel)
+                        )
                         totals = [
                             self.finish(code, total, frame, row, column + index)
                             for index, total in enumerate(totals)
@@ -156,12 +166,17 @@ class Sliding(Kernel):
 
     def load(self, task: Task, patch: Patch, row: Pointer, offset: int, padding: Pointer) -> Vector:
         """A pixel of one of the patch's rows, as it is stored."""
+        return self.address(task, patch, row, offset, padding).load(task.code.lanes, patch.mask)
+
+    def address(
+        self, task: Task, patch: Patch, row: Pointer, offset: int, padding: Pointer
+    ) -> Pointer:
         across = self.window.columns
         address: Pointer = row + offset * task.source.pitch
         # Every output of the tile exists, so only its outermost columns can be padding.
         if not across.overhang[0] <= offset < across.inputs_for(patch.outputs) - across.overhang[1]:
             address = (patch.left + offset).within(task.frame.in_columns).select(address, padding)
-        return address.load(task.code.lanes, patch.mask)
+        return address
 
 
 def _widest_tile(target: Target) -> int:

@@ -45,6 +45,13 @@ class Sink:
         output = Map(self.output.at(pixel, channel), self.output.pitch)
         return replace(self, output=output, operands=tuple(operands))
 
+    def spaced(self, step: int) -> "Sink":
+        """This sink, with only every so many pixels."""
+        output, *operands = (
+            Map(each.origin, each.pitch * step) for each in (self.output, *self.operands)
+        )
+        return replace(self, output=output, operands=tuple(operands))
+
     def prefetch(self, pixels: int) -> None:
         """Start fetching one line of each of some pixels, so that their stores need not wait."""
         residuals = [

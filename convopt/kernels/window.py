@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import numpy as np
+
+from convopt.arithmetic.primitives import Array
 from convopt.codegen.values import Index, ceil_div, least, most
 from convopt.errors import ShapeError
 
@@ -76,6 +79,15 @@ class Axis:
 
     def inputs_for(self, outputs: Index) -> Index:
         return (outputs - 1) * self.stride + self.reach
+
+    def outputs_inside(self, extent: int) -> Array:
+        """For each tap, the outputs for which it falls inside the map."""
+        starts = np.arange(self.taps) * self.dilation - self.pads(extent)[0]
+        first, end = (
+            np.clip(ceil_div(bound - starts, self.stride), 0, self.outputs(extent))
+            for bound in (0, extent)
+        )
+        return np.asarray(end - first)
 
     def taps_within(self, origin: Index, bounds: Span) -> Span:
         """The taps that fall inside `bounds` when the first is at `origin`."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import TABLEAU_COLORS
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
@@ -15,7 +16,7 @@ from convopt.graph.decisions import Budget
 from convopt.pareto import Point
 from convopt.targets import Target
 
-_COLOURS = {name: f"C{index}" for index, name in enumerate(ALGORITHMS)} | {"other": "#b8bec6"}
+_COLOURS = dict(zip(ALGORITHMS, [*TABLEAU_COLORS, "navy"], strict=True)) | {"other": "#b8bec6"}
 
 
 def time_chart(layers: Sequence[Layer]) -> str:

@@ -78,6 +78,8 @@ class EpilogueWriter:
                     ("scale", "shift"), scale_and_shift(statistics, **attributes), strict=True
                 )
             )
+            if self._layout.variation(self._evaluation.facts[scale].shape, self._shape) is None:
+                return False
             self.append("Mul", [names[0], scale])
             arguments = Result(len(self._instructions)), self._argument(shift)
             self._instructions.append(Instruction("Add", arguments))

@@ -139,7 +139,7 @@ def _is_plain_product(head: ir.Node, evaluation: Evaluation) -> bool:
     attributes = operation_of(head).attributes
     is_scaled = any(attributes.get(key, 1) != 1 for key in ("alpha", "beta"))
     return (
-        (len(x) in (2, 3) and len(weights) == 2 and all(weights))
+        (len(x) >= 2 and len(weights) == 2 and all(weights))
         and not (is_scaled or attributes.get("transA"))
         and all(shape == evaluation.of(head.outputs[0]).shape[-1:] for shape in bias)
     )

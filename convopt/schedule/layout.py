@@ -26,6 +26,7 @@ class Layout(Enum):
     PLAIN = 0  # row-major in ONNX's own order, which for a map is NCHW
     NWC = 3
     NHWC = 4
+    ROWS = -1  # of no tensor, but how a matrix product sees a plain one: its last axis as channels
 
     __hash__ = object.__hash__  # Enum's own is written in Python, and every Tensor is hashed by it
 
@@ -43,22 +44,22 @@ class Layout(Enum):
 
     def map_shape(self, shape: Shape) -> MapShape:
         images, pixels, channels = self.axes(shape)
-        rows, columns = (*pixels, 1, 1)[:2]
+        rows, columns = (prod(pixels), 1) if self is Layout.ROWS else (*pixels, 1, 1)[:2]
         return MapShape(prod(images), rows, columns, prod(channels))
 
     def map_view(self, logical: Array) -> Array:
         """[images, rows, columns, channels], sharing memory with `logical`."""
         shape = self.map_shape(logical.shape)
-        if self is not Layout.PLAIN:
+        if self.value > 0:
             logical = logical.reshape(with_rank(logical.shape, self.value))
             logical = logical.transpose(0, *range(2, self.value), 1)
         return logical.reshape(shape)
 
     def axes(self, shape: Shape) -> tuple[Shape, Shape, Shape]:
         """The sizes that a kernel takes as images, as pixels and as channels."""
-        if self is Layout.PLAIN:
-            shape = with_rank(shape, 3)
-            return shape[:1], shape[1:2], shape[2:]
+        if self.value <= 0:
+            shape, split = with_rank(shape, 3), -1 if self is Layout.ROWS else 2
+            return shape[:1], shape[1:split], shape[split:]
         shape = with_rank(shape, self.value)
         return shape[:1], shape[2:], shape[1:2]
 

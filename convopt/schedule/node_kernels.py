@@ -95,7 +95,7 @@ def _phase_convolution(node: ir.Node, evaluation: Evaluation) -> tuple[Kernel, P
 
 
 def _parameters_of(node: ir.Node, evaluation: Evaluation) -> Parameters | None:
-    attributes, rank = operation_of(node).attributes, len(evaluation.of(node.inputs[0]).shape)
+    attributes = operation_of(node).attributes
     given = [evaluation.constant(value) for value in node.inputs[1:] if value is not None]
     constants = [array for array in given if array is not None]
     if len(constants) < len(given):
@@ -105,13 +105,7 @@ def _parameters_of(node: ir.Node, evaluation: Evaluation) -> Parameters | None:
         by_column = all(
             array.size in (1, array.shape[-1:][0] if array.ndim else 1) for array in bias
         )
-        if (
-            weights.ndim != 2
-            or not weights.size
-            or rank > 3
-            or attributes.get("transA")
-            or not by_column
-        ):
+        if weights.ndim != 2 or not weights.size or attributes.get("transA") or not by_column:
             return None
         weights = weights if attributes.get("transB") else weights.T
         if (alpha := attributes.get("alpha", 1.0)) != 1:

@@ -75,7 +75,7 @@ def _demands(step: TiledChain, facts: Mapping[str, Fact], target: Target) -> tup
         return 1, 0
     for stage in stages:
         for fact in (facts[operand.name] for operand in stage.operands):
-            images = stage.layout.map_shape(with_rank(fact.shape, stage.rank)).images
+            images = stage.view.map_shape(with_rank(fact.shape, stage.rank)).images
             if fact.value is None and images != batch:  # it may be made of all the images
                 return 1, 0
     return batch, sum(footprint(stage.kernel, target).packed_bytes for stage in stages)

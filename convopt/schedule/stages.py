@@ -18,7 +18,7 @@ from convopt.schedule.integer_layers import IntegerLayer, integer_layer
 from convopt.schedule.layout import Layout
 from convopt.schedule.node_kernels import Computation, convolution_of, finish_of, kernel_of
 from convopt.schedule.quantised_layers import quantised_layer
-from convopt.schedule.steps import Stage, Tensor
+from convopt.schedule.steps import Stage, Tensor, view_of
 
 
 def stage_for(group: Group, evaluation: Evaluation, *, channels_last: bool = False) -> Stage | None:
@@ -61,7 +61,7 @@ def _undecided_stage(group: Group, channels_last: bool, evaluation: Evaluation) 
     if kernel is None or source is None or start is None or kernel.in_channels == 0:
         return None
 
-    writer = EpilogueWriter(start, layout, evaluation)
+    writer = EpilogueWriter(start, view_of(layout, parameters), evaluation)
     # Before it is finished, the result is of another shape, which no operand would fit.
     if not all(writer.add(node) for node in epilogue_nodes) or (finish and writer.operands):
         return None

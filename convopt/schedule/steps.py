@@ -45,7 +45,7 @@ class Stage:
 
     layer: str
     kernel: Kernel
-    layout: Layout  # how it sees its tensors as maps
+    layout: Layout  # of its tensors
     rank: int
     source: Tensor
     result: Tensor
@@ -55,10 +55,15 @@ class Stage:
     strip_bytes: int | None = None  # on a chain's last stage: the most that its strips may take
     finish: Operation | None = None  # what makes the layer's result of the kernel's, if they differ
 
+    @property
+    def view(self) -> Layout:
+        """How it sees its tensors as maps."""
+        return view_of(self.layout, self.parameters)
+
     def geometry(self, facts: Mapping[str, Fact]) -> tuple[int, Frame, Shape]:
         """The number of images, the sizes of one, and the result's shape."""
         shape = facts[self.source.name].shape
-        images, rows, columns, channels = self.layout.map_shape(shape)
+        images, rows, columns, channels = self.view.map_shape(shape)
         if len(shape) != self.rank or self.kernel.in_channels not in (None, channels):
             raise StaleSchedule
         frame, out_channels = self.kernel.frame(rows, columns, channels), self.kernel.out_channels
@@ -70,8 +75,8 @@ class Stage:
             result = (images, out_channels, frame.out_rows, frame.out_columns)[: self.rank]
         for kind, operand in zip(self.epilogue.operands, self.operands, strict=True):
             own = facts[operand.name].shape
-            _, pixels, lanes = self.layout.axes(with_rank(own, self.rank))
-            variation = self.layout.variation(own, result)
+            _, pixels, lanes = self.view.axes(with_rank(own, self.rank))
+            variation = self.view.variation(own, result)
             if (
                 variation is None
                 or not (variation[0] if kind.per_pixel else prod(pixels) == 1)
@@ -79,6 +84,11 @@ class Stage:
             ):
                 raise StaleSchedule
         return images, frame, result
+
+
+def view_of(layout: Layout, parameters: Parameters | None) -> Layout:
+    """A layer that has weights, but no map, is a matrix product."""
+    return Layout.ROWS if layout is Layout.PLAIN and parameters else layout
 
 
 @dataclass(frozen=True, eq=False)

@@ -94,3 +94,13 @@ def test_each_algorithm_rounds_in_its_own_way():
     for backend in BACKENDS:
         sessions = [layer(case, name, shape)[0].session(backend) for name in names]
         assert len({session.run(None, feeds)[0].tobytes() for session in sessions}) == len(names)
+
+
+@pytest.mark.parametrize("algorithm", ["direct", "winograd_f4"])
+@pytest.mark.parametrize("dilation", [6, 18])
+def test_a_dilation_near_the_maps_size(algorithm, dilation):
+    case, shape = Case(1, 24, 20, (3, 3), (1, 1), (dilation,) * 2, (dilation,) * 4), (2, 24, 17, 29)
+    compiled, truth = layer(case, algorithm, shape)
+    x = np.random.default_rng(0).standard_normal(shape, np.float32)
+    for backend in BACKENDS:
+        assert_close(compiled.session(backend, 3).run(None, {"x": x}), [truth(x)])

@@ -57,7 +57,7 @@ def test_inspect_reads_the_decisions_back():
         "direct",
         ["BatchNormalization", "Clip"],
     )
-    assert "needs a stride and a dilation of 1" in convopt("inspect out.onnx --layer st*").stdout
+    assert "needs a stride of 1" in convopt("inspect out.onnx --layer st*").stdout
 
 
 @pytest.mark.parametrize("spec", ["x.npy", "image=x.npy", "x.npz", "x.pb"])

@@ -200,7 +200,7 @@ def test_a_convolution_that_contradicts_itself(attributes, cause):
         ("stem", "seconds", "NaN", "seconds cannot be"),
         ("stem.bn.relu", "epilogue_of", "logits", "no layer 'logits'"),
         ("flatten", "epilogue_of", "pool", "cannot be one layer"),
-        (None, "format", "4", "newer convopt"),
+        (None, "format", "99", "newer convopt"),
         (None, "input_shapes", '{"image": [1]}', "does not fit"),
     ],
 )

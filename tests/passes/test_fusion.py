@@ -190,3 +190,35 @@ def test_concat_and_split_on_channels_copy_nothing(groups):
     session = check(model, *[noise(model, x=shape) for shape in shapes], strict=True).session()
     steps = profile(lambda: session.run(None, noise(model, x=shapes[0])), 1)
     assert not {"Concat", "Split"} & {step.what for step in steps}
+
+
+@pytest.mark.parametrize("rows", [(2, 5, 7), (2, 3, 4, 5)])
+def test_a_product_over_many_axes_is_a_gemm_with_an_epilogue(rows):
+    graph = Graph()
+    x = graph.input("n", *rows[1:], 24)
+    y = graph.Relu(graph.Add(graph.MatMul(x, graph.normal(24, 24)), graph.normal(24)))
+    y = graph.Mul(graph.Add(y, x), graph.normal(*rows[1:], 1))
+    z = graph.batch_norm(graph.MatMul(y, graph.normal(24, 9)), rows[1])
+    graph.Add(graph.MatMul(z, graph.normal(9, 4)), graph.normal(rows[-1], 4))
+    model = graph.model()
+    compiled = check(model, noise(model), noise(model, x=(*rows, 24)))
+    assert structure(compiled) == [
+        "MatMul+Add+Relu+Add+Mul",
+        "MatMul",
+        "BatchNormalization",
+        "MatMul",
+        "Add",
+    ]
+    assert {layer.algorithm for layer in compiled.layers if layer.op == "MatMul"} == {"gemm"}
+
+
+@pytest.mark.parametrize("algorithm", ["winograd_f2", "winograd_f4"])
+def test_dilated_tiles_in_a_chain_with_a_residual(algorithm):
+    graph = Graph()
+    x = graph.input(1, 16, "h", "w")
+    y = graph.conv(graph.MaxPool(x, kernel_shape=[1, 1]), 16, 16, dilations=[3, 2], pads=[3, 2] * 2)
+    graph.MaxPool(graph.Add(y, x), kernel_shape=[3, 3])
+    model = graph.model()
+    feeds = [noise(model, x=(1, 16, *size)) for size in ((200, 61), (13, 9))]
+    compiled = check(model, *feeds, algorithm=algorithm, cost_model=Indifferent())
+    assert structure(compiled) == ["MaxPool > Conv+Add > MaxPool"]

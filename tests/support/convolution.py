@@ -69,7 +69,10 @@ def cases(draw, algorithm):
         if algorithm == "depthwise"
         else draw(st.sampled_from(["dense", "grouped", "dense", "depthwise"]))
     )
-    if kind == "depthwise" and algorithm != "gemm":
+    if algorithm == "grouped":
+        groups = draw(st.sampled_from([2, 3, 8, 19]))
+        inputs, outputs = draw(st.sampled_from([(1, 2), (4, 4), (8, 8), (2, 1), (3, 8), (1, 4)]))
+    elif kind == "depthwise" and algorithm != "gemm":
         groups, inputs, outputs = draw(channels), 1, 1
     elif kind == "dense":
         groups, inputs, outputs = 1, draw(channels), draw(channels)
@@ -84,11 +87,12 @@ def cases(draw, algorithm):
         kernel, pads = (1,) * rank, (0, 0) * rank
     elif algorithm.startswith("winograd"):
         kernel = draw(st.permutations([3, *each_axis(3, 3, 1)][:rank]))
-        strides = (1,) * rank
-        dilations = (1,) * rank
+        strides, dilations = (1,) * rank, each_axis(1, 1, 2, 5)
     elif algorithm == "decomposed":
         kernel = draw(st.permutations([draw(st.sampled_from([5, 7, 4])), *kernel][:rank]))
-        dilations = (1,) * rank
+        dilations = tuple(draw(st.sampled_from([1, 3])) if step == 1 else 1 for step in strides)
+    elif algorithm == "grouped":
+        kernel = tuple(min(taps, 40 // inputs) for taps in kernel)
     elif algorithm == "fft" and max(kernel) == 1:
         kernel = (3,) * rank
     return Case(groups, inputs, outputs, tuple(kernel), strides, dilations, pads)

@@ -131,7 +131,7 @@ class Entries:
 
     def _refer(self, first_image: int, stage: Stage, tensor: Tensor) -> Reference:
         fact = self._plan.facts[tensor.name]
-        images, *image = stage.layout.map_shape(with_rank(fact.shape, stage.rank))
+        images, *image = stage.view.map_shape(with_rank(fact.shape, stage.rank))
         stride = prod(image) if images > 1 else 0
         if fact.value is None:
             region, offset, pitch, by_rounds = self._plan.places[tensor]

@@ -1,0 +1,93 @@
+"""Groups so narrow that a matrix product would leave most lanes idle, as in ResNeXt and RegNet.
+
+As in a depthwise layer, the lanes are output channels, here of several groups at once. For each
+input of a group, a shuffle gives every lane its own group's. It sums in direct convolution's order.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from convopt.algorithms.algorithm import Convolution
+from convopt.algorithms.depthwise import Depthwise
+from convopt.algorithms.direct import Direct
+from convopt.arithmetic.primitives import Array, ArrayMath
+from convopt.codegen.values import Index, Vector
+from convopt.kernels.kernel import Parameters
+from convopt.kernels.slab import Slab
+from convopt.kernels.sliding import Patch
+from convopt.kernels.task import Task
+from convopt.kernels.window import Frame, Span
+from convopt.kernels.work import Work
+from convopt.targets import Target
+
+_WIDEST_GROUP = 8
+_LONGEST_ROW = 40  # of a window's weights, since it is unrolled
+_SHUFFLE_SLOTS = 0.8
+
+
+@dataclass(frozen=True)
+class Grouped(Depthwise):
+    name = "grouped"
+
+    @classmethod
+    def refusal(cls, convolution: Convolution) -> str | None:
+        inputs, outputs = convolution.group_inputs, convolution.group_outputs
+        if convolution.groups == 1 or convolution.is_depthwise or convolution.integers:
+            return "needs a float layer of several groups that is not depthwise"
+        if inputs > _WIDEST_GROUP or _WIDEST_GROUP % outputs:
+            return f"needs groups of at most {_WIDEST_GROUP} inputs, and of 1, 2, 4 or 8 outputs"
+        if convolution.window.columns.taps * inputs > _LONGEST_ROW:
+            return f"needs at most {_LONGEST_ROW} weights in a row of the window"
+        return None
+
+    def first_input(self, channel: Index) -> Index:
+        return channel // self.convolution.group_outputs * self.convolution.group_inputs
+
+    def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
+        if target.array_rows:  # which has no lanes to share
+            return Direct(self.convolution).work(frame, rows, parts, target)
+        across, inputs = self.window.columns, self.convolution.group_inputs
+        multiplies = rows * frame.out_columns * self.convolution.macs_per_pixel
+        shuffles = min(across.stride, across.taps) / across.taps
+        slots = multiplies * target.padded(self.out_channels) / self.out_channels
+        slots *= 1 + _SHUFFLE_SLOTS * shuffles + 1 / inputs / across.taps
+        return Work(multiplies, idle_multiplies=slots - multiplies)
+
+    def prepare(self, parameters: Parameters) -> Any:
+        return Direct(self.convolution).prepare(parameters)
+
+    def compute(self, math: ArrayMath, slab: Slab, prepared: Parameters) -> Array:
+        return Direct(self.convolution).compute(math, slab, prepared)
+
+    def slide(self, task: Task, patch: Patch) -> list[Vector]:
+        code, frame, (down, across) = task.code, task.frame, self.window.axes
+        inputs, start = self.convolution.group_inputs, self.first_input(patch.channel)
+        picks = self.first_input(np.arange(code.lanes))
+        span = int(picks[-1]) + inputs
+        mask = None
+        if patch.mask is not None:
+            mask = code.with_lanes(span).first_lanes(self.in_channels - start)
+        padding = self.encoding.padding(code, span)
+        parameters = task.weights + patch.channel * (1 + self._words(code.target))
+        totals = [parameters.load(code.lanes)] * patch.outputs
+        readers: dict[int, list[tuple[int, int]]] = {}  # of each column: an output, and its tap
+        for index, tap in np.ndindex(patch.outputs, across.taps):
+            readers.setdefault(index * across.stride + tap * across.dilation, []).append(
+                (index, tap)
+            )
+
+        tap_rows = down.taps_within(patch.top, Span(0, frame.in_rows))
+        for tap_row in code.range(*tap_rows, carry=totals):
+            row = patch.top + tap_row * down.dilation
+            first = task.source.at(row * frame.in_columns + patch.left, start)
+            weights = parameters + (1 + tap_row * (across.taps * inputs)) * code.lanes
+            for offset in sorted(readers):
+                pixel = self.address(task, patch, first, offset, padding).load(span, mask)
+                for member in range(inputs):
+                    values = pixel.shuffle(pixel, (picks + member).tolist())
+                    for index, tap in readers[offset]:
+                        weight = (weights + (tap * inputs + member) * code.lanes).load(code.lanes)
+                        totals[index] = code.fma(values, weight, totals[index])
+        return totals
