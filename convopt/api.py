@@ -84,7 +84,8 @@ def open_to_export(source: ModelSource, **compile_options: Any) -> CompiledModel
         if options.any_given and (earlier := read_annotations(borrow_model(source))):
             if earlier.budget and options.max_error is None:
                 raise OptionError(
-                    "would lose its error budget: give no option, or --max-error again"
+                    "would lose its error budget if decided again: "
+                    "give --max-error and --calibration with the other options"
                 )
             options = replace(options, target=options.target or earlier.machine)
     return _open(source, options, options.any_given, verify=False)

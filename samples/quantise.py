@@ -2,7 +2,7 @@
 
 python samples/quantise.py model.onnx model.int8.onnx inputs.npy
 
-inputs.npy holds real inputs, stacked along a new first axis. A hundred or so are enough.
+inputs.npy holds real inputs, stacked along the batch or a new first axis. A hundred are enough.
 """
 
 import sys
@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 from onnxruntime import quantization
 
@@ -27,12 +28,14 @@ def quantise(source: Path | str, destination: Path | str, feeds: Iterable[dict],
     options = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8} | options
     with tempfile.TemporaryDirectory() as folder:
         # Pre-processing folds each BatchNormalization, which would otherwise be rounded apart.
-        folded = Path(folder) / "folded.onnx"
-        quantization.quant_pre_process(source, folded, skip_symbolic_shape=True)
+        whole, folded = Path(folder) / "whole.onnx", Path(folder) / "folded.onnx"
+        onnx.save(onnx.load(source), whole)  # since it would lose track of external data
+        quantization.quant_pre_process(whole, folded, skip_symbolic_shape=True)
         quantization.quantize_static(folded, destination, Feeds(feeds), **options)
 
 
 if __name__ == "__main__":
     source, destination, inputs = sys.argv[1:]
-    name = onnxruntime.InferenceSession(source).get_inputs()[0].name
-    quantise(source, destination, ({name: x} for x in np.load(inputs)))
+    port = onnxruntime.InferenceSession(source).get_inputs()[0]
+    arrays = (np.array(x, ndmin=len(port.shape)) for x in np.load(inputs))
+    quantise(source, destination, ({port.name: x} for x in arrays))

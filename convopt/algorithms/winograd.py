@@ -14,6 +14,7 @@ from convopt.algorithms.transform import Transform
 from convopt.arithmetic.primitives import Array, Lanes, Math
 from convopt.arithmetic.toom_cook import ToomCook, toom_cook, transform
 from convopt.codegen.values import ceil_div
+from convopt.kernels.window import Axis
 
 # Finite interpolation points, by the size of the input tile. Pairs p, -p share their arithmetic.
 # At six, these have a quarter of the error of the usual 0, 1, -1, 2, -2, and are exact in binary.
@@ -22,6 +23,7 @@ _POINTS = {
     4: "0 1 -1",
     5: "3/4 -3/4 3/2 -3/2",
     6: "0 3/4 -3/4 3/2 -3/2",
+    7: "3/8 -3/8 7/8 -7/8 7/4 -7/4",
     8: "0 1 -1 2 -2 1/2 -1/2",
 }
 # With these, transformed bytes still fit 16 bits.
@@ -78,11 +80,27 @@ class WinogradTransform(Transform):
 def winograd_transform(
     outputs: int, taps: tuple[int, ...], on_integers: bool = False
 ) -> WinogradTransform:
-    """F(outputs, taps) on each axis; an axis with one tap is left as it is."""
-    sizes = [(outputs if count > 1 else 1, count) for count in taps]
+    """F(outputs, taps) on each axis."""
+    sizes = [(_outputs(outputs, count), count) for count in taps]
     points = _WHOLE_POINTS if on_integers else _POINTS
     axes = [toom_cook(m, r, tuple(map(Fraction, points[m + r - 1].split()))) for m, r in sizes]
     return WinogradTransform(*(axis.in_whole_numbers() if on_integers else axis for axis in axes))
+
+
+def _outputs(wanted: int, taps: int) -> int:
+    """One tap is left as it is. Five get three outputs, since tiles of eight are too inexact."""
+    return {1: 1, 5: 3}.get(taps, wanted)
+
+
+def _piece_taps(axis: Axis) -> int:
+    """Of the pieces that cover one phase of the window with the fewest multiplies."""
+    phase = ceil_div(axis.taps, axis.stride)
+    return int(
+        min(
+            range(1, min(phase, 5) + 1),
+            key=lambda taps: ceil_div(phase, taps) * (1 + (taps - 1) / _outputs(4, taps)),
+        )
+    )
 
 
 @dataclass(frozen=True)
@@ -148,7 +166,7 @@ class WinogradF6(Winograd):
 
 @dataclass(frozen=True)
 class Decomposed(Spaced):
-    """A large or strided window as an exact sum of Winograd convolutions of at most 3x3."""
+    """A large or strided window as an exact sum of Winograd convolutions of at most 5x5."""
 
     name = "decomposed"
     safer = "direct"
@@ -166,6 +184,4 @@ class Decomposed(Spaced):
 
     @property
     def transform(self) -> WinogradTransform:
-        return winograd_transform(
-            4, tuple(min(3, ceil_div(axis.taps, axis.stride)) for axis in self.window.axes)
-        )
+        return winograd_transform(4, tuple(map(_piece_taps, self.window.axes)))

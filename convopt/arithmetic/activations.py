@@ -5,12 +5,19 @@ from math import factorial, pi, sqrt
 from convopt.arithmetic.elementwise import clip, formula
 from convopt.arithmetic.primitives import Lanes, Math
 
-# Abramowitz and Stegun's 7.1.26, and Taylor series for where it and exp lose digits near zero.
-_ERFC_SCALE = 0.3275911
-_ERFC_POLYNOMIAL = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
-_ERF_SERIES = tuple(
-    2 / sqrt(pi) * (-1) ** n / (factorial(n) * (2 * n + 1)) for n in reversed(range(6))
+# erf(x) / x as a ratio of polynomials in x**2, fitted for the least relative error, 3e-8.
+_ERF_REACH = 3.9  # beyond which it rounds to 1
+_ERF_ABOVE = (2.30004211e-4, 3.54023394e-3, 0.0513694882, 0.188660756, 1.12837911)
+_ERF_BELOW = (
+    -1.13468431e-7,
+    2.32414113e-5,
+    1.04521308e-3,
+    0.014342268,
+    0.112372428,
+    0.500528753,
+    1.0,
 )
+# A Taylor series, for where exp loses digits near zero.
 _EXPM1_SERIES = tuple(1 / factorial(n) for n in range(7, 0, -1))
 
 
@@ -98,17 +105,14 @@ def mish(math: Math, x: Lanes) -> Lanes:
     return x * (n / (n + 2.0))
 
 
-@formula("Erf", cost=34)
+@formula("Erf", cost=20)
 def erf(math: Math, x: Lanes) -> Lanes:
-    size, squared = math.absolute(x), x * x
-    t = 1.0 / math.fma(size, _ERFC_SCALE, 1.0)
-    far = 1.0 - t * math.polynomial(_ERFC_POLYNOMIAL, t) * math.exp(-squared)
-    return math.where(
-        size < 0.5, x * math.polynomial(_ERF_SERIES, squared), math.where(x < 0, -far, far)
-    )
+    x = clip(math, x, -_ERF_REACH, _ERF_REACH)
+    above, below = (math.polynomial(each, x * x) for each in (_ERF_ABOVE, _ERF_BELOW))
+    return clip(math, x * above / below, -1.0, 1.0)
 
 
-@formula("Gelu", cost=36)
+@formula("Gelu", cost=23)
 def gelu(math: Math, x: Lanes, approximate: str = "none") -> Lanes:
     if approximate == "tanh":
         return x * sigmoid(math, math.fma(x * x, 0.044715, 1.0) * x * (2 * sqrt(2 / pi)))

@@ -28,6 +28,8 @@ OPERATORS = {
     "Slice": lambda g, x: g.Slice(x, [17, -99], [2, -200], [1, 2], [-3, -1]),
     "Transpose": lambda g, x: g.Transpose(x, perm=[0, 3, 2, 1]),
     "Flatten": lambda g, x: g.Flatten(x, axis=2),
+    "Gather of one": lambda g, x: g.Gather(x, -2, axis=1),
+    "Gather of several": lambda g, x: g.Gather(x, [[5, -1, 0], [2, 2, -6]], axis=2),
     "Tile": lambda g, x: g.Tile(x, [1, 2, 1, 3]),
     "Pad": lambda g, x: g.Pad(x, [0, 1, -1, 2, 0, 0, 3, -4], 1.5),
     "reflecting Pad": lambda g, x: g.Pad(x, [0, 0, 2, 1, 0, 0, 3, 4], mode="reflect"),
@@ -220,3 +222,13 @@ def test_conv_transpose_keeps_a_nan_within_its_window(taps, attributes, poison):
     feeds = noise(model)
     feeds["x"][1, 2, 3] = poison
     check(model, feeds, noise(model), strict=True)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_index_beyond_a_dynamic_axis_is_refused(backend):
+    graph = Graph()
+    graph.Gather(graph.input(1, 3, "h", 4), [0, 7], axis=2)
+    model = graph.model()
+    session = convopt.InferenceSession(model, backend=backend)
+    with pytest.raises(convopt.ConvoptError, match="out of bounds"):
+        session.run(None, noise(model, x=(1, 3, 7, 4)))

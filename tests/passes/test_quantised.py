@@ -181,11 +181,13 @@ def test_dynamic_quantisation(tmp_path):
     assert convopt.verify(model).passed
 
 
-def test_the_recipe_as_a_command(tmp_path):
+@pytest.mark.parametrize("join", [np.stack, np.concatenate])
+def test_the_recipe_as_a_command(join, tmp_path):
     source = onnx.load(MOBILENET)
-    inputs = np.stack([next(iter(noise(source, seed).values())) for seed in range(8)])
+    inputs = join([next(iter(noise(source, seed).values())) for seed in range(8)])
     np.save(tmp_path / "inputs.npy", inputs)
-    command = [sys.executable, SAMPLES / "quantise.py", MOBILENET, "int8.onnx", "inputs.npy"]
+    onnx.save(onnx.load(MOBILENET), tmp_path / "float.onnx", save_as_external_data=True)
+    command = [sys.executable, SAMPLES / "quantise.py", "float.onnx", "int8.onnx", "inputs.npy"]
     subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
     (actual,) = convopt.InferenceSession(tmp_path / "int8.onnx", strict=True).run(
         None, noise(source)
@@ -213,3 +215,12 @@ def test_onnxruntimes_own_quantising_is_judged_by_steps_too():
     model = graph.model()
     model.graph.output[0].type.CopyFrom(model.graph.input[0].type)
     assert convopt.verify(model).outputs[0].passed is None
+
+
+def test_a_product_over_many_axes_stays_in_8_bits():
+    graph = Graph()
+    graph.MatMul(graph.input(2, 5, 7, 24), graph.normal(24, 40))
+    model = quantise(graph.model())
+    (layer,) = (layer for layer in convopt.compile(model).layers if layer.op == "MatMul")
+    assert layer.convolution.integers
+    assert all(convopt.verify(model, backend=backend).passed for backend in BACKENDS)
