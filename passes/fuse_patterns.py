@@ -1,4 +1,4 @@
-"""Make one layer of LayerNormalization, or of a channel or pixel shuffle, written as several nodes.
+"""Make one layer of a layer or group normalisation, or of a shuffle, written as several nodes.
 
 The nodes stay as they are in the file, whose opset may have no such operator.
 Refused: a run of nodes whose inner values something else reads.

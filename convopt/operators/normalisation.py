@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from convopt.arithmetic.elementwise import divide, square, subtract
 from convopt.arithmetic.primitives import Array, Lanes, Math
 from convopt.operators.array_steps import ArraySteps
-from convopt.operators.operation import Unsupported, composite, phantom, same_shape
+from convopt.operators.operation import Shape, Unsupported, composite, phantom, same_shape
 
 
 def scale_and_shift(
@@ -75,14 +75,25 @@ def _normalise(
     gain: Array | float,
     offset: Array | float,
     epsilon: float,
+    by_channel: Shape | None = None,
 ) -> tuple[Array, Array]:
-    """Centred first, so a large mean costs no precision. Returns the mean and 1 / deviation."""
+    """Centred first, so a large mean costs no precision. Returns the mean and 1 / deviation.
+
+    Repeated to the shape `by_channel`, a group's statistics make whole vectors in NHWC.
+    """
+
+    def spread(statistic: Array) -> Array:
+        if by_channel is None:
+            return statistic
+        steps.copy(repeated := steps.temporary(x, by_channel), statistic)
+        return repeated
+
     count, mean = float(prod(x.shape[axis] for axis in axes)), steps.reduce("sum", x, axes)
     steps.map(mean, divide, mean, count)
-    steps.map(out, subtract, x, mean)
+    steps.map(out, subtract, x, spread(mean))
     inverse = steps.reduce("sum", out, axes, square)
     steps.map(inverse, _inverse_deviation, inverse, count, epsilon)
-    steps.map(out, _rescale, out, inverse, gain, offset)
+    steps.map(out, _rescale, out, spread(inverse), gain, offset)
     return mean, inverse
 
 
@@ -141,7 +152,7 @@ def _group_norm_rule(x: Array, *parameters: Array, num_groups: int, **_: Any) ->
     if (
         num_groups < 1
         or x.shape[1] % num_groups
-        or any(each.shape not in ((num_groups,), x.shape[1:2]) for each in parameters)
+        or any(each.size not in (num_groups, x.shape[1]) for each in parameters)
     ):
         raise ValueError(
             f"its {num_groups} groups and its parameters do not fit {x.shape[1]} channels"
@@ -171,4 +182,5 @@ def group_norm(
         gain,
         offset,
         epsilon,
+        (*grouped[:3], *[1] * (x.ndim - 2)),
     )

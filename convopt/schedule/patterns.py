@@ -15,6 +15,7 @@ from convopt.operators import Operation
 from convopt.operators.qlinear import QLINEAR_CONCAT
 from convopt.operators.rearranging import REARRANGE
 from convopt.operators.reductions import reduced_axes
+from convopt.schedule.layout import with_rank
 from convopt.schedule.quantisation import by_tensor
 
 _MOVES = ("Flatten", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
@@ -28,8 +29,8 @@ class Pattern(NamedTuple):
 
 
 def pattern_from(head: ir.Node, evaluation: Evaluation) -> Pattern | None:
-    match = _MATCHERS.get(head.op_type)
-    pattern = match(head, evaluation) if match and head not in evaluation.foreign else None
+    matchers = () if head in evaluation.foreign else _MATCHERS.get(head.op_type, ())
+    pattern = next(filter(None, (match(head, evaluation) for match in matchers)), None)
     if (
         pattern is None
         or not pattern.group.is_closed
@@ -105,6 +106,64 @@ def _shuffle(split: ir.Node, evaluation: Evaluation) -> Pattern | None:
     )
 
 
+def _group_norm(split: ir.Node, evaluation: Evaluation) -> Pattern | None:
+    """PyTorch's: InstanceNormalization of [batch, group, -1], [and then a gain and an offset]."""
+    norm = _then(split, "InstanceNormalization")
+    merge = _then(norm, "Reshape")
+    if not norm or not merge or any(node in evaluation.foreign for node in (norm, merge)):
+        return None
+    x, grouped = evaluation.of(split.inputs[0]), evaluation.of(norm.outputs[0]).shape
+    is_by_groups = x.is_map and grouped[0] == x.shape[0] and x.shape[1] % max(1, grouped[1]) == 0
+    if not (is_by_groups and x.dtype == np.float32 and _always_restores(split, merge, evaluation)):
+        return None
+    nodes, parameters = [norm, merge], norm.inputs[1:]
+    scale, offset = map(evaluation.constant, parameters)
+    affine = _affine_after(merge, evaluation)
+    by_channel = (1, x.shape[1], *[1] * (len(x.shape) - 2))
+    if (
+        [with_rank(evaluation.of(value).shape, len(x.shape)) for value in affine.values()]
+        == [by_channel] * 2
+        and np.all(scale == 1)
+        and np.all(offset == 0)
+    ):
+        nodes, parameters = [*nodes, *affine], tuple(affine.values())
+    attributes = {**operation_of(norm).attributes, "num_groups": grouped[1]}
+    operation = Operation("GroupNormalization", 21, attributes)
+    return Pattern(
+        "GroupNormalization", Group(split, tuple(nodes)), operation, (split.inputs[0], *parameters)
+    )
+
+
+def _always_restores(split: ir.Node, merge: ir.Node, evaluation: Evaluation) -> bool:
+    """Whether, at any input shape, `split` makes the same groups and `merge` undoes that."""
+    x, sizes = evaluation.of(split.inputs[0]), evaluation.constant(split.inputs[1])
+    if sizes is None or evaluation.of(merge.outputs[0]).shape != x.shape:
+        return False
+    if x.fixed and evaluation.constant(merge.inputs[1]) is not None:
+        return True
+    source = merge.inputs[1].producer() if merge.inputs[1] else None
+    is_own_shape = source and is_standard(source, "Shape") and source.inputs[0] is split.inputs[0]
+    return (
+        bool(is_own_shape) and sizes.tolist()[::2] == [0, -1] and len(sizes) == 3 and sizes[1] > 0
+    )
+
+
+def _affine_after(last: ir.Node, evaluation: Evaluation) -> dict[ir.Node, ir.Value | None]:
+    """A Mul and then an Add that keep the shape, as far as there are such, with their constants."""
+    found, shape = {}, evaluation.of(last.outputs[0]).shape
+    for op_type in ("Mul", "Add"):
+        node = _then(last, op_type)
+        other = _other_input(node, last) if node else None
+        if (
+            not node
+            or evaluation.constant(other) is None
+            or evaluation.of(node.outputs[0]).shape != shape
+        ):
+            break
+        found[node], last = other, node
+    return found
+
+
 def _layer_norm(mean: ir.Node, evaluation: Evaluation) -> Pattern | None:
     """(x - mean(x)) / sqrt(mean((x - mean(x)) ** 2) + epsilon) [* gain [+ offset]]"""
     x, centre = mean.inputs[0], _then(mean, "Sub")
@@ -127,22 +186,12 @@ def _layer_norm(mean: ir.Node, evaluation: Evaluation) -> Pattern | None:
     if not is_trailing or epsilon is None or epsilon.size != 1 or epsilon.ndim > len(shape):
         return None
 
-    nodes, inputs = [centre, square, variance, shift, root, divide], [x]
-    for op_type in ("Mul", "Add"):
-        node = _then(nodes[-1], op_type)
-        other = _other_input(node, nodes[-1]) if node else None
-        if (
-            not node
-            or evaluation.constant(other) is None
-            or evaluation.of(node.outputs[0]).shape != shape
-        ):
-            break
-        nodes.append(node)
-        inputs.append(other)
+    affine = _affine_after(divide, evaluation)
+    nodes = centre, square, variance, shift, root, divide, *affine
     operation = Operation(
         "LayerNormalization", 17, {"axis": -len(axes), "epsilon": float(epsilon.item())}
     )
-    return Pattern("LayerNormalization", Group(mean, tuple(nodes)), operation, tuple(inputs))
+    return Pattern("LayerNormalization", Group(mean, nodes), operation, (x, *affine.values()))
 
 
 def _squares(node: ir.Node, value: ir.Value, evaluation: Evaluation) -> bool:
@@ -165,7 +214,7 @@ def _mean_axes(node: ir.Node, evaluation: Evaluation) -> tuple[int, ...]:
     return reduced_axes(len(evaluation.of(node.inputs[0]).shape), axes, noop_with_empty_axes=1)
 
 
-_MATCHERS: dict[str, Callable[[ir.Node, Evaluation], Pattern | None]] = {
-    "Reshape": _shuffle,
-    "ReduceMean": _layer_norm,
+_MATCHERS: dict[str, list[Callable[[ir.Node, Evaluation], Pattern | None]]] = {
+    "Reshape": [_shuffle, _group_norm],
+    "ReduceMean": [_layer_norm],
 }

@@ -124,3 +124,28 @@ def test_a_large_fill_is_usable_but_not_written_out():
         ),
     )
     assert check(graph.model(), strict=True).to_onnx().ByteSize() < 10_000
+
+
+@pytest.mark.parametrize("size", [(9, 70), ("h", "w")], ids=["static", "dynamic"])
+@pytest.mark.parametrize(("groups", "affine"), [(1, "by channel"), (6, "by channel"), (4, "own")])
+def test_pytorchs_group_norm_is_one_layer_in_nhwc(size, groups, affine):
+    graph = Graph()
+    x = graph.conv(graph.input(2, 3, *size), 3, 24)
+    own = np.float32([[1] * groups, [0] * groups]) if affine != "own" else graph.normal(2, groups)
+    y = graph.InstanceNormalization(graph.Reshape(x, [0, groups, -1]), *own, epsilon=0.01)
+    y = graph.Reshape(y, graph.Shape(x))
+    y = graph.Add(graph.Mul(y, graph.normal(24, 1, 1)), graph.normal(24, 1, 1))
+    graph.conv(y, 24, 8)
+    model = graph.model()
+    shapes = [(2, 3, 9, 70), *[(2, 3, 5, 4)] * isinstance(size[0], str)]
+    compiled = check(model, *[noise(model, x=shape) for shape in shapes], strict=True)
+    (layer,) = (layer for layer in compiled.layers if "GroupNormalization" in layer.reason)
+    assert (layer.layout, "Mul" in layer.fused) == ("NHWC", affine != "own")
+
+
+def test_a_reshape_that_only_fits_one_size_makes_no_group_norm():
+    graph = Graph()
+    y = graph.Reshape(graph.input(1, 8, "h", "w"), [0, 2, -1])
+    graph.Reshape(graph.InstanceNormalization(y, *graph.normal(2, 2)), [1, 8, 6, 4])
+    model = graph.model()
+    check(model, noise(model, x=(1, 8, 4, 6)), input_shapes={"x": (1, 8, 6, 4)})

@@ -29,7 +29,7 @@ ROW_AXES = 5
 OWN_NUMBERS = 3
 MATMUL_BLOCK = 48  # rows of the result in one row of the loop
 _REDUCED_LANES = 16  # on every target, so that the order of summing is the same
-_RUN = 256  # summing in runs keeps the rounding error of a long axis small
+_RUN = 256  # summing in blocks keeps the rounding error small, and lets threads share a long axis
 
 
 class Row(NamedTuple):
@@ -167,55 +167,44 @@ class Interleave(ArrayLoop):
 
 @dataclass(frozen=True)
 class Reduce(ArrayLoop):
-    """Own numbers: the row's length, and the reduced axis's. The first own stride is along that."""
+    """The last axis of rows counts blocks of the reduced axis, each of which gets a result.
+
+    Own numbers: the row's length, and the reduced axis's. The first own stride is along that.
+    """
 
     reduction: str
     before: Formula | None
     lanes_are_reduced: bool  # the reduced axis is the contiguous one, and the row has one result
 
-    def emit_row(self, code: Code, row: Row) -> None:
-        length, extent, _ = row.numbers
-        if not self.lanes_are_reduced:
-            for place, mask in code.whole_vectors_first(0, length):
-                total = self._total(
-                    code,
-                    extent,
-                    _RUN,
-                    partial(_strided, code, self._at(row, 1, place), row.strides[1][0], mask),
-                )
-                self._at(row, 0, place).store(total, mask)
-            return
-        code = code.with_lanes(1 if self.is_scalar else _REDUCED_LANES)
-        total = self._total(
-            code,
-            extent,
-            _RUN * code.lanes,
-            lambda begin, end, carry: (
-                (row.starts[1] + place, mask)
-                for place, mask in code.whole_vectors_first(begin, end, carry)
-            ),
-        )
-        row.starts[0].store(code.across(total, partial(self._combine, code)), code.first_lanes(1))
+    @property
+    def block(self) -> int:
+        return _RUN * (_REDUCED_LANES if self.lanes_are_reduced else 1)
 
-    def _total(
-        self,
-        code: Code,
-        extent: Index,
-        run: int,
-        addresses: Callable[..., Iterator[tuple[Pointer, Any]]],
-    ) -> Vector:
-        nothing = code.vector(float(identity_of(self.reduction, np.dtype(np.float32))))
-        total = [nothing]
-        for begin in code.range(0, extent, run, total):
-            part = [nothing]
-            for address, mask in addresses(begin, least(begin + run, extent), part):
-                value = address.load(code.lanes, mask)
-                value = self.before.function(code, value) if self.before else value
-                part[0] = self._combine(
-                    code, part[0], value if mask is None else mask.select(value, nothing)
-                )
-            total[0] = self._combine(code, total[0], part[0])
-        return total[0]
+    def emit_row(self, code: Code, row: Row) -> None:
+        length, extent = row.numbers[0], least(row.numbers[1] - row.index * self.block, self.block)
+        if self.lanes_are_reduced:
+            code = code.with_lanes(1 if self.is_scalar else _REDUCED_LANES)
+            total = [self._nothing(code)]
+            for place, mask in code.whole_vectors_first(0, extent, total):
+                total[0] = self._take(code, total[0], row.starts[1] + place, mask)
+            result = code.across(total[0], partial(self._combine, code))
+            row.starts[0].store(result, code.first_lanes(1))
+            return
+        for place, mask in code.whole_vectors_first(0, length):
+            total = [self._nothing(code)]
+            for index in code.range(0, extent, carry=total):
+                address = self._at(row, 1, place) + index * row.strides[1][0]
+                total[0] = self._take(code, total[0], address, mask)
+            self._at(row, 0, place).store(total[0], mask)
+
+    def _nothing(self, code: Code) -> Vector:
+        return code.vector(float(identity_of(self.reduction, np.dtype(np.float32))))
+
+    def _take(self, code: Code, total: Vector, address: Pointer, mask: Any) -> Any:
+        value = address.load(code.lanes, mask)
+        value = self.before.function(code, value) if self.before else value
+        value = value if mask is None else mask.select(value, self._nothing(code))
+        return self._combine(code, total, value)
 
     def _combine(self, code: Code, a: Vector, b: Vector) -> Any:
         if self.reduction in ("max", "min"):
@@ -287,10 +276,3 @@ class MatMul(ArrayLoop):
                 for index, total in enumerate(sums):
                     y, x = divmod(index, self.vectors)
                     (out + (top + y) * out_down + column + x * code.lanes).store(total, masks[x])
-
-
-def _strided(
-    code: Code, start: Pointer, stride: Index, mask: Any, begin: Index, end: Index, carry: list[Any]
-) -> Iterator[tuple[Pointer, Any]]:
-    for index in code.range(begin, end, carry=carry):
-        yield start + index * stride, mask

@@ -5,6 +5,7 @@ and strides are all that is kept.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
 
@@ -119,26 +120,34 @@ class NativeArraySteps(ArraySteps):
             run = max(
                 _runs(x, axes), key=lambda run: prod(x.shape[axis] for axis in run), default=[]
             )
-            out = self.temporary(
-                x, [1 if axis in run else size for axis, size in enumerate(x.shape)]
-            )
-            extent = prod(x.shape[axis] for axis in run)
-            stride = x.strides[run[-1]] // x.itemsize if run else 0
-            kept = _axes(out.shape, out, x)
-            inner = _Axis(1, (1, 1)) if stride == 1 or not kept else kept.pop()
-            formula = array_code.Formula(before) if before else None
-            loop = array_code.Reduce(2, inner.strides != (1, 1), reduction, formula, stride == 1)
-            self._note(
-                loop,
-                [out, x],
-                kept,
-                [(0, inner.strides[0]), (stride, inner.strides[1])],
-                [inner.size, extent],
-                x.size,
-            )
+            out = self._reduce_blocks(reduction, x, run, before)
             if not _runs(out, axes):
                 return out
             x, before = out, None
+
+    def _reduce_blocks(
+        self, reduction: str, x: Array, run: Sequence[int], before: Formula | None
+    ) -> Array:
+        """The run's first axis keeps one result for each block."""
+        extent = prod(x.shape[axis] for axis in run)
+        stride = x.strides[run[-1]] // x.itemsize if run else 0
+        formula = array_code.Formula(before) if before else None
+        loop = array_code.Reduce(2, False, reduction, formula, stride == 1)
+        shape = [1 if axis in run else size for axis, size in enumerate(x.shape)]
+        blocks, first = ceil_div(extent, loop.block), run[:1]
+        out = self.temporary(x, [blocks if [axis] == first else n for axis, n in enumerate(shape)])
+        kept = _axes(shape, out, x)
+        inner = _Axis(1, (1, 1)) if stride == 1 or not kept else kept.pop()
+        step = out.strides[run[0]] // out.itemsize if run else 0
+        self._note(
+            replace(loop, is_scalar=inner.strides != (1, 1)),
+            [out, x],
+            [*kept, _Axis(blocks, (step, loop.block * stride))],
+            [(0, inner.strides[0]), (stride, inner.strides[1])],
+            [inner.size, extent],
+            x.size,
+        )
+        return out
 
     def mix(self, out: Array, x: Array, axis: int, indices: Array, weights: Array | None) -> None:
         _require_floats(x)
