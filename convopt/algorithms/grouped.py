@@ -15,6 +15,7 @@ from convopt.algorithms.direct import Direct
 from convopt.arithmetic.primitives import Array, ArrayMath
 from convopt.codegen.values import Index, Vector
 from convopt.kernels.kernel import Parameters
+from convopt.kernels.packing import Packing
 from convopt.kernels.slab import Slab
 from convopt.kernels.sliding import Patch
 from convopt.kernels.task import Task
@@ -34,12 +35,15 @@ class Grouped(Depthwise):
     @classmethod
     def refusal(cls, convolution: Convolution) -> str | None:
         inputs, outputs = convolution.group_inputs, convolution.group_outputs
-        if convolution.groups == 1 or convolution.is_depthwise or convolution.integers:
-            return "needs a float layer of several groups that is not depthwise"
+        if convolution.groups == 1 or convolution.is_depthwise:
+            return "needs several groups, of more than one channel"
         if inputs > _WIDEST_GROUP or _WIDEST_GROUP % outputs:
             return f"needs groups of at most {_WIDEST_GROUP} inputs, and of 1, 2, 4 or 8 outputs"
         if convolution.window.columns.taps * inputs > _LONGEST_ROW:
             return f"needs at most {_LONGEST_ROW} weights in a row of the window"
+        return None
+
+    def packing(self, target: Target) -> Packing | None:
         return None
 
     def first_input(self, channel: Index) -> Index:
@@ -52,7 +56,7 @@ class Grouped(Depthwise):
         multiplies = rows * frame.out_columns * self.convolution.macs_per_pixel
         shuffles = min(across.stride, across.taps) / across.taps
         slots = multiplies * target.padded(self.out_channels) / self.out_channels
-        slots *= 1 + _SHUFFLE_SLOTS * shuffles + 1 / inputs / across.taps
+        slots *= 1 + self.encoding.is_integer + _SHUFFLE_SLOTS * shuffles + 1 / inputs / across.taps
         return Work(multiplies, idle_multiplies=slots - multiplies)
 
     def prepare(self, parameters: Parameters) -> Any:
@@ -84,7 +88,8 @@ class Grouped(Depthwise):
             first = task.source.at(row * frame.in_columns + patch.left, start)
             weights = parameters + (1 + tap_row * (across.taps * inputs)) * code.lanes
             for offset in sorted(readers):
-                pixel = self.address(task, patch, first, offset, padding).load(span, mask)
+                address = self.address(task, patch, first, offset, padding)
+                pixel = self.encoding.decode(address.load(span, mask))
                 for member in range(inputs):
                     values = pixel.shuffle(pixel, (picks + member).tolist())
                     for index, tap in readers[offset]:

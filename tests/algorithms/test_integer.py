@@ -13,7 +13,7 @@ from support.quantised import any_bytes
 
 import convopt
 
-EXACT = ["direct", "gemm", "depthwise", "im2col", "winograd_f2", "winograd_f4", "ntt"]
+EXACT = ["direct", "gemm", "depthwise", "grouped", "im2col", "winograd_f2", "winograd_f4", "ntt"]
 byte_types = st.sampled_from([np.uint8, np.int8])
 
 
