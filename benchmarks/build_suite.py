@@ -13,7 +13,7 @@ import click
 import timm
 import torch
 import torchvision
-from suite import FOLDER, NAMES, Network, networks_named
+from suite import FOLDER, NAMES, SETS, Network, networks_named
 from torch import nn
 
 
@@ -47,6 +47,11 @@ class UNet(nn.Module):
         return self.head(features)
 
 
+class Masks(nn.Sequential):
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        return super().forward(image)["out"]
+
+
 def create(network: Network) -> nn.Module:
     match network.library:
         case "timm":
@@ -55,6 +60,8 @@ def create(network: Network) -> nn.Module:
             return torchvision.models.get_model(network.source)
         case "torchvision features":
             return torchvision.models.get_model(network.source).features
+        case "torchvision segmentation":
+            return Masks(torchvision.models.get_model(network.source, weights_backbone=None))
         case _:
             return UNet()
 
@@ -88,13 +95,13 @@ def convert_for_ncnn(model: nn.Module, network: Network) -> None:
 
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(NAMES))
-@click.option("--held-out", is_flag=True, help="The held-out networks instead of the suite.")
+@click.option("--set", "among", type=click.Choice(SETS), default="suite", show_default=True)
 @click.option("--ncnn", is_flag=True, help="Convert for ncnn too, which needs pnnx.")
-def main(names: tuple[str, ...], held_out: bool, ncnn: bool) -> None:
+def main(names: tuple[str, ...], among: str, ncnn: bool) -> None:
     """Export the named networks, or all of them."""
     FOLDER.mkdir(parents=True, exist_ok=True)
     torch.set_grad_enabled(False)
-    for network in networks_named(names, held_out):
+    for network in networks_named(names, among):
         torch.manual_seed(0)
         model = create(network)
         if not network.pretrained:

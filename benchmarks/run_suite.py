@@ -1,6 +1,6 @@
 """Time the suite beside its peers, in alternating rounds, checking the outputs.
 
-python benchmarks/run_suite.py [NAME ...] [--held-out] [--peers] [--numpy] [--threads N]
+python benchmarks/run_suite.py [NAME ...] [--set NAME] [--peers] [--numpy] [--threads N]
 """
 
 import sys
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import click
 import peers
-from suite import NAMES, Network, networks_named
+from suite import NAMES, SETS, Network, networks_named
 
 import convopt
 from convopt.comparison import compare, tolerance_for
@@ -20,7 +20,11 @@ from convopt.timing import time_alternately
 
 # The least speed-ups: of any network over every peer, of some over onnxruntime, and of the means.
 EACH_TARGET, NETWORK_TARGETS = 1.0, {"resnet18": 1.5}
-ONNXRUNTIME_TARGET, FASTEST_PEER_TARGET, HELD_OUT_TARGET = 2.0, 1.75, 1.6
+MEAN_TARGETS = {
+    "suite": (2.0, 1.75),
+    "held-out": (0, 1.6),
+    "varied": (0, 0),
+}  # onnxruntime, fastest
 NUMPY_TARGET = 10  # the most times onnxruntime's time that the NumPy executor may take
 
 
@@ -75,14 +79,14 @@ def measure(
 
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(NAMES))
-@click.option("--held-out", is_flag=True, help="The held-out networks instead of the suite.")
+@click.option("--set", "among", type=click.Choice(SETS), default="suite", show_default=True)
 @click.option("--peers", "all_peers", is_flag=True, help="Time OpenVINO and ncnn too.")
 @click.option("--numpy", is_flag=True, help="Time the NumPy executor too.")
 @click.option("--threads", multiple=True, type=int, default=[1, 2], show_default=True)
 @click.option("--seconds", default=1.0, show_default=True, help="For each runtime on each network.")
 def main(
     names: tuple[str, ...],
-    held_out: bool,
+    among: str,
     all_peers: bool,
     numpy: bool,
     threads: tuple[int, ...],
@@ -104,17 +108,16 @@ def main(
         click.echo(f"\n{count} thread(s)\n\n| {' | '.join(header)} |\n{'|---' * len(header)}|")
         results = [
             measure(network, count, seconds, rivals, numpy)
-            for network in networks_named(names, held_out)
+            for network in networks_named(names, among)
         ]
         means = [geometric_mean(result[column] for result in results) for column in range(2)]
         click.echo(
             f"| geometric mean {'| ' * (len(header) - 4)}{means[0]:.2f} | {means[1]:.2f} | | |"
         )
         misses += [miss for result in results for miss in result.misses]
-        targets = (0, HELD_OUT_TARGET) if held_out else (ONNXRUNTIME_TARGET, FASTEST_PEER_TARGET)
         misses += [
             f"a mean of {mean:.2f} is under {target}"
-            for mean, target in zip(means, targets, strict=True)
+            for mean, target in zip(means, MEAN_TARGETS[among], strict=True)
             if mean < target and not names
         ]
     sys.exit(f"Missed: {'; '.join(misses)}" if misses else 0)

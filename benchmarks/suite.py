@@ -54,19 +54,31 @@ HELD_OUT = (
     Network("inception_v3", "timm", "inception_v3", size=299),
     Network("squeezenet", "torchvision", "squeezenet1_0", size=300),
 )
+# Layers that the suite lacks: dilation, narrow groups, depth multipliers and other normalisations.
+VARIED = (
+    Network(
+        "deeplab_mobilenet", "torchvision segmentation", "deeplabv3_mobilenet_v3_large", size=512
+    ),
+    Network("fcn_resnet50", "torchvision segmentation", "fcn_resnet50", size=256),
+    Network("resnext50", "torchvision", "resnext50_32x4d"),
+    Network("regnetx_002", "timm", "regnetx_002"),
+    Network("fastvit_t8", "timm", "fastvit_t8", size=256),
+    Network("convnext_tiny", "torchvision", "convnext_tiny"),
+    Network("poolformer_s12", "timm", "poolformer_s12"),
+)
 QUANTISED = tuple(
     replace(network, is_quantised=True)
     for network in SUITE
     if network.name in ("mobilenet_v2", "mobilenet_v3_large", "resnet18", "resnet50")
 )
-NAMES = [network.name for network in (*SUITE, *HELD_OUT)]
+SETS = {"suite": SUITE, "held-out": HELD_OUT, "varied": VARIED}
+_FLOAT = (*SUITE, *HELD_OUT, *VARIED)
+NAMES = [network.name for network in _FLOAT]
 
 
 def networks_named(
-    names: tuple[str, ...], held_out: bool = False, int8: bool = False
+    names: tuple[str, ...], among: str = "suite", int8: bool = False
 ) -> list[Network]:
-    """The networks with these names; for none, all of the suite, held-out or quantised ones."""
-    named = [
-        network for network in (QUANTISED if int8 else SUITE + HELD_OUT) if network.name in names
-    ]
-    return named or list(QUANTISED if int8 else HELD_OUT if held_out else SUITE)
+    """The networks with these names; for none, all of one set, or the quantised ones."""
+    named = [network for network in (QUANTISED if int8 else _FLOAT) if network.name in names]
+    return named or list(QUANTISED if int8 else SETS[among])

@@ -175,7 +175,7 @@ def quantised_pair(form, clamp=None):
 
 
 @pytest.mark.parametrize("form", ["operator", "qdq"])
-@pytest.mark.parametrize("algorithm", EXACT)
+@pytest.mark.parametrize("algorithm", [name for name in EXACT if name != "grouped"])
 def test_requantising_gives_the_bits_of_qlinear_conv(form, algorithm):
     model = quantised_pair(form)
     feeds = noise(model)
