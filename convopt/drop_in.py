@@ -40,10 +40,12 @@ class InferenceSession(Session):
             raise OptionError(f"sess_options must be a SessionOptions, not a {kind}")
         if threads is None and sess_options is not None:
             threads = max(0, sess_options.intra_op_num_threads)
-        source = (
-            path_or_bytes.to_onnx() if isinstance(path_or_bytes, CompiledModel) else path_or_bytes
-        )
-        self._waiting, self._options = None, sess_options
+        source, self._waiting, self._options = path_or_bytes, None, sess_options
+        if isinstance(source, CompiledModel):
+            if not compile_options:
+                super().__init__(source, backend, threads)
+                return
+            source = source.to_onnx()
         try:
             super().__init__(open_to_run(source, threads, **compile_options), backend, threads)
         except NeedsShapeError:
@@ -88,7 +90,6 @@ class InferenceSession(Session):
     enable_fallback = disable_fallback
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._waiting is None:
-            return super().__reduce__()
-        source, backend, threads, options = self._waiting
+        state: Any = self._waiting or (self.compiled, self.backend.name, self._threads, {})
+        source, backend, threads, options = state
         return partial(InferenceSession, backend=backend, threads=threads, **options), (source,)

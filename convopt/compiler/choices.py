@@ -61,6 +61,8 @@ def forced_algorithms(members: Sequence[Member], context: Context) -> dict[str, 
     }
     for pattern, algorithm in context.options.forced.items():
         if algorithm == AUTO:
+            if pattern != "*" and not any(matches(group.name, pattern) for group, _ in members):
+                raise OptionError(f"{AUTO} applies to no layer: none matches {pattern!r}")
             forced = {name: own for name, own in forced.items() if not matches(name, pattern)}
             continue
         refusals = {

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -144,6 +145,8 @@ def _guess(value: ir.Value, extents: tuple[int, int]) -> Shape:
             and weights.ndim > 2
         ):
             rank, channels = weights.ndim, weights.shape[1] * node.attributes.get_int("group", 1)
+            if (rank, channels) == (3, 1):  # a waveform, which is as long as a picture is large
+                return 1, 1, prod(extents)
     if declared and rank == 4 and declared[-1] in (1, 3) and not isinstance(declared[1], int):
         return 1, *extents, channels
     guess = (1, channels, *extents[-(rank - 2) :]) if rank > 2 else (1, extents[1])

@@ -86,9 +86,12 @@ class HandedOverPart:
                 else _type_of(array, self._evaluation.types.get(name))
                 for name, array in zip(self.inputs, arrays, strict=True)
             ]
-            # Its threads must not spin on while convopt's are at work.
             self._session = OnnxRuntime(
-                cut_out(self._model, self._part, self._evaluation, types), self._threads, spin=False
+                cut_out(self._model, self._part, self._evaluation, types),
+                self._threads,
+                # convopt's own parts come here at odd shapes, on which optimised pools can crash.
+                optimise=self._part.engine == ONNXRUNTIME,
+                spin=False,  # while convopt's threads are at work
             )
         feeds = {
             name: array

@@ -99,7 +99,11 @@ class OwnPart:
         shunned = self._shunned | alarm | Alarm.CANCELLED  # which a NaN would set off too
         if shunned not in self._safer:
             self._safer[shunned] = OwnPart(
-                self._part, self._evaluation, self._make_executor, shunned=shunned
+                self._part,
+                self._evaluation,
+                self._make_executor,
+                shunned=shunned,
+                last_resort=self._last_resort,
             )
         return self._safer[shunned]
 

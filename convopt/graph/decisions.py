@@ -17,7 +17,7 @@ FORMAT_VERSION = 4
 _READABLE_VERSIONS = ("1", "2", "3", "4")  # each only adds to the one before
 PREFIX = "convopt."
 CONVOPT, ONNXRUNTIME = "convopt", "onnxruntime"
-FORCED = "forced by the algorithm option"  # a reason, and how a file remembers an override
+FORCED = "forced by the algorithm option"  # files remember overrides by this very text
 
 
 @dataclass(frozen=True)

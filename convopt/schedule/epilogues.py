@@ -115,7 +115,7 @@ class EpilogueWriter:
             )
             per_pixel = variation[0] and not (fact.fixed and rows * columns == 1)
             self._operands[name] = Operand(
-                len(self._operands), per_pixel, variation[1] and channels > 1, fact.dtype.name
+                len(self._operands), per_pixel, variation[1] and channels != 1, fact.dtype.name
             )
         return self._operands[name]
 

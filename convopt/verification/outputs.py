@@ -13,6 +13,9 @@ from convopt.graph.nodes import is_standard, name_of, squashed, values_read
 from convopt.verification.report import OutputRow, StepRow
 from convopt.verification.steps import StepJudge
 
+# Rounding leaves few values, those near zero, off by this many tolerances of their own size.
+_LOOSENESS, _MOST_LOOSE = 100, 0.1
+
 
 @dataclass(frozen=True)
 class OutputJudge:
@@ -37,7 +40,8 @@ class OutputJudge:
         name, reference = name_of(value), self.judge.reference
         comparison, spread = compare(ours, reference.values[name]), reference.spreads[name]
         budget = self.judge.compiled.provenance.budget
-        usual = max(tolerance_for(0, ours), budget.max_error if budget else 0)
+        usual = tolerance_for(0, ours)
+        usual = max(usual, budget.max_error) if usual and budget else usual
         doubt, source = spread, "own spread"
         if comparison.relative > usual and (error := self._reference_error(value)) > spread:
             doubt, source = error, "error against float64"
@@ -80,14 +84,25 @@ class OutputJudge:
         if compare(again, self.judge.reference.values[name_of(output)]).relative > tolerance:
             return replace(self._as_run(output), passed=False, tolerance=tolerance, note="")
         worst = max(
-            map(self._as_run, before),
+            map(self._value_by_value, before),
             key=lambda row: (row.passed is False, row.comparison.relative),
         )
         deciding = next(filter(self._decides, after)).op_type
         return _instead(worst, output, f"judged before its {deciding}, where near ties differ")
 
+    def _value_by_value(self, value: ir.Value) -> OutputRow:
+        """A huge value, such as a mask's, must not excuse errors in those that are compared."""
+        row, name = self._as_run(value), name_of(value)
+        ours, theirs = self.judge.real_run[name], self.judge.reference.values[name]
+        if row.passed and row.comparison.absolute and isinstance(theirs, np.ndarray):
+            differ = (ours != theirs) & np.isfinite(theirs)
+            errors = np.abs(ours[differ] - theirs[differ])
+            if np.mean(errors > _LOOSENESS * row.tolerance * np.abs(theirs[differ])) > _MOST_LOOSE:
+                return replace(row, passed=False, note="its smaller values are far off")
+        return row
+
     def _decides(self, node: ir.Node) -> bool:
-        """Whether it makes whole numbers or truth values of computed floats."""
+        """Whether it makes whole numbers, truth values or text of computed floats."""
 
         def kind(value: ir.Value) -> str:
             array = self.judge.real_run.get(name_of(value))
@@ -96,7 +111,7 @@ class OutputJudge:
         return (
             not is_standard(node, "Shape", "Size")
             and any(kind(value) == "f" for value in values_read(node))
-            and any(kind(value) in ("b", "i", "u") for value in node.outputs)
+            and any(kind(value) not in ("f", "") for value in node.outputs)
         )
 
     def _is_computed(self, value: ir.Value) -> bool:

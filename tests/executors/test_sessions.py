@@ -1,4 +1,5 @@
 import multiprocessing
+import pickle
 import subprocess
 import sys
 import time
@@ -71,6 +72,7 @@ def test_mistaken_arguments_are_named(session):
     for call, message in (
         (lambda: convopt.compile(RESNET, input_shape={}), "no option 'input_shape'"),
         (lambda: convopt.InferenceSession(RESNET, ["CPUExecutionProvider"]), "not a list"),
+        (lambda: convopt.compile(RESNET, algorithm={"typo": "auto"}), "none matches 'typo'"),
         (lambda: session.run("logits", {"image": IMAGE}), "go in a list"),
     ):
         with pytest.raises(convopt.ConvoptError, match=message):
@@ -243,3 +245,30 @@ def test_the_deployment_example():
         printed
         == f"classes: {run_reference(onnx.load(MOBILENET), {'image': images})[0].argmax(1)}\n"
     )
+
+
+@pytest.mark.parametrize("alarms", [0, 3])
+def test_a_shape_that_empties_a_map_is_handed_over(alarms):
+    graph = Graph()
+    x = graph.conv(graph.input(1, 32, "h", "w"), 32, 32)
+    graph.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2])
+    model = graph.model()
+    session = convopt.InferenceSession(model, algorithm="winograd_f4")
+    for _ in range(alarms):
+        session.run(None, {"x": np.full((1, 32, 9, 9), np.nan, np.float32)})
+    with pytest.warns(UserWarning, match="handed layers to onnxruntime"):
+        (y,) = session.run(None, noise(model, x=(1, 32, 1, 9)))
+    assert y.shape == (1, 32, 0, 4)
+
+
+def test_an_empty_operand_that_broadcasts():
+    graph = Graph()
+    graph.Add(graph.input(1, 2, "n", 4), graph.input(1, 1, "n", 4, name="z"))
+    model = graph.model()
+    check(model, noise(model, x=(1, 2, 0, 4), z=(1, 1, 0, 4)), strict=True)
+
+
+def test_a_pickled_session_keeps_its_methods(session):
+    twin = pickle.loads(pickle.dumps(session))
+    assert twin.get_provider_options() == session.get_provider_options()
+    assert_close(*(each.run(None, {"image": IMAGE}) for each in (twin, session)), 0)

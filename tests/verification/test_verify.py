@@ -209,3 +209,15 @@ def test_a_large_comparison_misses_nothing():
     ours[-1], reference[-1], ours[:30_000] = 9, 10, reference[:30_000]
     comparison = compare(ours, reference)
     assert astuple(comparison) == (0.1, 1, 2**20, 1, 0.1)
+
+
+def test_a_mask_does_not_pass_off_other_indices_as_near_ties():
+    def model(seed):
+        graph, mask = Graph(seed=seed), np.float32([-1e9] * 12 + [0] * 8)
+        graph.ArgMax(
+            graph.Add(graph.MatMul(graph.input(50, 16), graph.normal(16, 20)), mask), axis=1
+        )
+        return graph.model()
+
+    assert convopt.verify(model(0)).passed
+    assert not convopt.verify(model(1), against=model(0)).passed
