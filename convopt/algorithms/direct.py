@@ -87,12 +87,20 @@ class Direct(Product):
                         by_taps = ~inside
                     with code.when(by_taps):
                         locate = self._locator(task, first, height, panel.group * inputs, zeros)
-                        sums = list(start)
-                        for tap in code.range(0, self.window.taps, carry=sums):
-                            rows = locate(tap)
-                            for _ in code.range(0, self._passes(rows, zeros), carry=sums):
-                                multiply(sums, rows, tap, inputs, self.encoding)
+                        sums = self._by_taps(multiply, locate, zeros, list(start))
                         sink.put_tile(sums, height, panel.mask)
+
+    def _by_taps(
+        self, multiply: Multiply, locate: Locator, zeros: Pointer, sums: list[Vector]
+    ) -> list[Vector]:
+        code = multiply.panel.code
+        for tap in code.range(0, self.window.taps, carry=sums):
+            rows, passes = locate(tap), 1
+            if self._skips_padding:
+                passes = reduce(or_, (row.differs_from(zeros) for row in rows)).select(1, 0)
+            for _ in code.range(0, passes, carry=sums):
+                multiply(sums, rows, tap, self.convolution.group_inputs, self.encoding)
+        return sums
 
     @property
     def _skips_padding(self) -> bool:
@@ -100,12 +108,6 @@ class Direct(Product):
         is_wide = any(max(axis.overhang) > 1 for axis in self.window.axes)
         is_long = self.convolution.group_inputs >= _FEWEST_SKIPPED_PRODUCTS
         return is_wide and is_long and not self.encoding.is_integer
-
-    def _passes(self, rows: list[Pointer], zeros: Pointer) -> Index:
-        """One, or none for a tap that reads only padding."""
-        if not self._skips_padding:
-            return 1
-        return reduce(or_, (row.differs_from(zeros) for row in rows)).select(1, 0)
 
     def _live_share(self, frame: Frame, height: int) -> float:
         """The taps that are not skipped. Along a row, any pixel of a tile keeps one."""

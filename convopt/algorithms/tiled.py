@@ -11,7 +11,6 @@ from math import prod
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from convopt.algorithms.algorithm import Convolution
 from convopt.algorithms.pieces import Pieces
@@ -155,9 +154,12 @@ class Tiled(Product):
 
     def compute(self, math: ArrayMath, slab: Slab, prepared: Any) -> Array:
         outputs = self.through_domain(math, self._tiles(slab), prepared)
-        (height, width, down, across, _), (tall, wide) = outputs.shape, self.spacing
-        periods = outputs.reshape(height, width, down // tall, tall, across // wide, wide, -1)
-        pixels = periods.transpose(2, 0, 3, 4, 1, 5, 6).reshape(down * height, across * width, -1)
+        rows, columns = (
+            starts + axis.spacing * np.arange(axis.outputs)[:, None]
+            for starts, axis in zip(self._starts(slab), self.grid, strict=True)
+        )
+        pixels = np.empty((rows.max() + 1, columns.max() + 1, outputs.shape[-1]), outputs.dtype)
+        pixels[_crossed(rows, columns)] = outputs
         return np.asarray(pixels[: slab.rows.size, : slab.frame.out_columns] + prepared.bias)
 
     def through_domain(self, math: ArrayMath, tiles: Array, prepared: Any) -> Array:
@@ -169,36 +171,32 @@ class Tiled(Product):
         products = self.matmul(math, rows.transpose(2, 0, 1, 3), weights, 0).transpose(1, 2, 0, 3)
         return transform.backward(math, products.reshape(*planes.shape[:3], -1))
 
+    def _starts(self, slab: Slab) -> list[Array]:
+        """Along each axis, the first output of each tile."""
+        pairs = zip(self.grid, (slab.rows.size, slab.frame.out_columns), strict=True)
+        return [axis.start(np.arange(axis.count(extent))) for axis, extent in pairs]
+
     def _tiles(self, slab: Slab) -> Array:
-        """Of whole periods."""
-        (height, width), steps = self.transform.inputs, [axis.period for axis in self.grid]
-        (down, across), (tall, wide) = self.pieces.window.axes, self.spacing
-        periods = list(map(ceil_div, (slab.rows.size, slab.frame.out_columns), steps))
-        counts = periods[0] * tall, periods[1] * wide
-        rows = (periods[0] - 1) * steps[0] + height * tall
-        columns = (periods[1] - 1) * steps[1] + width * wide
-        padded = slab.padded(
-            self.window,
-            rows * down.stride + down.reach * tall,
-            columns * across.stride + across.reach * wide,
-        )
-        pieces = []
-        for top, left in self.pieces.offsets:
-            phase = padded[top * tall :: down.stride, left * wide :: across.stride][:rows, :columns]
-            spans = sliding_window_view(phase, (height * tall, width * wide), (0, 1))
-            tiles = spans[:: steps[0], :: steps[1]].reshape(*periods, -1, height, tall, width, wide)
-            pieces.append(
-                tiles.transpose(3, 5, 0, 4, 1, 6, 2).reshape(
-                    height, width, *counts, self.convolution.groups, -1
-                )
+        axes, starts = self.pieces.window.axes, self._starts(slab)
+        # For each axis, [piece, input of a tile]: its place from the corner of the first window.
+        places = [
+            offsets[:, None] + np.arange(inputs) * axis.stride
+            for offsets, inputs, axis in zip(
+                np.transpose(self.pieces.offsets), self.transform.inputs, axes, strict=True
             )
-        stacked = np.stack(pieces, axis=-2)
-        # Rows that meet only zero weights would still change the rounding, and a strip may lack
-        # them.
-        read = down.inputs_for(self.transform.outputs[0])
-        for index, (top, _) in enumerate(self.pieces.offsets):
-            stacked[ceil_div(read - top, down.stride) :, ..., index, :] = 0
-        return stacked.reshape(height, width, *counts, -1)
+        ]
+        rows, columns = (
+            own[..., None] * spacing + first * axis.stride
+            for own, spacing, first, axis in zip(places, self.spacing, starts, axes, strict=True)
+        )
+        padded = slab.padded(self.window, rows.max() + 1, columns.max() + 1)
+        pieces = [padded[_crossed(*piece)] for piece in zip(rows, columns, strict=True)]
+        for tiles, own in zip(pieces, places[0], strict=True):
+            # Rows that meet only zero weights would change the rounding, and a strip may lack them.
+            tiles[own >= axes[0].inputs_for(self.transform.outputs[0])] = 0
+        shape = pieces[0].shape[:4]
+        grouped = [tiles.reshape(*shape, self.convolution.groups, -1) for tiles in pieces]
+        return np.stack(grouped, axis=-2).reshape(*shape, -1)
 
     def emit(self, task: Task) -> None:
         self._loops(task.code.target).emit(task, *self.unpack(task))
@@ -207,3 +205,8 @@ class Tiled(Product):
         return TiledLoops(
             self.convolution, self.transform, self.pieces, self.grid, self.panels(target)
         )
+
+
+def _crossed(rows: Array, columns: Array) -> tuple[Array, Array]:
+    """From [place in a tile, tile] on each axis, an index of [row, column, tile row, tile column]."""
+    return rows[:, None, :, None], columns[:, None]

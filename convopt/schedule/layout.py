@@ -30,6 +30,10 @@ class Layout(Enum):
 
     __hash__ = object.__hash__  # Enum's own is written in Python, and every Tensor is hashed by it
 
+    @property
+    def is_channels_last(self) -> bool:
+        return self is Layout.NHWC or self is Layout.NWC
+
     def stored_shape(self, shape: Shape) -> Shape:
         if self is Layout.PLAIN:
             return shape
@@ -50,14 +54,14 @@ class Layout(Enum):
     def map_view(self, logical: Array) -> Array:
         """[images, rows, columns, channels], sharing memory with `logical`."""
         shape = self.map_shape(logical.shape)
-        if self.value > 0:
+        if self.is_channels_last:
             logical = logical.reshape(with_rank(logical.shape, self.value))
             logical = logical.transpose(0, *range(2, self.value), 1)
         return logical.reshape(shape)
 
     def axes(self, shape: Shape) -> tuple[Shape, Shape, Shape]:
         """The sizes that a kernel takes as images, as pixels and as channels."""
-        if self.value <= 0:
+        if not self.is_channels_last:
             shape, split = with_rank(shape, 3), -1 if self is Layout.ROWS else 2
             return shape[:1], shape[1:split], shape[split:]
         shape = with_rank(shape, self.value)

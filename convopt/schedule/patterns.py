@@ -120,12 +120,8 @@ def _group_norm(split: ir.Node, evaluation: Evaluation) -> Pattern | None:
     scale, offset = map(evaluation.constant, parameters)
     affine = _affine_after(merge, evaluation)
     by_channel = (1, x.shape[1], *[1] * (len(x.shape) - 2))
-    if (
-        [with_rank(evaluation.of(value).shape, len(x.shape)) for value in affine.values()]
-        == [by_channel] * 2
-        and np.all(scale == 1)
-        and np.all(offset == 0)
-    ):
+    shapes = [with_rank(evaluation.of(value).shape, len(x.shape)) for value in affine.values()]
+    if shapes == [by_channel] * 2 and np.all(scale == 1) and np.all(offset == 0):
         nodes, parameters = [*nodes, *affine], tuple(affine.values())
     attributes = {**operation_of(norm).attributes, "num_groups": grouped[1]}
     operation = Operation("GroupNormalization", 21, attributes)
@@ -143,9 +139,8 @@ def _always_restores(split: ir.Node, merge: ir.Node, evaluation: Evaluation) -> 
         return True
     source = merge.inputs[1].producer() if merge.inputs[1] else None
     is_own_shape = source and is_standard(source, "Shape") and source.inputs[0] is split.inputs[0]
-    return (
-        bool(is_own_shape) and sizes.tolist()[::2] == [0, -1] and len(sizes) == 3 and sizes[1] > 0
-    )
+    groups = evaluation.of(split.outputs[0]).shape[1]
+    return bool(is_own_shape) and sizes.tolist() == [0, groups, -1]
 
 
 def _affine_after(last: ir.Node, evaluation: Evaluation) -> dict[ir.Node, ir.Value | None]:
