@@ -15,6 +15,8 @@ from convopt.kernels.window import Frame, Span
 from convopt.kernels.work import Work
 from convopt.targets import Target
 
+_RUN_PIXELS, _FEW_PLANES = 1024, 64
+
 
 class Passthrough(Kernel):
     def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
@@ -68,9 +70,15 @@ class Conversion(Passthrough):
     def _pieces(self, task: Task) -> Iterator[tuple[Index, Index, Index, int]]:
         """The first pixel, how many, the first channel, and how many."""
         code, block = task.code, self._block(task.code)
-        for first, pixels in _chunks(code, task.pixels, code.lanes):
+        # On a large map, few planes at a time: each is a stream, and they may share cache sets.
+        run = _RUN_PIXELS
+        if self.channels > _FEW_PLANES:
+            run = (task.pixels.size > _RUN_PIXELS).select(_RUN_PIXELS, code.lanes)
+        for start in code.range(*task.pixels, run):
+            some = Span(start, least(start + run, task.pixels.end))
             for channel, channels in _chunks(code, Span(0, self.channels), block):
-                yield first, pixels, channel, channels
+                for first, pixels in _chunks(code, some, code.lanes):
+                    yield first, pixels, channel, channels
 
     def _pixel_groups(
         self, code: Code, pixels: Index, channels: int

@@ -1,6 +1,7 @@
 """Maximum, average, Lp and global average pooling."""
 
 from dataclasses import dataclass, field
+from functools import partial, reduce
 from math import inf
 from typing import Any
 
@@ -8,16 +9,18 @@ import numpy as np
 
 from convopt.arithmetic.elementwise import power
 from convopt.arithmetic.primitives import Array, ArrayMath, Lanes, Math
-from convopt.codegen.values import Index, ceil_div, least
+from convopt.codegen.values import Index, Vector, ceil_div, least
 from convopt.errors import ShapeError
 from convopt.kernels.encoding import FLOAT, Encoding
 from convopt.kernels.kernel import Alarm, Kernel
 from convopt.kernels.slab import Slab
-from convopt.kernels.sliding import Lookup, Sliding
+from convopt.kernels.sliding import Lookup, Patch, Sliding
 from convopt.kernels.task import Task
 from convopt.kernels.window import Frame, Span, Window
 from convopt.kernels.work import Work
 from convopt.targets import Target
+
+_MOST_COLUMNS = 24  # each takes a register
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,55 @@ class Pool(Sliding):
         return np.float32(self.fill)
 
     def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
-        return Work(adds=self.slots(frame, rows, target))
+        across = self.window.columns
+        share = across.stride / across.taps + 1 / self.window.rows.taps if self._by_columns else 1
+        return Work(adds=self.slots(frame, rows, target) * min(1, share))
+
+    def term(self, math: Math, pixel: Lanes) -> Lanes:
+        return self.encoding.real(math, pixel)
+
+    def combine(self, math: Math, a: Lanes, b: Lanes) -> Lanes:
+        return a + b
+
+    def take(self, math: Math, total: Lanes, pixel: Lanes, parameter: Lookup, tap: Index) -> Lanes:
+        return self.combine(math, total, self.term(math, pixel))
+
+    @property
+    def _by_columns(self) -> bool:
+        """Windows that overlap much share their columns, so each of those is pooled only once."""
+        down, across = self.window.axes
+        overlaps = across.dilation == 1 and across.taps > 2 * across.stride and down.taps > 1
+        return overlaps and across.inputs_for(7) <= _MOST_COLUMNS
+
+    def totals(self, math: ArrayMath, slab: Slab, parameter: Lookup) -> Lanes:
+        if not self._by_columns:
+            return super().totals(math, slab, parameter)
+        down, across = self.window.axes
+        width, count = across.inputs_for(slab.frame.out_columns), slab.frame.out_columns
+        padded = slab.padded(self.window, down.inputs_for(slab.rows.size), width, self.fill)
+        columns = self.initial(parameter)
+        for y in range(0, down.reach, down.dilation):
+            pixels = padded[y :: down.stride][: slab.rows.size]
+            columns = self.combine(math, columns, self.term(math, pixels))
+        taps = (columns[:, x :: across.stride][:, :count] for x in range(across.taps))
+        return reduce(partial(self.combine, math), taps)
+
+    def slide(self, task: Task, patch: Patch) -> list[Vector]:
+        if not self._by_columns:
+            return super().slide(task, patch)
+        code, frame, (down, across) = task.code, task.frame, self.window.axes
+        padding = self.encoding.padding(code, code.lanes, self.fill)
+        columns = [code.vector(float(self.fill))] * across.inputs_for(patch.outputs)
+        for tap in code.range(*down.taps_within(patch.top, Span(0, frame.in_rows)), carry=columns):
+            row = patch.top + tap * down.dilation
+            first = task.source.at(row * frame.in_columns + patch.left, patch.channel)
+            for offset, total in enumerate(columns):
+                pixel = self.encoding.decode(self.load(task, patch, first, offset, padding))
+                columns[offset] = self.combine(code, total, self.term(code, pixel))
+        windows = (
+            columns[index * across.stride :][: across.taps] for index in range(patch.outputs)
+        )
+        return [reduce(partial(self.combine, code), window) for window in windows]
 
 
 @dataclass(frozen=True)
@@ -50,17 +101,14 @@ class MaxPool(Pool):
         dtype, zero = self.encoding.dtype, self.encoding.zero
         return np.iinfo(dtype).min - zero if self.encoding.is_integer else -inf
 
-    def take(self, math: Math, total: Lanes, pixel: Lanes, parameter: Lookup, tap: Index) -> Lanes:
-        return math.maximum(total, self.encoding.real(math, pixel))
+    def combine(self, math: Math, a: Lanes, b: Lanes) -> Lanes:
+        return math.maximum(a, b)
 
 
 @dataclass(frozen=True)
 class AveragePool(Pool):
     name = "average_pool"
     counts_padding: bool
-
-    def take(self, math: Math, total: Lanes, pixel: Lanes, parameter: Lookup, tap: Index) -> Lanes:
-        return total + self.encoding.real(math, pixel)
 
     def finish(self, math: Math, total: Lanes, frame: Frame, row: Index, column: Index) -> Lanes:
         # What ceil_mode adds beyond the stated padding never counts.
@@ -80,8 +128,8 @@ class LpPool(Pool):
     name = "lp_pool"
     p: int
 
-    def take(self, math: Math, total: Lanes, pixel: Lanes, parameter: Lookup, tap: Index) -> Lanes:
-        return total + power(math, math.absolute(pixel), float(self.p))
+    def term(self, math: Math, pixel: Lanes) -> Lanes:
+        return power(math, math.absolute(pixel), float(self.p))
 
     def finish(self, math: Math, total: Lanes, frame: Frame, row: Index, column: Index) -> Lanes:
         return power(math, total, 1 / self.p)

@@ -4,7 +4,7 @@ Channels fill the lanes. An output starts from an initial value and takes its ta
 """
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -22,8 +22,7 @@ from convopt.targets import Target
 # Reads one of a channel's parameters: 0 is the bias, and the taps' weights follow.
 Lookup = Callable[[Index], Lanes]
 WIDEST_WINDOW = 128  # the taps of one row are unrolled
-
-
+_NARROW_PIXEL_BYTES, _WIDE_ROW_BYTES, _BAND_ROWS = 128, 8192, 8
 _LOAD_SLOTS, _STORE_SLOTS, _LATENCY_SLOTS = 2, 2, 4
 
 
@@ -85,38 +84,55 @@ class Sliding(Kernel):
         def parameter(index: int) -> Lanes:
             return prepared[index]
 
-        total = self.initial(parameter)
-        for tap, pixels in enumerate(slab.taps(self.window, self.fill), 1):
-            total = self.take(math, total, pixels, parameter, tap)
+        total = self.totals(math, slab, parameter)
         rows, columns = np.arange(*slab.rows), np.arange(slab.frame.out_columns)
         return np.asarray(
             self.finish(math, total, slab.frame, rows[:, None, None], columns[:, None])
         )
 
+    def totals(self, math: ArrayMath, slab: Slab, parameter: Lookup) -> Lanes:
+        total = self.initial(parameter)
+        for tap, pixels in enumerate(slab.taps(self.window, self.fill), 1):
+            total = self.take(math, total, pixels, parameter, tap)
+        return total
+
     def emit(self, task: Task) -> None:
-        """Down a column of tiles, so that the rows shared with the next output are in L1."""
         code, frame, (down, across) = task.code, task.frame, self.window.axes
         mine = task.share(self.channel_units(code.target)).scaled(code.lanes)
         block = self._channel_block(code.target)
         end, whole = least(mine.end, self.out_channels), self.out_channels % code.lanes == 0
         for start in code.range(mine.begin, end, block):
+            for row, column, width in self._tiles(task):
+                top, left = (
+                    row * down.stride - frame.pad_top,
+                    column * across.stride - frame.pad_left,
+                )
+                sink = task.sink.at(row * frame.out_columns + column)
+                for channel, mask in code.vectors(start, least(start + block, end), whole=whole):
+                    totals = self.slide(task, Patch(top, left, width, channel, mask))
+                    self._prefetch(
+                        task, top + down.stride, column, width, self.first_input(channel)
+                    )
+                    totals = [
+                        self.finish(code, total, frame, row, column + index)
+                        for index, total in enumerate(totals)
+                    ]
+                    sink.at(0, channel).put_tile(totals, width, mask)
+
+    def _tiles(self, task: Task) -> Iterator[tuple[Index, Index, int]]:
+        """Down a column of tiles, so that the rows shared with the next output are in L1."""
+        code, frame = task.code, task.frame
+        bands: Iterable[Span] = [task.rows]
+        if (pixel_bytes := self.in_channels * self.encoding.itemsize) < _NARROW_PIXEL_BYTES:
+            # So little work on each of many distant rows would leave it waiting for memory.
+            is_wide = frame.in_columns * pixel_bytes > _WIDE_ROW_BYTES
+            height = is_wide.select(_BAND_ROWS, task.rows.size)
+            tops = code.range(*task.rows, height)
+            bands = (Span(top, least(top + height, task.rows.end)) for top in tops)
+        for band in bands:
             for column, width in code.tiles(0, frame.out_columns, _widest_tile(code.target)):
-                left = column * across.stride - frame.pad_left
-                for row in code.range(*task.rows):
-                    top = row * down.stride - frame.pad_top
-                    sink = task.sink.at(row * frame.out_columns + column)
-                    for channel, mask in code.vectors(
-                        start, least(start + block, end), whole=whole
-                    ):
-                        totals = self.slide(task, Patch(top, left, width, channel, mask))
-                        self._prefetch(
-                            task, top + down.stride, column, width, self.first_input(channel)
-                        )
-                        totals = [
-                            self.finish(code, total, frame, row, column + index)
-                            for index, total in enumerate(totals)
-                        ]
-                        sink.at(0, channel).put_tile(totals, width, mask)
+                for row in code.range(*band):
+                    yield row, column, width
 
     def _channel_block(self, target: Target) -> int:
         down, across = self.window.axes

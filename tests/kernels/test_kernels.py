@@ -143,3 +143,27 @@ def test_a_fused_activation_keeps_nan(activation):
     for backend in BACKENDS:
         (y,) = compiled.session(backend).run(None, {"x": x})
         assert np.isnan(y).sum() == np.isnan(y[0, :, 0, 0]).sum() == 4
+
+
+@widths
+@pytest.mark.parametrize("shape", [(1, 70, 37, 59), (2, 5, 19, 431)], ids=["deep", "wide"])
+def test_large_maps_are_walked_in_blocks(shape, target):
+    graph = Graph()
+    x = graph.conv(graph.input(*shape), shape[1], shape[1], group=shape[1])
+    graph.MaxPool(x, kernel_shape=[1, 2])
+    check_guarded(graph.model(), target)
+
+
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool", "LpPool"])
+def test_pools_that_share_columns(op):
+    graph, attributes = Graph(opset=22), {"strides": [1, 2], "dilations": [2, 1]}
+    getattr(graph, op)(
+        graph.input(1, 21, 17, 40), kernel_shape=[5, 7], pads=[2, 3] * 2, **attributes
+    )
+    model = graph.model()
+    for target in WIDTHS:
+        compiled = check_guarded(model, target)
+        native, bit_true = (
+            compiled.session(each).run(None, noise(model)) for each in ("native", "bit-true")
+        )
+        np.testing.assert_array_equal(native, bit_true)

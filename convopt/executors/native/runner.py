@@ -3,13 +3,15 @@
 import ctypes
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain, groupby
+from math import prod
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from convopt.arithmetic.primitives import Array
-from convopt.executors.executor import Alarmed, Memory, address_of, new_results
+from convopt.executors.executor import Alarmed, Memory, address_of, new_aligned_results, new_results
 from convopt.executors.native.constants import Constants
 from convopt.executors.native.entries import Entries, Entry
 from convopt.executors.native.runtime_code import TIMESPEC
@@ -23,6 +25,8 @@ from convopt.schedule.tiling import TiledChain, unsized
 if TYPE_CHECKING:
     from convopt.executors.native.executor import NativeExecutor
 
+_FEWEST_ALIGNED = 1 << 16  # values of a result
+
 
 class _Table(NamedTuple):
     run: Callable[..., None]  # takes the context, the scratch and perhaps a clock
@@ -31,7 +35,9 @@ class _Table(NamedTuple):
 
 class NativeRunner:
     def __init__(self, executor: "NativeExecutor", plan: Plan) -> None:
-        self._executor, self._results, self._constants = executor, plan.results, Constants()
+        self._executor, self._constants = executor, Constants()
+        is_large = any(prod(fact.shape) >= _FEWEST_ALIGNED for fact in plan.results)
+        self._new_results = partial(new_aligned_results if is_large else new_results, plan.results)
         entries = Entries(executor.packed, plan, executor.threads, self._constants)
         self._workspace_bytes = entries.workspace_bytes
         self._scratch_offset = entries.scratch_offset
@@ -53,7 +59,7 @@ class NativeRunner:
         self._plan = None if is_all_native else plan
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        executor, results = self._executor, new_results(self._results)
+        executor, results = self._executor, self._new_results()
         memory, address = workspace = executor.take_workspace(self._workspace_bytes)
         context = self._context(0, 0, address, *map(address_of, inputs), *map(address_of, results))
         scratch = address + self._scratch_offset
