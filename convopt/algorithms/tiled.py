@@ -208,5 +208,5 @@ class Tiled(Product):
 
 
 def _crossed(rows: Array, columns: Array) -> tuple[Array, Array]:
-    """From [place in a tile, tile] on each axis, an index of [row, column, tile row, tile column]."""
+    """Each is [place in a tile, tile]. They index [row, column, tile row, tile column]."""
     return rows[:, None, :, None], columns[:, None]

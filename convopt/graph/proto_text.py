@@ -1,4 +1,4 @@
-"""Strings that are not UTF-8. onnxruntime takes them; protobuf reads them, but cannot write them."""
+"""Strings that are not UTF-8, which onnxruntime takes, and protobuf reads but cannot write."""
 
 from collections.abc import Iterator
 from copy import deepcopy
