@@ -67,13 +67,16 @@ class Conversion(Passthrough):
     def _block(self, code: Code) -> int:
         return min(code.lanes, 1 << (self.channels - 1).bit_length())
 
+    def _run(self, task: Task) -> Index:
+        """Pixels for which it keeps to a few planes, since too many streams thrash the cache."""
+        if self.channels <= _FEW_PLANES:
+            return _RUN_PIXELS
+        return (task.pixels.size > _RUN_PIXELS).select(_RUN_PIXELS, task.code.lanes)
+
     def _pieces(self, task: Task) -> Iterator[tuple[Index, Index, Index, int]]:
         """The first pixel, how many, the first channel, and how many."""
         code, block = task.code, self._block(task.code)
-        # On a large map, few planes at a time: each is a stream, and they may share cache sets.
-        run = _RUN_PIXELS
-        if self.channels > _FEW_PLANES:
-            run = (task.pixels.size > _RUN_PIXELS).select(_RUN_PIXELS, code.lanes)
+        run = self._run(task)
         for start in code.range(*task.pixels, run):
             some = Span(start, least(start + run, task.pixels.end))
             for channel, channels in _chunks(code, Span(0, self.channels), block):
@@ -93,6 +96,11 @@ class Conversion(Passthrough):
 class ToChannelsLast(Conversion):
     name = "to_nhwc"
     reads_strips = False
+
+    def _run(self, task: Task) -> Index:
+        """Pixels that lie whole kilobytes apart share even fewer sets of the cache."""
+        is_aliased = self.channels * self.encoding.itemsize % 1024 == 0
+        return 2 * task.code.lanes if is_aliased else super()._run(task)
 
     def emit(self, task: Task) -> None:
         code, block = task.code, self._block(task.code)
