@@ -26,6 +26,7 @@ from convopt.graph.nodes import (
     operation_of,
     sole_reader,
 )
+from convopt.graph.raw_weights import empty_weights
 from convopt.operators.normalisation import scale_and_shift
 from convopt.parallel import map_weights
 
@@ -93,7 +94,7 @@ def _fold_for(node: ir.Node) -> Fold | None:
 
 
 def _scaled_weights(fold: Fold) -> Array | None:
-    weights = np.empty_like(fold.weights)
+    weights = empty_weights(fold.weights)
     with np.errstate(all="ignore"):
         np.multiply(fold.weights, fold.scale, weights, casting="same_kind")
     return weights if np.isfinite(weights).all() and np.isfinite(fold.bias).all() else None

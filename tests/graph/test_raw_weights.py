@@ -81,3 +81,12 @@ def test_weights_of_the_wrong_size_are_refused():
     model.graph.initializer[0].raw_data += bytes(4)
     with pytest.raises(convopt.ConvoptError, match="not a valid ONNX model"):
         convopt.compile(model.SerializeToString())
+
+
+def test_weights_of_several_megabytes_are_folded_and_kept():
+    graph = Graph()
+    x = graph.batch_norm(graph.conv(graph.input(1, 1100, 2, 2), 1100, 1000, 1), 1000)
+    graph.conv(x, 1000, 1100, 1)
+    model = graph.model()
+    session = convopt.InferenceSession(model.SerializeToString())
+    assert_close(session.run(None, noise(model)), run_reference(model, noise(model)))
