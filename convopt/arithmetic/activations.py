@@ -5,18 +5,17 @@ from math import factorial, pi, sqrt
 from convopt.arithmetic.elementwise import clip, formula
 from convopt.arithmetic.primitives import Lanes, Math
 
-# erf(x) / x as a ratio of polynomials in x**2, fitted for the least relative error, 3e-8.
-_ERF_REACH = 3.9  # beyond which it rounds to 1
-_ERF_ABOVE = (2.30004211e-4, 3.54023394e-3, 0.0513694882, 0.188660756, 1.12837911)
-_ERF_BELOW = (
-    -1.13468431e-7,
-    2.32414113e-5,
-    1.04521308e-3,
-    0.014342268,
-    0.112372428,
-    0.500528753,
-    1.0,
+# erfc(x) is (1 + x p(x)) ** -16, with p fitted for the least relative error in erf.
+_ERF_POLYNOMIAL = (
+    4.04223965e-06,
+    1.87137975e-05,
+    0.000332046417,
+    9.16317222e-05,
+    0.00930302031,
+    0.0422740802,
+    0.0705237165,
 )
+_ERF_REACH = 4.2  # beyond which it rounds to 1
 # A Taylor series, for where exp loses digits near zero.
 _EXPM1_SERIES = tuple(1 / factorial(n) for n in range(7, 0, -1))
 
@@ -105,14 +104,17 @@ def mish(math: Math, x: Lanes) -> Lanes:
     return x * (n / (n + 2.0))
 
 
-@formula("Erf", cost=20)
+@formula("Erf", cost=24)
 def erf(math: Math, x: Lanes) -> Lanes:
-    x = clip(math, x, -_ERF_REACH, _ERF_REACH)
-    above, below = (math.polynomial(each, x * x) for each in (_ERF_ABOVE, _ERF_BELOW))
-    return clip(math, x * above / below, -1.0, 1.0)
+    """The power is kept less one, so that neither end of the range loses digits."""
+    size = math.at_most(math.absolute(x), _ERF_REACH)
+    grown = size * math.polynomial(_ERF_POLYNOMIAL, size)
+    for _ in range(4):
+        grown = grown * (grown + 2.0)
+    return math.where(x < 0, -grown, grown) / (grown + 1.0)
 
 
-@formula("Gelu", cost=23)
+@formula("Gelu", cost=27)
 def gelu(math: Math, x: Lanes, approximate: str = "none") -> Lanes:
     if approximate == "tanh":
         return x * sigmoid(math, math.fma(x * x, 0.044715, 1.0) * x * (2 * sqrt(2 / pi)))

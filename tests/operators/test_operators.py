@@ -176,7 +176,14 @@ def test_transcendental_functions_over_the_whole_range(op_type):
         "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     }
     sizes = np.geomspace(1e-20, 1e20, 4001, dtype=np.float32)
-    x = np.concatenate([sizes, -sizes, np.float32([0, 88.7, np.inf, np.nan])])
+    x = np.concatenate(
+        [
+            sizes,
+            -sizes,
+            np.linspace(-8, 8, 40001, dtype=np.float32),
+            np.float32([0, 88.7, np.inf, np.nan]),
+        ]
+    )
     graph = Graph(opset=20)
     getattr(graph, op_type)(graph.input(len(x)))
     with np.errstate(all="ignore"):
