@@ -19,7 +19,7 @@ from convopt.kernels.packing import Packing
 from convopt.kernels.slab import Slab
 from convopt.kernels.sliding import Patch
 from convopt.kernels.task import Task
-from convopt.kernels.window import Frame, Span
+from convopt.kernels.window import Frame
 from convopt.kernels.work import Work
 from convopt.targets import Target
 
@@ -66,7 +66,7 @@ class Grouped(Depthwise):
         return Direct(self.convolution).compute(math, slab, prepared)
 
     def slide(self, task: Task, patch: Patch) -> list[Vector]:
-        code, frame, (down, across) = task.code, task.frame, self.window.axes
+        code, across = task.code, self.window.columns
         inputs, start = self.convolution.group_inputs, self.first_input(patch.channel)
         picks = self.first_input(np.arange(code.lanes))
         span = int(picks[-1]) + inputs
@@ -82,10 +82,7 @@ class Grouped(Depthwise):
                 (index, tap)
             )
 
-        tap_rows = down.taps_within(patch.top, Span(0, frame.in_rows))
-        for tap_row in code.range(*tap_rows, carry=totals):
-            row = patch.top + tap_row * down.dilation
-            first = task.source.at(row * frame.in_columns + patch.left, start)
+        for tap_row, first in self.rows_inside(task, patch, totals):
             weights = parameters + (1 + tap_row * (across.taps * inputs)) * code.lanes
             for offset in sorted(readers):
                 address = self.address(task, patch, first, offset, padding)

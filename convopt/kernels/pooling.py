@@ -77,12 +77,10 @@ class Pool(Sliding):
     def slide(self, task: Task, patch: Patch) -> list[Vector]:
         if not self._by_columns:
             return super().slide(task, patch)
-        code, frame, (down, across) = task.code, task.frame, self.window.axes
+        code, across = task.code, self.window.columns
         padding = self.encoding.padding(code, code.lanes, self.fill)
         columns = [code.vector(float(self.fill))] * across.inputs_for(patch.outputs)
-        for tap in code.range(*down.taps_within(patch.top, Span(0, frame.in_rows)), carry=columns):
-            row = patch.top + tap * down.dilation
-            first = task.source.at(row * frame.in_columns + patch.left, patch.channel)
+        for _, first in self.rows_inside(task, patch, columns):
             for offset, total in enumerate(columns):
                 pixel = self.encoding.decode(self.load(task, patch, first, offset, padding))
                 columns[offset] = self.combine(code, total, self.term(code, pixel))

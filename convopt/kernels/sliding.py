@@ -154,16 +154,12 @@ class Sliding(Kernel):
                 (first + offset * task.source.pitch).prefetch()
 
     def slide(self, task: Task, patch: Patch) -> list[Vector]:
-        code, frame, (down, across) = task.code, task.frame, self.window.axes
+        code, across = task.code, self.window.columns
         padding = self.encoding.padding(code, code.lanes, self.fill)
         parameters = task.weights + patch.channel * (1 + self.window.taps)
         initial = self.initial(lambda index: parameters.load(code.lanes))
         totals = [code.vector(initial)] * patch.outputs
-        for tap_row in code.range(
-            *down.taps_within(patch.top, Span(0, frame.in_rows)), carry=totals
-        ):
-            row = patch.top + tap_row * down.dilation
-            first = task.source.at(row * frame.in_columns + patch.left, patch.channel)
+        for tap_row, first in self.rows_inside(task, patch, totals):
             row_parameters = parameters + tap_row * (across.taps * code.lanes)
 
             @cache
@@ -179,6 +175,16 @@ class Sliding(Kernel):
                     value = pixel(index * across.stride + tap * across.dilation)
                     totals[index] = self.take(code, totals[index], value, parameter, 1 + tap)
         return totals
+
+    def rows_inside(
+        self, task: Task, patch: Patch, carry: list[Vector]
+    ) -> Iterator[tuple[Index, Pointer]]:
+        """Loop over the patch's rows that are no padding: the tap, and the row's first pixel."""
+        frame, down, channel = task.frame, self.window.rows, self.first_input(patch.channel)
+        taps = down.taps_within(patch.top, Span(0, frame.in_rows))
+        for tap in task.code.range(*taps, carry=carry):
+            row = patch.top + tap * down.dilation
+            yield tap, task.source.at(row * frame.in_columns + patch.left, channel)
 
     def load(self, task: Task, patch: Patch, row: Pointer, offset: int, padding: Pointer) -> Vector:
         """A pixel of one of the patch's rows, as it is stored."""
