@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Sequence
+from itertools import cycle
 
 import matplotlib
 import numpy as np
@@ -16,7 +17,7 @@ from convopt.graph.decisions import Budget
 from convopt.pareto import Point
 from convopt.targets import Target
 
-_COLOURS = dict(zip(ALGORITHMS, [*TABLEAU_COLORS, "navy"], strict=True)) | {"other": "#b8bec6"}
+_COLOURS = dict(zip(ALGORITHMS, cycle([*TABLEAU_COLORS, "navy"]))) | {"other": "#b8bec6"}
 
 
 def time_chart(layers: Sequence[Layer]) -> str:
