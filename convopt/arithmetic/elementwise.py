@@ -6,6 +6,7 @@ Listing one here lets it run in an epilogue, as a step of its own, and in consta
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
+from math import inf
 from operator import add as plus
 from operator import mul as times
 
@@ -113,25 +114,31 @@ def square_root(math: Math, x: Lanes) -> Lanes:
     return math.sqrt(x)
 
 
+def unchanged(math: Math, x: Lanes) -> Lanes:
+    return x
+
+
 def square(math: Math, x: Lanes) -> Lanes:
     return x * x
 
 
 @formula("Pow", cost=6, any_type=True)
 def power(math: Math, x: Lanes, y: Lanes) -> Lanes:
-    if isinstance(y, float) and y in (1, 2, 3, 4):
-        return reduce(times, [x] * int(y))
-    return (
-        math.sqrt(x)
-        if isinstance(y, float) and y == 0.5
-        else math.power(math.spread(x), math.spread(y))
-    )
+    """The common constant exponents take a few instructions, and any other about seventy."""
+    x = math.spread(x)
+    if isinstance(y, float):
+        if y in (1, 2, 3, 4):
+            return reduce(times, [x] * int(y))
+        if y == 0.5:  # unlike a square root, it takes -0 to 0 and -inf to inf
+            return math.where(x != -inf, math.sqrt(x) + 0.0, inf)
+        if y in (-1, -0.5):
+            return 1.0 / power(math, x, -y)
+    return math.power(x, y)
 
 
 @formula("Exp", cost=14, any_type=True)
 def exponential(math: Math, x: Lanes) -> Lanes:
-    """Squaring reaches the very ends of float32's range, which `exp` alone stops short of."""
-    return square(math, math.exp(x * 0.5))
+    return math.full_range_exp(x)
 
 
 @formula("Log", cost=20, any_type=True)

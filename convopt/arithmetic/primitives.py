@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from math import inf, log, nan
+from math import factorial, inf, log, nan
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,6 +19,9 @@ _LN2_HIGH = 0.693359375  # few bits, so that its multiples are exact
 # A fit of exp(r) for |r| <= ln(2) / 2 to a relative error of 1e-7, highest power first.
 _EXP_POLYNOMIAL = (0.008290315, 0.04189793, 0.16667636, 0.4999915, 0.9999997, 1.0)
 _EXP2_POLYNOMIAL = [each * log(2) ** (5 - index) for index, each in enumerate(_EXP_POLYNOMIAL)]
+# The Taylor series of 2**r, which for |r| <= 1/2 has a relative error of 1e-11.
+_EXP2_SERIES = [log(2) ** n / factorial(n) for n in reversed(range(10))]
+_EXPONENT_REACH = 160.0  # 2**n is zero or infinite in float32 well before |n| is this large
 
 
 class Math(ABC):
@@ -46,7 +49,12 @@ class Math(ABC):
     def from_bits(self, x: Lanes) -> Lanes: ...
 
     @abstractmethod
-    def to_float(self, x: Lanes) -> Lanes: ...
+    def to_float(self, x: Lanes) -> Lanes:
+        """As float32."""
+
+    @abstractmethod
+    def widen(self, x: Lanes) -> Lanes:
+        """As float64, which takes + - * / and `sqrt`, and does not mix with float32."""
 
     @abstractmethod
     def round(self, x: Lanes) -> Lanes:
@@ -75,12 +83,27 @@ class Math(ABC):
         return self.where(b != b, b, self.at_most(a, b))
 
     def exp(self, x: Lanes) -> Lanes:
-        """exp(x) as 2**n * exp(r). It is 0 below -87.7 and infinite above 88.4."""
-        x = self.at_most(self.at_least(x, -88.0), 89.0)
+        """It is 0 below -87.7 and infinite above 88.4, a little short of float32's range."""
+        fraction, rounded = self._split_exp(self.at_most(self.at_least(x, -88.0), 89.0))
+        return fraction * self.from_bits(self.to_bits(rounded) << 23)
+
+    def full_range_exp(self, x: Lanes) -> Lanes:
+        fraction, rounded = self._split_exp(self.at_most(self.at_least(x, -105.0), 89.0))
+        return self._times_power_of_two(fraction, rounded - _ROUNDER)
+
+    def _split_exp(self, x: Lanes) -> tuple[Lanes, Lanes]:
+        """exp(r) and n + _ROUNDER, where exp(x) = 2**n * exp(r)."""
         rounded = self.fma(x, 1 / log(2), _ROUNDER)
         n = rounded - _ROUNDER
         r = self.fma(n, _LN2_HIGH - log(2), self.fma(n, -_LN2_HIGH, x))
-        return self.polynomial(_EXP_POLYNOMIAL, r) * self.from_bits(self.to_bits(rounded) << 23)
+        return self.polynomial(_EXP_POLYNOMIAL, r), rounded
+
+    def _times_power_of_two(self, x: Lanes, n: Lanes) -> Lanes:
+        """x * 2**n for a whole n. It takes two factors, since 2**n may not be a float32."""
+        half = self.floor(n * 0.5)
+        for part in (half, n - half):
+            x = x * self.from_bits(self.to_bits(part + _ROUNDER) << 23)
+        return x
 
     def one_plus_exp_of_minus(self, x: Lanes) -> Lanes:
         """A Sigmoid's denominator. Working in powers of two takes three operations fewer."""
@@ -92,33 +115,50 @@ class Math(ABC):
         )
 
     def log(self, x: Lanes) -> Lanes:
-        """n log(2) + log(m), where x = 2**n * m and m is within a factor of sqrt(2) of 1."""
+        n, m = self._split_log(x)
+        return self.fma(n, log(2), self.log_of_ratio((m - 1.0) / (m + 1.0), terms=5))
+
+    def _split_log(self, x: Lanes) -> tuple[Lanes, Lanes]:
+        """n and m, where x = 2**n * m and m is within a factor of sqrt(2) of 1.
+
+        Where the logarithm of x is infinite or NaN, so is n.
+        """
         n = (self.to_bits(x) - _SQRT_HALF_BITS) >> 23
         m = self.from_bits(self.to_bits(x) - (n << 23))
-        ordinary = self.fma(
-            self.to_float(n), log(2), self.log_of_ratio((m - 1.0) / (m + 1.0), terms=5)
-        )
-        return self.where(
-            x > 0, self.where(x < inf, ordinary, x), self.where(x >= 0, -inf, x * nan)
-        )
+        special = self.where(x >= 0, -inf, x * nan)
+        return self.where(x > 0, self.where(x < inf, self.to_float(n), x), special), m
 
-    def log_of_ratio(self, s: Lanes, terms: int) -> Lanes:
+    def log_of_ratio(self, s: Lanes, terms: int, *, fused: bool = True) -> Lanes:
         """log((1 + s) / (1 - s)), for a small s."""
-        return s * self.polynomial([2 / (2 * n + 1) for n in reversed(range(terms))], s * s)
+        series = [2 / (2 * n + 1) for n in reversed(range(terms))]
+        return s * self.polynomial(series, s * s, fused=fused)
 
     def power(self, x: Lanes, y: Lanes) -> Lanes:
-        size = self.exp(y * self.log(self.absolute(x)))
-        half = y * 0.5
-        signed = self.where(
-            self.floor(y) != y, nan, self.where(self.floor(half) != half, -size, size)
-        )
-        return self.where((y != 0) & (x != 1), self.where(x < 0, signed, size), 1.0)
+        """C's pow, with its special cases. A Python float `y` keeps all its digits."""
+        size = self._positive_power(self.absolute(x), y)
+        y = self.spread(y)
+        half, is_fraction = y * 0.5, self.floor(y) != y
+        is_negated = (self.to_bits(x) < 0) & ~is_fraction & (self.floor(half) != half)
+        signed = self.where(is_negated, -size, size)
+        real = self.where(is_fraction & (x < 0) & (x > -inf), nan, signed)
+        return self.where(y != 0, real, 1.0)
 
-    def polynomial(self, coefficients: Sequence[float], x: Lanes) -> Lanes:
-        """Highest power first."""
+    def _positive_power(self, x: Lanes, y: Lanes) -> Lanes:
+        """2**(y log2(x)), in float64, so that a result that float32 can hold is exact."""
+        n, m = map(self.widen, self._split_log(x))
+        logarithm = self.log_of_ratio((m - 1.0) / (m + 1.0), terms=7, fused=False)
+        exponent = (n + logarithm * (1 / log(2))) * self.widen(y)
+        whole = self.round(self.to_float(exponent))
+        fraction = self.polynomial(_EXP2_SERIES, exponent - self.widen(whole), fused=False)
+        size = self._times_power_of_two(self.to_float(fraction), whole)
+        size = self.where(whole > _EXPONENT_REACH, inf, size)
+        return self.where(x != 1, self.where(whole < -_EXPONENT_REACH, 0.0, size), 1.0)
+
+    def polynomial(self, coefficients: Sequence[float], x: Lanes, *, fused: bool = True) -> Lanes:
+        """Highest power first. `fma` is for float32, so a float64 `x` must not be `fused`."""
         total: Lanes = coefficients[0]
         for coefficient in coefficients[1:]:
-            total = self.fma(total, x, coefficient)
+            total = self.fma(total, x, coefficient) if fused else total * x + coefficient
         return total
 
 
@@ -149,6 +189,9 @@ class ArrayMath(Math):
 
     def to_float(self, x: Lanes) -> Lanes:
         return np.asarray(x, np.float32)
+
+    def widen(self, x: Lanes) -> Lanes:
+        return np.asarray(x, np.float64)
 
     def round(self, x: Lanes) -> Lanes:
         return np.rint(x)
@@ -186,6 +229,9 @@ class ArrayMath(Math):
     def exp(self, x: Lanes) -> Lanes:
         return np.exp(x)
 
+    def full_range_exp(self, x: Lanes) -> Lanes:
+        return np.exp(x)
+
     def one_plus_exp_of_minus(self, x: Lanes) -> Lanes:
         return np.exp(-x) + 1.0
 
@@ -195,4 +241,7 @@ class ArrayMath(Math):
     def power(self, x: Lanes, y: Lanes) -> Lanes:
         if np.result_type(x, y).kind == "i":  # NumPy refuses negative exponents; ONNX truncates
             return np.power(x, np.abs(y)) * ((y >= 0) | (np.abs(x) == 1))
-        return np.power(x, y)
+        # NumPy takes a square root for y = 0.5, which differs from C's pow at -0 and -inf.
+        base = self.widen(x)
+        base = np.where((y == 0.5) & ((base == 0) | (base == -inf)), np.abs(base), base)
+        return np.power(base, y).astype(np.result_type(x, y))

@@ -14,6 +14,7 @@ from convopt.arithmetic.primitives import ROUNDER, Array, Lanes, Math
 from convopt.codegen.values import (
     ADDRESS,
     F32,
+    F64,
     I8,
     I32,
     I64,
@@ -161,7 +162,7 @@ class Code(Math):
         if isinstance(value, Vector):
             return value
         if isinstance(value, Int):
-            convert = self.builder.sitofp if element is F32 else self.builder.trunc
+            convert = self.builder.sitofp if element in (F32, F64) else self.builder.trunc
             return splat(self.builder, convert(value.llvm, element), self.lanes)
         return Vector(self.builder, constant(ir.VectorType(element, self.lanes), value))
 
@@ -220,6 +221,9 @@ class Code(Math):
 
     def to_float(self, x: Lanes) -> Lanes:
         return self.vector(x).convert(F32)
+
+    def widen(self, x: Lanes) -> Lanes:
+        return self.vector(x, F64).convert(F64)
 
     def round(self, x: Lanes) -> Lanes:
         return self._lanewise("roundeven", x)

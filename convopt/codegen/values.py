@@ -10,7 +10,7 @@ import numpy as np
 from llvmlite import ir
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
-F32 = ir.FloatType()
+F32, F64 = ir.FloatType(), ir.DoubleType()
 ADDRESS = ir.PointerType()
 VOID = ir.VoidType()
 
@@ -79,7 +79,7 @@ class Number(Value):
 
     @property
     def is_float(self) -> bool:
-        return isinstance(getattr(self.llvm.type, "element", self.llvm.type), ir.FloatType)
+        return getattr(self.llvm.type, "element", self.llvm.type) in (F32, F64)
 
     def __add__(self, other: Any) -> Self:
         return self._emit("add", "fadd", self, other)
@@ -165,10 +165,13 @@ class Vector(Number):
         return self._emit("ashr", "", self, bits)
 
     def convert(self, element: ir.Type, signed: bool = True) -> Vector:
-        """To another type, in whose range the values must lie."""
+        """To another type, in whose range the values must lie. F64 goes only to and from F32."""
         own, kind = self.llvm.type.element, ir.VectorType(element, self.lanes)
         if own == element:
             return self
+        if F64 in (own, element):
+            resize = self.builder.fptrunc if own == F64 else self.builder.fpext
+            return self.like(resize(self.llvm, kind))
         if element == F32:
             return self.like(self.builder.sitofp(self.llvm, kind))
         if own == F32:

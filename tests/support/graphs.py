@@ -14,6 +14,7 @@ from convopt.targets import find_target, host_target, runs_here
 SAMPLES = Path(__file__).parents[2] / "samples"
 MOBILENET, RESNET = SAMPLES / "tiny_mobilenet.onnx", SAMPLES / "tiny_resnet.onnx"
 BACKENDS = ("native", "numpy")
+ALL_BACKENDS = (*BACKENDS, "bit-true")
 # The generator's forms for AVX-512, AVX2 and NEON, as far as this CPU can run them.
 WIDTHS = [
     replace(host_target(), lanes=lanes, registers=registers)
@@ -105,6 +106,11 @@ def run_reference(model, feeds):
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+
+
+def outputs_of(model, backend, **feeds):
+    """With nothing handed over to onnxruntime."""
+    return convopt.compile(model, strict=True).session(backend).run(None, feeds)
 
 
 def assert_close(actual, expected, tolerance=1e-5):
