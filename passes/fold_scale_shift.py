@@ -5,6 +5,8 @@
 A whole run of such nodes is combined in float64 and rounded once, into new weights, since the old
 may be shared. Left alone: a value that anything else reads, a constant that is not by channel,
 BatchNormalization in training mode or with computed statistics, and a result that is not finite.
+So is a layer whose weights are small integers times a power of two. Its sums of whole numbers are
+exact, and would not be with 1/9 in its weights.
 """
 
 from collections.abc import Mapping
@@ -31,6 +33,8 @@ from convopt.operators.normalisation import scale_and_shift
 from convopt.parallel import map_weights
 
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm")
+_SMALL_INTEGER_BITS = 12
+_EXACT_SUMS = "the weights are small integers, whose sums would no longer be exact"
 
 
 class Affine(NamedTuple):
@@ -88,9 +92,22 @@ def _fold_for(node: ir.Node) -> Fold | None:
         value = reader.outputs[0]
     if not run:
         return None
+    if _are_small_integers(weights):
+        decision_of(node).notes.append(f"{run[0].op_type} not folded: {_EXACT_SUMS}")
+        return None
     scale = np.broadcast_to(np.asarray(total.scale, np.float64), channels)
     shift = np.asarray(total.shift + 0 * scale, weights.dtype)
     return Fold(node, run, weights, scale[channel_of], shift)
+
+
+def _are_small_integers(weights: Array) -> bool:
+    """Times one power of two. The first few settle it for trained weights, which may be many."""
+    for some in (weights.flat[:64], weights):
+        peak = np.abs(some).max(initial=0)
+        steps = np.ldexp(some, _SMALL_INTEGER_BITS - np.frexp(peak)[1])
+        if not np.array_equal(steps, np.rint(steps)):
+            return False
+    return bool(0 < peak < np.inf)
 
 
 def _scaled_weights(fold: Fold) -> Array | None:
@@ -177,4 +194,4 @@ def _why_left(node: ir.Node) -> str:
         return "it does not follow a Conv or a Gemm"
     if sole_reader(source) is None:
         return "its input has a second reader"
-    return "the weights before it are computed, or would not be finite"
+    return "the weights before it are computed, are small integers, or would not be finite"

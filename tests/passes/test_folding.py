@@ -59,6 +59,17 @@ def test_a_constant_that_is_not_by_channel_is_no_bias(shape):
     assert op_types(check(graph.model())) == ["Conv", "Add"]
 
 
+@pytest.mark.parametrize(("last", "is_folded"), [(0.25, False), (0.1, True)])
+def test_nothing_folds_into_small_integers(last, is_folded):
+    graph = Graph()
+    weights = np.float32(graph.random.integers(-9, 9, (4, 4, 3, 3)) / 16)
+    weights.flat[-1] = last
+    graph.Div(graph.Conv(graph.input(1, 4, 5, 5), weights), 9.0)
+    compiled = check(graph.model())
+    assert op_types(compiled) == (["Conv"] if is_folded else ["Conv", "Div"])
+    assert ("small integers" in " ".join(compiled.layers[0].notes)) != is_folded
+
+
 def test_shared_weights_fold_into_copies():
     graph = Graph()
     x, weights = graph.input(1, 4, 5, 5), graph.constant(graph.normal(4, 4, 3, 3))
