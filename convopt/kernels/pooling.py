@@ -9,7 +9,7 @@ import numpy as np
 
 from convopt.arithmetic.elementwise import power
 from convopt.arithmetic.primitives import Array, ArrayMath, Lanes, Math
-from convopt.codegen.values import Index, Vector, ceil_div, least
+from convopt.codegen.values import Index, Vector, ceil_div
 from convopt.errors import ShapeError
 from convopt.kernels.encoding import FLOAT, Encoding
 from convopt.kernels.kernel import Alarm, Kernel
@@ -109,12 +109,14 @@ class AveragePool(Pool):
     counts_padding: bool
 
     def finish(self, math: Math, total: Lanes, frame: Frame, row: Index, column: Index) -> Lanes:
-        # What ceil_mode adds beyond the stated padding never counts.
+        down, across = self.window.axes
+        if self.counts_padding and down.pads_overhang:
+            return total / float(self.window.taps)
+        # What ceil_mode adds beyond the stated padding does not count.
         rows, columns = Span(0, frame.in_rows), Span(0, frame.in_columns)
         if self.counts_padding:
             rows = Span(-frame.pad_top, rows.end + frame.pad_bottom)
             columns = Span(-frame.pad_left, columns.end + frame.pad_right)
-        down, across = self.window.axes
         height = down.taps_within(row * down.stride - frame.pad_top, rows).size
         return total / math.to_float(
             height * across.taps_within(column * across.stride - frame.pad_left, columns).size
@@ -135,13 +137,12 @@ class LpPool(Pool):
 
 @dataclass(frozen=True)
 class GlobalAveragePool(Kernel):
+    """It sums in float64, so that a flat map of any size is exactly its own mean."""
+
     name = "global_average_pool"
     reads_strips = writes_strips = False
     channels: int
     encoding: Encoding = FLOAT
-
-    # Summing in runs keeps the rounding error of a large map small.
-    _RUN = 256
 
     @property
     def in_channels(self) -> int:
@@ -163,29 +164,23 @@ class GlobalAveragePool(Kernel):
 
     def compute(self, math: ArrayMath, slab: Slab, prepared: Any) -> Array:
         pixels = self.encoding.real(math, slab.data).reshape(-1, self.channels)
-        runs = [
-            math.total(pixels[start : start + self._RUN])
-            for start in range(0, len(pixels), self._RUN)
-        ]
-        return (math.total(np.stack(runs)) / len(pixels)).reshape(1, 1, -1)
+        means = math.total(math.widen(pixels)) / len(pixels)
+        return means.astype(pixels.dtype).reshape(1, 1, -1)
 
     def emit(self, task: Task) -> None:
         code, pixels = task.code, task.frame.in_rows * task.frame.in_columns
-        for unit, vectors in code.tiles(*task.share(self.channel_units(code.target)), 8):
+        for unit, vectors in code.tiles(*task.share(self.channel_units(code.target)), 4):
             channel = unit * code.lanes
             left = self.channels - channel - (vectors - 1) * code.lanes
             mask = code.first_lanes(left) if self.channels % code.lanes else None
-            totals = [code.vector(0.0)] * vectors
-            for start in code.range(0, pixels, self._RUN, carry=totals):
-                sums = [code.vector(0.0)] * vectors
-                for pixel in code.range(start, least(start + self._RUN, pixels), carry=sums):
-                    first = task.source.at(pixel, channel)
-                    for index in range(vectors):
-                        address = first + index * code.lanes
-                        stored = address.load(code.lanes, mask if index == vectors - 1 else None)
-                        sums[index] += code.to_float(self.encoding.decode(stored))
-                totals[:] = [total + run for total, run in zip(totals, sums, strict=True)]
-            means = [total / code.vector(pixels) for total in totals]
+            totals = [code.widen(0.0)] * vectors
+            for pixel in code.range(0, pixels, carry=totals):
+                first = task.source.at(pixel, channel)
+                for index in range(vectors):
+                    address = first + index * code.lanes
+                    stored = address.load(code.lanes, mask if index == vectors - 1 else None)
+                    totals[index] += code.widen(code.to_float(self.encoding.decode(stored)))
+            means = [code.to_float(total / code.widen(pixels)) for total in totals]
             task.sink.at(0, channel).put_tile(means, 1, mask)
             for mean in means if self.alarm else ():
                 with code.when((~(code.absolute(mean) < inf)).any()):

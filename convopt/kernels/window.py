@@ -46,6 +46,7 @@ class Axis:
     may_overhang: bool = (
         False  # a pool a little larger than its map has one output, as in onnxruntime
     )
+    pads_overhang: bool = False  # an average takes what lies beyond the padding for padding too
 
     @property
     def reach(self) -> int:

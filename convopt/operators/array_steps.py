@@ -12,6 +12,9 @@ import numpy as np
 from convopt.arithmetic.primitives import Array, ArrayMath, Lanes
 
 Formula = Callable[..., Lanes]  # of a `Math`, and of values
+# The most terms that one float32 sum takes. Runs keep its rounding error small, and let threads
+# share a long axis.
+RUN = 256
 _REDUCERS: dict[str, Any] = {"sum": np.sum, "product": np.prod, "max": np.max, "min": np.min}
 
 
@@ -24,9 +27,9 @@ def identity_of(reduction: str, dtype: np.dtype[Any]) -> Any:
 
 
 class ArraySteps:
-    def temporary(self, like: Array, shape: Sequence[int]) -> Array:
+    def temporary(self, like: Array, shape: Sequence[int], dtype: Any = None) -> Array:
         """Its axes lie in memory in the same order as those of `like`."""
-        return np.empty_like(like, shape=tuple(shape), order="K", subok=False)
+        return np.empty_like(like, dtype, shape=tuple(shape), order="K", subok=False)
 
     def copy(self, out: Array, source: Array | float) -> None:
         out[...] = source
@@ -38,7 +41,10 @@ class ArraySteps:
         out[...] = formula(ArrayMath(), *arguments, **attributes)
 
     def convert(self, out: Array, formula: Formula, *arguments: Array | float) -> None:
-        """A map that may take integers, through `to_float`, or give them, whole and in range."""
+        """A map that may take integers, through `to_float`, or give them, whole and in range.
+
+        It may also take or give float64. If its first argument is that, so are its Python floats.
+        """
         self.map(out, formula, *arguments)
 
     def reduce(
@@ -52,6 +58,14 @@ class ArraySteps:
             _REDUCERS[reduction](x, axes, keepdims=True, initial=initial, **wide), x.dtype
         )
 
+    def wide_sum(self, x: Array, axes: tuple[int, ...], before: Formula | None = None) -> Array:
+        """A sum in float64, `before` included, for `convert` to take further.
+
+        Equal float32 values add up exactly, and their squares neither overflow nor underflow.
+        """
+        terms = x if before is None else before(ArrayMath(), x.astype(np.float64))
+        return np.asarray(np.sum(terms, axes, np.float64, keepdims=True))
+
     def mix(self, out: Array, x: Array, axis: int, indices: Array, weights: Array | None) -> None:
         """Along `axis`, out[i] = sum of weights[i, t] * x[indices[i, t]]; unweighted, one tap."""
         if weights is None:
@@ -64,4 +78,6 @@ class ArraySteps:
 
     def matmul(self, out: Array, a: Array, b: Array) -> None:
         """Each has at least two axes."""
+        if a.dtype == np.float32 and a.shape[-1] > RUN:  # BLAS may sum it all in a few chains
+            a = a.astype(np.float64)
         out[...] = a @ b

@@ -9,6 +9,7 @@ from math import ceil, prod
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from convopt.arithmetic.elementwise import unchanged
 from convopt.arithmetic.primitives import Array, Lanes, Math
 from convopt.operators.array_steps import ArraySteps
 from convopt.operators.operation import composite, operator, phantom
@@ -160,10 +161,6 @@ def _as_float(math: Math, x: Lanes) -> Lanes:
     return math.to_float(x)
 
 
-def _as_it_is(math: Math, x: Lanes) -> Lanes:
-    return x
-
-
 @composite(
     "CastLike", lambda x, like, **_: phantom(x.shape, like.dtype), any_layout=True, only_moves=True
 )
@@ -182,4 +179,4 @@ def cast(
     if out.dtype == np.float32:
         steps.convert(out, _as_float, x)
     else:
-        steps.map(out, _as_it_is, x)
+        steps.map(out, unchanged, x)

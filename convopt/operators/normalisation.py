@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from convopt.arithmetic.elementwise import divide, square, subtract
+from convopt.arithmetic.elementwise import divide, square, unchanged
 from convopt.arithmetic.primitives import Array, Lanes, Math
 from convopt.operators.array_steps import ArraySteps
 from convopt.operators.operation import Shape, Unsupported, composite, phantom, same_shape
@@ -59,6 +59,10 @@ def batch_norm(
     steps.map(out, _from_statistics, x, *(_by_channel(x, array) for array in statistics), epsilon)
 
 
+def _centre(math: Math, x: Lanes, mean: Lanes) -> Lanes:
+    return math.widen(x) - mean
+
+
 def _inverse_deviation(math: Math, squares: Lanes, count: Lanes, epsilon: Lanes) -> Lanes:
     return 1.0 / math.sqrt(squares / count + epsilon)
 
@@ -77,22 +81,24 @@ def _normalise(
     epsilon: float,
     by_channel: Shape | None = None,
 ) -> tuple[Array, Array]:
-    """Centred first, so a large mean costs no precision. Returns the mean and 1 / deviation.
+    """Centred first, in float64, so a large mean costs no precision.
 
+    Returns the mean, which is still float64, and 1 / deviation.
     Repeated to the shape `by_channel`, a group's statistics make whole vectors in NHWC.
     """
 
     def spread(statistic: Array) -> Array:
         if by_channel is None:
             return statistic
-        steps.copy(repeated := steps.temporary(x, by_channel), statistic)
+        steps.copy(repeated := steps.temporary(x, by_channel, statistic.dtype), statistic)
         return repeated
 
-    count, mean = float(prod(x.shape[axis] for axis in axes)), steps.reduce("sum", x, axes)
-    steps.map(mean, divide, mean, count)
-    steps.map(out, subtract, x, spread(mean))
-    inverse = steps.reduce("sum", out, axes, square)
-    steps.map(inverse, _inverse_deviation, inverse, count, epsilon)
+    count, mean = float(prod(x.shape[axis] for axis in axes)), steps.wide_sum(x, axes)
+    steps.convert(mean, divide, mean, count)
+    steps.convert(out, _centre, x, spread(mean))
+    squares = steps.wide_sum(out, axes, square)
+    inverse = steps.temporary(squares, squares.shape, x.dtype)
+    steps.convert(inverse, _inverse_deviation, squares, count, epsilon)
     steps.map(out, _rescale, out, spread(inverse), gain, offset)
     return mean, inverse
 
@@ -130,7 +136,7 @@ def layer_norm(
         epsilon,
     )
     for out, statistic in zip(outs[1:], statistics, strict=False):
-        steps.copy(out, statistic)
+        steps.convert(out, unchanged, statistic)
 
 
 @composite("InstanceNormalization", _fitting, since=6, any_layout=True)

@@ -31,6 +31,9 @@ def triples(inputs: Sequence[Any]) -> list[tuple[Any, Any, Any]]:
 def float_operation(op_type: str, channels_last: int = 0, **attributes: Any) -> Operation:
     if channels_last:
         raise Unsupported("convopt takes it only with channels first")
+    if FLOAT_TYPES[op_type] == "AveragePool":
+        # Unlike the float operator, onnxruntime's counts what ceil_mode adds as padding.
+        attributes["pads_overhang"] = True
     return Operation(FLOAT_TYPES[op_type], _OPSET, attributes)
 
 

@@ -15,6 +15,7 @@ from convopt.arithmetic.elementwise import (
     square,
     square_root,
     subtract,
+    unchanged,
 )
 from convopt.arithmetic.primitives import Array, Lanes, Math
 from convopt.operators.array_steps import ArraySteps, Formula
@@ -37,7 +38,7 @@ def _reduced(x: Array, axes: Integers | None = None, keepdims: int = 1, **option
 
 
 def _list_reduction(
-    op_type: str, reduction: str, before: Formula | None = None, after: Formula | None = None
+    op_type: str, reduction: str, before: Formula | None = None, after: Formula = unchanged
 ) -> None:
     @composite(op_type, _reduced, steering=(1,), any_layout=True)
     def form(
@@ -50,13 +51,17 @@ def _list_reduction(
     ) -> None:
         reduced = reduced_axes(x.ndim, axes, noop_with_empty_axes)
         out = out if keepdims else np.expand_dims(out, reduced)
-        total = steps.reduce(reduction, x, reduced, before)
-        if op_type == "ReduceMean":
-            steps.map(out, divide, total, float(prod(x.shape[axis] for axis in reduced)))
-        elif after:
-            steps.map(out, after, total)
+        if reduction == "sum" and x.dtype.kind == "f":
+            total, finish = steps.wide_sum(x, reduced, before), steps.convert
         else:
-            steps.copy(out, total)
+            total, finish = steps.reduce(reduction, x, reduced, before), steps.map
+        if op_type == "ReduceMean":
+            finish(out, divide, total, float(prod(x.shape[axis] for axis in reduced)))
+        elif op_type == "ReduceLogSum":  # generated code has no logarithm of a float64
+            finish(out, unchanged, total)
+            steps.map(out, logarithm, out)
+        else:
+            finish(out, after, total)
 
 
 _list_reduction("ReduceSum", "sum")
@@ -67,7 +72,7 @@ _list_reduction("ReduceMin", "min")
 _list_reduction("ReduceL1", "sum", absolute)
 _list_reduction("ReduceSumSquare", "sum", square)
 _list_reduction("ReduceL2", "sum", square, square_root)
-_list_reduction("ReduceLogSum", "sum", after=logarithm)
+_list_reduction("ReduceLogSum", "sum")
 
 
 def _pooled(x: Array, p: int = 2) -> Array:
@@ -83,7 +88,7 @@ def global_max_pool(steps: ArraySteps, out: Array, x: Array) -> None:
 
 @composite("GlobalLpPool", _pooled, any_layout=True)
 def global_lp_pool(steps: ArraySteps, out: Array, x: Array, p: int = 2) -> None:
-    steps.map(out, square_root, steps.reduce("sum", x, tuple(range(2, x.ndim)), square))
+    steps.convert(out, square_root, steps.wide_sum(x, tuple(range(2, x.ndim)), square))
 
 
 def _exp_of_difference(math: Math, x: Lanes, peak: Lanes) -> Lanes:

@@ -13,7 +13,13 @@ from convopt.operators.operation import Unsupported, operator, phantom
 Sizes = Sequence[int]
 _WINDOW_ATTRIBUTES = ("kernel_shape", "strides", "dilations", "pads", "auto_pad")
 CONV_ATTRIBUTES = (*_WINDOW_ATTRIBUTES, "group")
-POOL_ATTRIBUTES = (*_WINDOW_ATTRIBUTES, "ceil_mode", "count_include_pad", "storage_order")
+POOL_ATTRIBUTES = (
+    *_WINDOW_ATTRIBUTES,
+    "ceil_mode",
+    "count_include_pad",
+    "storage_order",
+    "pads_overhang",  # which is not ONNX's: QLinearAveragePool sets it
+)
 
 
 def window_of(
@@ -24,8 +30,13 @@ def window_of(
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     is_pool: bool = False,
+    pads_overhang: bool = False,
     **_: Any,
 ) -> Window:
+    """Without `ceil_mode`, a pool overhangs its padding only on a map smaller than its window.
+
+    ONNX gives that case no output. onnxruntime gives one, and takes the overhang for padding.
+    """
     rank = len(kernel_shape)
     strides = strides or [1] * rank
     dilations = dilations or [1] * rank
@@ -52,6 +63,7 @@ def window_of(
             paddings,
             [bool(ceil_mode)] * rank,
             [is_pool] * rank,
+            [is_pool and (pads_overhang or not ceil_mode)] * rank,
         )
     )
 

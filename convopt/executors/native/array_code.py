@@ -18,18 +18,28 @@ from llvmlite import ir
 
 from convopt.arithmetic.primitives import Lanes
 from convopt.codegen.code import Code
-from convopt.codegen.values import ADDRESS, F32, I64, Index, Pointer, Vector, ceil_div, least, most
+from convopt.codegen.values import (
+    ADDRESS,
+    F32,
+    F64,
+    I64,
+    Index,
+    Pointer,
+    Vector,
+    ceil_div,
+    least,
+    most,
+)
 from convopt.executors.native.step_code import CONSTANTS_SLOT, STEP_PARAMETERS
-from convopt.kernels.encoding import FLOAT, Encoding
+from convopt.kernels.encoding import Encoding
 from convopt.kernels.passthrough import interleave
-from convopt.operators.array_steps import identity_of
+from convopt.operators.array_steps import RUN, identity_of
 from convopt.targets import Target
 
 ROW_AXES = 5
 OWN_NUMBERS = 3
 MATMUL_BLOCK = 48  # rows of the result in one row of the loop
 _REDUCED_LANES = 16  # on every target, so that the order of summing is the same
-_RUN = 256  # summing in blocks keeps the rounding error small, and lets threads share a long axis
 
 
 class Row(NamedTuple):
@@ -45,8 +55,11 @@ class ArrayLoop(ABC):
     arrays: int  # the first is written
     is_scalar: bool  # some innermost axis has gaps, so there is nothing to vectorise
 
-    def encoding(self, array: int) -> Encoding:
-        return FLOAT
+    def dtype(self, array: int) -> str:
+        return "float32"
+
+    def element(self, array: int) -> ir.Type:
+        return F64 if self.dtype(array) == "float64" else Encoding(self.dtype(array)).element
 
     def emit(self, symbol: str, target: Target, module: ir.Module) -> None:
         code = Code(
@@ -67,9 +80,7 @@ class ArrayLoop(ABC):
         origins, strides, constants = [], [], (context.to(ADDRESS) + CONSTANTS_SLOT).read()
         for array in range(self.arrays):
             slot, offset, *own_strides = islice(numbers, 4 + ROW_AXES)
-            origins.append(
-                ((context.to(ADDRESS) + slot).read() + offset).to(self.encoding(array).element)
-            )
+            origins.append(((context.to(ADDRESS) + slot).read() + offset).to(self.element(array)))
             strides.append(own_strides)
         total = reduce(mul, outer_sizes, length)
         begin, end = task * total // tasks, (task + 1) * total // tasks
@@ -115,8 +126,8 @@ class Map(ArrayLoop):
     arguments: tuple[str, ...]  # each is "along", "broadcast" or "absent"
     dtypes: tuple[str, ...]  # of each array
 
-    def encoding(self, array: int) -> Encoding:
-        return Encoding(self.dtypes[array])
+    def dtype(self, array: int) -> str:
+        return self.dtypes[array]
 
     def emit_row(self, code: Code, row: Row) -> None:
         for place, mask in code.whole_vectors_first(0, row.numbers[0]):
@@ -130,9 +141,7 @@ class Map(ArrayLoop):
                 if self.formula
                 else values[0]
             )
-            self._at(row, 0, place).store(
-                code.vector(result).convert(self.encoding(0).element), mask
-            )
+            self._at(row, 0, place).store(code.vector(result).convert(self.element(0)), mask)
 
     def _load(self, code: Code, row: Row, array: int, kind: str, place: Index, mask: Any) -> Vector:
         stored = (
@@ -140,7 +149,8 @@ class Map(ArrayLoop):
             if kind == "along"
             else row.starts[array].broadcast(code.lanes)
         )
-        return self.encoding(array).decode(stored) if self.formula else stored
+        is_decoded = self.formula and not stored.is_float
+        return Encoding(self.dtype(array)).decode(stored) if is_decoded else stored
 
 
 @dataclass(frozen=True)
@@ -175,10 +185,14 @@ class Reduce(ArrayLoop):
     reduction: str
     before: Formula | None
     lanes_are_reduced: bool  # the reduced axis is the contiguous one, and the row has one result
+    dtypes: tuple[str, str]  # of the result, in which it computes, and of the source
+
+    def dtype(self, array: int) -> str:
+        return self.dtypes[array]
 
     @property
     def block(self) -> int:
-        return _RUN * (_REDUCED_LANES if self.lanes_are_reduced else 1)
+        return RUN * (_REDUCED_LANES if self.lanes_are_reduced else 1)
 
     def emit_row(self, code: Code, row: Row) -> None:
         length, extent = row.numbers[0], least(row.numbers[1] - row.index * self.block, self.block)
@@ -198,10 +212,12 @@ class Reduce(ArrayLoop):
             self._at(row, 0, place).store(total[0], mask)
 
     def _nothing(self, code: Code) -> Vector:
-        return code.vector(float(identity_of(self.reduction, np.dtype(np.float32))))
+        return code.vector(
+            float(identity_of(self.reduction, np.dtype(np.float32))), self.element(0)
+        )
 
     def _take(self, code: Code, total: Vector, address: Pointer, mask: Any) -> Any:
-        value = address.load(code.lanes, mask)
+        value = address.load(code.lanes, mask).convert(self.element(0))
         value = self.before.function(code, value) if self.before else value
         value = value if mask is None else mask.select(value, self._nothing(code))
         return self._combine(code, total, value)
@@ -248,11 +264,11 @@ class MatMul(ArrayLoop):
     """
 
     vectors: int
+    is_long: bool  # k is more than one run, so the runs' sums are added up in float64
 
     def emit_row(self, code: Code, row: Row) -> None:
         m, k, n = row.numbers
-        out, a, b = row.starts
-        (out_down, _), (a_down, a_across), (b_down, _) = row.strides
+        out, out_down = row.starts[0], row.strides[0][0]
         width = self.vectors * code.lanes
         tallest = min(6, (code.target.registers - 3) // self.vectors - 1)
         for column in code.range(0, n, width):
@@ -262,17 +278,42 @@ class MatMul(ArrayLoop):
             for top, height in code.tiles(
                 row.index * MATMUL_BLOCK, least((row.index + 1) * MATMUL_BLOCK, m), tallest
             ):
-                sums = [code.vector(0.0)] * (height * self.vectors)
-                for depth in code.range(0, k, carry=sums, hot=True):
-                    line = b + depth * b_down + column
-                    values = [
-                        (line + index * code.lanes).load(code.lanes, mask)
-                        for index, mask in enumerate(masks)
-                    ]
-                    for y in range(height):
-                        factor = (a + (top + y) * a_down + depth * a_across).broadcast(code.lanes)
-                        for index, value in enumerate(values, y * self.vectors):
-                            sums[index] = code.fma(factor, value, sums[index])
-                for index, total in enumerate(sums):
+                tile = partial(self._tile, code, row, top, height, column, masks)
+                if self.is_long:
+                    totals = [code.widen(0.0)] * (height * self.vectors)
+                    for start in code.range(0, k, RUN, carry=totals):
+                        for index, run in enumerate(tile(start, least(start + RUN, k))):
+                            totals[index] += code.widen(run)
+                else:
+                    totals = tile(0, k)
+                for index, total in enumerate(totals):
                     y, x = divmod(index, self.vectors)
-                    (out + (top + y) * out_down + column + x * code.lanes).store(total, masks[x])
+                    address = out + (top + y) * out_down + column + x * code.lanes
+                    address.store(code.to_float(total), masks[x])
+
+    def _tile(
+        self,
+        code: Code,
+        row: Row,
+        top: Index,
+        height: int,
+        column: Index,
+        masks: list[Any],
+        start: Index,
+        stop: Index,
+    ) -> list[Vector]:
+        """The sums of a tile of the result, over the products from `start` to `stop`."""
+        _, a, b = row.starts
+        _, (a_down, a_across), (b_down, _) = row.strides
+        sums = [code.vector(0.0)] * (height * self.vectors)
+        for depth in code.range(start, stop, carry=sums, hot=True):
+            line = b + depth * b_down + column
+            values = [
+                (line + index * code.lanes).load(code.lanes, mask)
+                for index, mask in enumerate(masks)
+            ]
+            for y in range(height):
+                factor = (a + (top + y) * a_down + depth * a_across).broadcast(code.lanes)
+                for index, value in enumerate(values, y * self.vectors):
+                    sums[index] = code.fma(factor, value, sums[index])
+        return sums

@@ -19,12 +19,13 @@ from convopt.executors.native.array_code import MATMUL_BLOCK, OWN_NUMBERS, ROW_A
 from convopt.executors.native.constants import Constants
 from convopt.executors.native.step_code import CONSTANTS_SLOT, FIRST_REGION_SLOT
 from convopt.operators import Unsupported
-from convopt.operators.array_steps import ArraySteps, Formula
+from convopt.operators.array_steps import RUN, ArraySteps, Formula
 from convopt.schedule.memory import ALIGNMENT
 from convopt.schedule.plan import ARENA
 from convopt.targets import Target
 
 _SMALLEST_SHARED_LOOP = 20_000  # elements
+_CONVERTIBLE = ("float32", "float64", "int32", "int8", "uint8")
 
 
 class Noted(NamedTuple):
@@ -62,8 +63,8 @@ class NativeArraySteps(ArraySteps):
     def know(self, constant: Array) -> None:
         self._homes[id(_owner(constant))] = constant, CONSTANTS_SLOT, 0
 
-    def temporary(self, like: Array, shape: Sequence[int]) -> Array:
-        array = super().temporary(like, shape)
+    def temporary(self, like: Array, shape: Sequence[int], dtype: Any = None) -> Array:
+        array = super().temporary(like, shape, dtype)
         self._homes[id(array)] = (
             array,
             FIRST_REGION_SLOT + ARENA,
@@ -103,14 +104,21 @@ class NativeArraySteps(ArraySteps):
 
     def convert(self, out: Array, formula: Formula, *arguments: Array | float) -> None:
         if any(
-            getattr(array, "dtype", "float32") not in ("float32", "int32", "int8", "uint8")
-            for array in (out, *arguments)
+            getattr(array, "dtype", "float32") not in _CONVERTIBLE for array in (out, *arguments)
         ):
             raise Unsupported
         self._map(out, array_code.Formula(formula), arguments)
 
     def reduce(
         self, reduction: str, x: Array, axes: tuple[int, ...], before: Formula | None = None
+    ) -> Array:
+        return self._reduce(reduction, x, axes, before, "float32")
+
+    def wide_sum(self, x: Array, axes: tuple[int, ...], before: Formula | None = None) -> Array:
+        return self._reduce("sum", x, axes, before, "float64")
+
+    def _reduce(
+        self, reduction: str, x: Array, axes: tuple[int, ...], before: Formula | None, dtype: str
     ) -> Array:
         _require_floats(x)
         if not x.size:
@@ -120,22 +128,24 @@ class NativeArraySteps(ArraySteps):
             run = max(
                 _runs(x, axes), key=lambda run: prod(x.shape[axis] for axis in run), default=[]
             )
-            out = self._reduce_blocks(reduction, x, run, before)
+            out = self._reduce_blocks(reduction, x, run, before, dtype)
             if not _runs(out, axes):
                 return out
             x, before = out, None
 
     def _reduce_blocks(
-        self, reduction: str, x: Array, run: Sequence[int], before: Formula | None
+        self, reduction: str, x: Array, run: Sequence[int], before: Formula | None, dtype: str
     ) -> Array:
         """The run's first axis keeps one result for each block."""
         extent = prod(x.shape[axis] for axis in run)
         stride = x.strides[run[-1]] // x.itemsize if run else 0
         formula = array_code.Formula(before) if before else None
-        loop = array_code.Reduce(2, False, reduction, formula, stride == 1)
+        loop = array_code.Reduce(2, False, reduction, formula, stride == 1, (dtype, x.dtype.name))
         shape = [1 if axis in run else size for axis, size in enumerate(x.shape)]
         blocks, first = ceil_div(extent, loop.block), run[:1]
-        out = self.temporary(x, [blocks if [axis] == first else n for axis, n in enumerate(shape)])
+        out = self.temporary(
+            x, [blocks if [axis] == first else n for axis, n in enumerate(shape)], dtype
+        )
         kept = _axes(shape, out, x)
         inner = _Axis(1, (1, 1)) if stride == 1 or not kept else kept.pop()
         step = out.strides[run[0]] // out.itemsize if run else 0
@@ -183,7 +193,7 @@ class NativeArraySteps(ArraySteps):
         strides = [(array.strides[-2] // 4, array.strides[-1] // 4) for array in (out, a, b)]
         rows = [*batches, _Axis(ceil_div(m, MATMUL_BLOCK), (0, 0, 0))]
         self._note(
-            array_code.MatMul(3, False, vectors),
+            array_code.MatMul(3, False, vectors, k > RUN),
             [out, a, b],
             rows,
             strides,
@@ -194,8 +204,9 @@ class NativeArraySteps(ArraySteps):
     def _map(
         self, out: Array, formula: array_code.Formula | None, given: Sequence[Array | float | None]
     ) -> None:
+        floats = np.float64 if getattr(given[0], "dtype", "") == "float64" else np.float32
         arguments = [
-            self._constant(np.array(each, np.float32)) if isinstance(each, float) else each
+            self._constant(np.array(each, floats)) if isinstance(each, float) else each
             for each in given
         ]
         arrays = [out, *(array for array in arguments if array is not None)]
