@@ -23,7 +23,7 @@ PROVIDER = "CPUExecutionProvider"
 class Session:
     """Its methods are those of onnxruntime's InferenceSession. Threads may share one."""
 
-    _last: tuple[object, OwnPart, Runner] | None  # a feed's form, and what ran it
+    _last: tuple[object, Runner] | None  # a feed's form, and what ran it
     _output_names: list[str]
 
     def __init__(self, compiled: "CompiledModel", backend: str, threads: int | None) -> None:
@@ -40,9 +40,9 @@ class Session:
             # A feed that is just like the last one needs no checking and no planning.
             wants_all = not output_names or output_names == self._output_names
             if (last := self._last) and wants_all and type(input_feed) is dict:
-                form, part, runner = last
+                form, runner = last
                 if _form_of(input_feed) == form:
-                    return part.run_with(runner, [*input_feed.values()])
+                    return runner([*input_feed.values()])
             return self._run_checked(output_names, input_feed)
         except ShapeError as error:
             shapes = ", ".join(f"{name!r} is {list(np.shape(x))}" for name, x in input_feed.items())
@@ -97,7 +97,7 @@ class Session:
             return
         is_whole = part.inputs == tuple(feed) and part.outputs == tuple(self._output_names)
         if is_whole and all(checked[name] is array for name, array in feed.items()):
-            self._last = _form_of(feed), part, part.runner([*feed.values()])
+            self._last = _form_of(feed), part.runner([*feed.values()])
 
     def _describe(self, model: ir.Model) -> None:
         self._last = None

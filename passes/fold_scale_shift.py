@@ -16,6 +16,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from convopt.arithmetic.contract import are_small_integers
 from convopt.arithmetic.primitives import Array
 from convopt.compiler.context import Context
 from convopt.graph.decisions import decision_of
@@ -33,7 +34,6 @@ from convopt.operators.normalisation import scale_and_shift
 from convopt.parallel import map_weights
 
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm")
-_SMALL_INTEGER_BITS = 12
 _EXACT_SUMS = "the weights are small integers, whose sums would no longer be exact"
 
 
@@ -102,12 +102,8 @@ def _fold_for(node: ir.Node) -> Fold | None:
 
 def _are_small_integers(weights: Array) -> bool:
     """Times one power of two. The first few settle it for trained weights, which may be many."""
-    for some in (weights.flat[:64], weights):
-        peak = np.abs(some).max(initial=0)
-        steps = np.ldexp(some, _SMALL_INTEGER_BITS - np.frexp(peak)[1])
-        if not np.array_equal(steps, np.rint(steps)):
-            return False
-    return bool(0 < peak < np.inf)
+    is_whole = are_small_integers(weights.flat[:64]) and are_small_integers(weights.ravel())
+    return bool(is_whole and weights.any() and np.isfinite(weights).all())
 
 
 def _scaled_weights(fold: Fold) -> Array | None:

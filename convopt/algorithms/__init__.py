@@ -28,7 +28,7 @@ _PLAIN: tuple[type[Algorithm], ...] = (
 ALGORITHMS = {algorithm.name: algorithm for algorithm in _PLAIN}
 
 
-LISTED: tuple[type[Algorithm], ...] = (*_PLAIN, *PAIRED, *LOSSY)
+LISTED: tuple[type[Algorithm], ...] = (*_PLAIN, *PAIRED.values(), *LOSSY)
 KINDS = {(kind.name, kind.variant): kind for kind in LISTED}  # by algorithm and variant
 
 

@@ -30,6 +30,9 @@ class Convolution:
     groups: int = 1
     window: Window = POINT
     integers: Integers | None = None
+    # A ConvTranspose has, in each group, a run of output channels for each of several pixels.
+    phases: int = 1
+    has_gaps: bool = False  # some weights are `GAP`
 
     @property
     def encoding(self) -> Encoding:
@@ -70,6 +73,7 @@ class Algorithm(Kernel):
     variant: ClassVar[str | None] = None  # of the algorithm of this name; None for the plain one
     safer: ClassVar[str | None] = None  # what to try if its rounding breaks the tolerance
     is_lossy: ClassVar[bool] = False  # its error can exceed the default tolerance
+    sums_plainly: ClassVar[bool] = True  # it adds the products of a window, and nothing else
 
     @classmethod
     def suits(cls, target: Target) -> bool:

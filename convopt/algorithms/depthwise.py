@@ -14,6 +14,7 @@ from convopt.algorithms.algorithm import Algorithm, Convolution
 from convopt.arithmetic.primitives import Array, Lanes, Math
 from convopt.codegen.dots import in_words
 from convopt.codegen.values import Index, Pointer, Vector, ceil_div
+from convopt.kernels.gaps import is_weight
 from convopt.kernels.kernel import FLOAT_BYTES, Parameters
 from convopt.kernels.packing import Packing, values_a_lane
 from convopt.kernels.sliding import WIDEST_WINDOW, Lookup, Patch, Sliding
@@ -46,7 +47,12 @@ class Depthwise(Algorithm, Sliding):
         return parameter(0)
 
     def take(self, math: Math, total: Lanes, pixel: Lanes, parameter: Lookup, tap: Index) -> Lanes:
-        return math.fma(pixel, parameter(tap), total)
+        return self.multiply_add(math, pixel, parameter(tap), total)
+
+    def multiply_add(self, math: Math, value: Lanes, weight: Lanes, total: Lanes) -> Lanes:
+        if self.convolution.has_gaps:
+            value = math.where(is_weight(math, weight), value, 0.0)
+        return math.fma(value, weight, total)
 
     def packed_bytes(self, target: Target) -> int:
         return (1 + self._words(target)) * target.padded(self.out_channels) * FLOAT_BYTES

@@ -1,6 +1,6 @@
 """Direct convolution: the micro-kernel reads each tap's pixels where they lie, with no scratch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from math import prod
@@ -11,11 +11,8 @@ import numpy as np
 
 from convopt.algorithms.algorithm import Convolution
 from convopt.algorithms.product import Product
-from convopt.arithmetic.primitives import Array, ArrayMath
 from convopt.codegen.values import Flag, Index, Pointer, Vector, least
-from convopt.kernels.kernel import Parameters
 from convopt.kernels.micro_kernel import Multiply
-from convopt.kernels.slab import Slab
 from convopt.kernels.task import Task
 from convopt.kernels.window import Frame, Span
 from convopt.kernels.work import Work
@@ -52,14 +49,6 @@ class Direct(Product):
         exposed = max(0.5, _LOCATING_SLOTS - panels.depth / self.window.taps * (panels.vectors - 1))
         return work + Work(idle_multiplies=lookups * exposed * target.lanes)
 
-    def compute(self, math: ArrayMath, slab: Slab, prepared: Parameters) -> Array:
-        groups, inputs = self.convolution.groups, self.convolution.group_inputs
-        sums = prepared.bias[None]
-        for tap, pixels in enumerate(slab.taps(self.window)):
-            weights = prepared.weights[:, tap * inputs : (tap + 1) * inputs]
-            sums = self.multiply(math, pixels.reshape(-1, groups, inputs), weights, sums)
-        return sums.reshape(slab.rows.size, slab.frame.out_columns, -1)
-
     def emit(self, task: Task) -> None:
         code, inputs = task.code, self.convolution.group_inputs
         bias, weights = self.unpack(task)
@@ -68,7 +57,7 @@ class Direct(Product):
             for panel in self.panels(code.target).each(code, weights, task.share):
                 for first, height, multiply in panel.tiles(block):
                     sink = task.sink.at(first, panel.channel)
-                    start = panel.load(bias + panel.channel) * height
+                    start = multiply.start(panel.load(bias + panel.channel) * height)
                     if self._is_flat and height == panel.tallest:
                         with code.when(code.integer(panel.channel) < 1):
                             self._prefetch_beyond(task, task.source.at(first), height)
@@ -90,17 +79,36 @@ class Direct(Product):
                         sums = self._by_taps(multiply, locate, zeros, list(start))
                         sink.put_tile(sums, height, panel.mask)
 
+    def emit_pixels(self, task: Task, pixels: Pointer, count: Index) -> None:
+        """Compute only some pixels, whose numbers lie at `pixels`. The code is small, not tuned."""
+        code, inputs, width = task.code, self.convolution.group_inputs, task.frame.out_columns
+        bias, weights = self.unpack(task)
+        zeros = self.encoding.padding(code, inputs * self.window.is_padded)
+        for panel in self.panels(code.target).each(code, weights, task.share):
+            for first in code.range(0, count, panel.tallest):
+                # The last tile repeats its last pixel, so that one height of tile serves.
+                own = [
+                    (pixels + least(first + row, count - 1)).read() for row in range(panel.tallest)
+                ]
+                places = [(pixel // width, pixel % width) for pixel in own]
+                locate = self._window_locator(task, places, panel.group * inputs, zeros)
+                multiply = panel.tile(first, panel.tallest, count)
+                start = multiply.start(panel.load(bias + panel.channel) * panel.tallest)
+                sums = self._by_taps(multiply, locate, zeros, start)
+                rows = least(count - first, panel.tallest)
+                for row, values in code.each_row(sums, panel.vectors, rows):
+                    sink = task.sink.at((pixels + first + row).read(), panel.channel)
+                    sink.put_tile(values, 1, panel.mask)
+
     def _by_taps(
         self, multiply: Multiply, locate: Locator, zeros: Pointer, sums: list[Vector]
     ) -> list[Vector]:
-        code = multiply.panel.code
-        for tap in code.range(0, self.window.taps, carry=sums):
-            rows, passes = locate(tap), 1
+        for tap in multiply.panel.code.range(0, self.window.taps, carry=sums):
+            rows, wanted = locate(tap), None
             if self._skips_padding:
-                passes = reduce(or_, (row.differs_from(zeros) for row in rows)).select(1, 0)
-            for _ in code.range(0, passes, carry=sums):
-                multiply(sums, rows, tap, self.convolution.group_inputs, self.encoding)
-        return sums
+                wanted = reduce(or_, (row.differs_from(zeros) for row in rows))
+            multiply(sums, rows, tap, self.convolution.group_inputs, self.encoding, wanted)
+        return multiply.finish(sums)
 
     @property
     def _skips_padding(self) -> bool:
@@ -137,7 +145,9 @@ class Direct(Product):
         is_one_run = (
             self.convolution.group_inputs == pitch and across.dilation == 1 and across.taps > 1
         )
-        return is_one_run and self.in_channels < target.lanes and not self.packing(target)
+        is_one_chunk = across.taps * self.in_channels <= self.summation.chunk
+        is_short = is_one_chunk and self.in_channels < target.lanes
+        return is_one_run and is_short and not self.packing(target)
 
     def _within_one_row(self, task: Task, first: Index, height: int) -> tuple[Flag, Pointer]:
         """Whether a tile lies in one row and needs no padding; and its first window corner."""
@@ -161,7 +171,7 @@ class Direct(Product):
             line = corner + tap_row * down.dilation * task.frame.in_columns * self.in_channels
             rows = [line + row * across.stride * self.in_channels for row in range(height)]
             multiply(sums, rows, tap_row, run, self.encoding)
-        return sums
+        return multiply.finish(sums)
 
     def _blocks(self, task: Task) -> Iterator[Span]:
         """Runs of pixels whose input stays in cache while every panel passes over it."""
@@ -178,18 +188,27 @@ class Direct(Product):
     def _locator(
         self, task: Task, first: Index, height: int, channel: Index, zeros: Pointer
     ) -> Locator:
-        frame, source, (down, across) = task.frame, task.source, self.window.axes
         if self._is_flat:
-            origin = source.at(first, channel)
-            return lambda tap: [origin + row * source.pitch for row in range(height)]
+            origin = task.source.at(first, channel)
+            return lambda tap: [origin + row * task.source.pitch for row in range(height)]
 
+        width = task.frame.out_columns
+        places = [(first // width, first % width)]
+        while len(places) < height:
+            row, column = places[-1]
+            wraps = column + 1 >= width
+            places.append((wraps.select(row + 1, row), wraps.select(0, column + 1)))
+        return self._window_locator(task, places, channel, zeros)
+
+    def _window_locator(
+        self, task: Task, places: Sequence[tuple[Index, Index]], channel: Index, zeros: Pointer
+    ) -> Locator:
+        """For the windows of the outputs at these rows and columns."""
+        frame, source, (down, across) = task.frame, task.source, self.window.axes
         corners = []
-        row, column = first // frame.out_columns, first % frame.out_columns
-        for _ in range(height):
+        for row, column in places:
             top, left = row * down.stride - frame.pad_top, column * across.stride - frame.pad_left
             corners.append((top, left, source.at(top * frame.in_columns + left, channel)))
-            wraps = column + 1 >= frame.out_columns
-            row, column = wraps.select(row + 1, row), wraps.select(0, column + 1)
 
         def locate(tap: Index) -> list[Pointer]:
             y, x = tap // across.taps * down.dilation, tap % across.taps * across.dilation

@@ -65,6 +65,15 @@ class FourierTransform(Circular):
     def line_planes(self) -> int:
         return 3 * (self.inputs[0] if self.parts == 2 else self.inputs[0] // 2 + 1)
 
+    @property
+    def forward_gains(self) -> Array:
+        return np.resize(np.multiply([1, 0.5, 0.5], prod(self.inputs)), self.planes)
+
+    @property
+    def backward_gains(self) -> Array:
+        """A frequency stands for its conjugate too, and its first plane goes into both parts."""
+        return np.resize([8.0, 4.0, 4.0], (1, self.planes))
+
     def kernel(self, weights: Array) -> Array:
         planes = np.empty(
             (self.lines, self.line_planes // 3, 3, weights.shape[1], len(weights)), np.float32

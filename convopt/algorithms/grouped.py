@@ -1,23 +1,20 @@
 """Groups so narrow that a matrix product would leave most lanes idle, as in ResNeXt and RegNet.
 
 As in a depthwise layer, the lanes are output channels, here of several groups at once. For each
-input of a group, a shuffle gives every lane its own group's. It sums in direct convolution's order.
+input of a group, a shuffle gives every lane its own group's.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from convopt.algorithms.algorithm import Convolution
 from convopt.algorithms.depthwise import Depthwise
 from convopt.algorithms.direct import Direct
-from convopt.arithmetic.primitives import Array, ArrayMath
+from convopt.arithmetic.primitives import Lanes, Math
 from convopt.codegen.values import Index, Vector
-from convopt.kernels.kernel import Parameters
 from convopt.kernels.packing import Packing
-from convopt.kernels.slab import Slab
-from convopt.kernels.sliding import Patch
+from convopt.kernels.sliding import Lookup, Patch
 from convopt.kernels.task import Task
 from convopt.kernels.window import Frame
 from convopt.kernels.work import Work
@@ -59,11 +56,17 @@ class Grouped(Depthwise):
         slots *= 1 + self.encoding.is_integer + _SHUFFLE_SLOTS * shuffles + 1 / inputs / across.taps
         return Work(multiplies, idle_multiplies=slots - multiplies)
 
-    def prepare(self, parameters: Parameters) -> Any:
-        return Direct(self.convolution).prepare(parameters)
+    @property
+    def tap_terms(self) -> int:
+        return self.convolution.group_inputs
 
-    def compute(self, math: ArrayMath, slab: Slab, prepared: Parameters) -> Array:
-        return Direct(self.convolution).compute(math, slab, prepared)
+    def take(self, math: Math, total: Lanes, pixel: Lanes, parameter: Lookup, tap: Index) -> Lanes:
+        """This is the NumPy form alone, since `slide` shares each shuffle among several taps."""
+        inputs, firsts = self.tap_terms, self.first_input(np.arange(self.out_channels))
+        for member in range(inputs):
+            weight = parameter(1 + (tap - 1) * inputs + member)
+            total = self.multiply_add(math, pixel.take(firsts + member, -1), weight, total)
+        return total
 
     def slide(self, task: Task, patch: Patch) -> list[Vector]:
         code, across = task.code, self.window.columns
@@ -91,5 +94,5 @@ class Grouped(Depthwise):
                     values = pixel.shuffle(pixel, (picks + member).tolist())
                     for index, tap in readers[offset]:
                         weight = (weights + (tap * inputs + member) * code.lanes).load(code.lanes)
-                        totals[index] = code.fma(values, weight, totals[index])
+                        totals[index] = self.multiply_add(code, values, weight, totals[index])
         return totals

@@ -6,14 +6,10 @@ taps. It sums in the same order as direct convolution.
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from convopt.algorithms.product import Product
-from convopt.arithmetic.primitives import Array, ArrayMath
 from convopt.codegen.values import Index, Pointer, ceil_div, least
-from convopt.kernels.kernel import FLOAT_BYTES, Parameters
+from convopt.kernels.kernel import FLOAT_BYTES
 from convopt.kernels.packing import values_a_lane
-from convopt.kernels.slab import Slab
 from convopt.kernels.task import Task
 from convopt.kernels.window import Frame, Span
 from convopt.kernels.work import Work
@@ -51,13 +47,6 @@ class Im2col(Product):
             )
         )
 
-    def compute(self, math: ArrayMath, slab: Slab, prepared: Parameters) -> Array:
-        rows, columns, groups = slab.rows.size, slab.frame.out_columns, self.convolution.groups
-        taps = [tap.reshape(rows, columns, groups, -1) for tap in slab.taps(self.window)]
-        patches = np.stack(taps, axis=3).reshape(rows * columns, groups, self.depth)
-        sums = self.multiply(math, patches, prepared.weights, prepared.bias[None])
-        return sums.reshape(rows, columns, -1)
-
     def emit(self, task: Task) -> None:
         code, pixels, packing = task.code, task.pixels, self.packing(task.code.target)
         patches = task.scratch.to(packing.element if packing else self.encoding.element)
@@ -69,15 +58,11 @@ class Im2col(Product):
             for panel in self.panels(code.target).each(code, weights, task.share):
                 for first, height, multiply in panel.tiles(block):
                     origin = patches + (first - start) * self._patch + panel.group * self.depth
-                    sums = panel.load(bias + panel.channel) * height
-                    multiply(
-                        sums,
-                        [origin + row * self._patch for row in range(height)],
-                        0,
-                        self.depth,
-                        self.encoding,
-                    )
-                    task.sink.at(first, panel.channel).put_tile(sums, height, panel.mask)
+                    rows = [origin + row * self._patch for row in range(height)]
+                    sums = multiply.start(panel.load(bias + panel.channel) * height)
+                    multiply(sums, rows, 0, self.depth, self.encoding)
+                    sink = task.sink.at(first, panel.channel)
+                    sink.put_tile(multiply.finish(sums), height, panel.mask)
 
     @property
     def _patch(self) -> int:

@@ -125,7 +125,9 @@ class Ntt(Tiled):
             blocks.append(_Block(group * len(live) + inputs, outputs, matrices))
         return _Prepared(blocks, parameters.bias)
 
-    def through_domain(self, math: ArrayMath, tiles: Array, prepared: _Prepared) -> Array:
+    def through_domain(
+        self, math: ArrayMath, tiles: Array, prepared: _Prepared
+    ) -> tuple[Array, None]:
         result, modulus = np.zeros((), np.int64), 1
         for index, transform in enumerate(self._transforms):
             field, planes = transform.field, transform.forward(math, tiles.astype(np.int64))
@@ -140,7 +142,7 @@ class Ntt(Tiled):
             gap = residues - field.reduce(result) + field.prime
             result = result + modulus * field.reduce(gap * pow(modulus, -1, field.prime))
             modulus *= field.prime
-        return np.asarray(result - (result > modulus // 2) * modulus).astype(np.int32)
+        return np.asarray(result - (result > modulus // 2) * modulus).astype(np.int32), None
 
 
 def _product(field: PrimeField, rows: Array, weights: Array) -> Array:

@@ -1,5 +1,6 @@
 """What the algorithms that multiply by panels of weights have in common."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +9,14 @@ import numpy as np
 from convopt.algorithms.algorithm import Algorithm
 from convopt.arithmetic.primitives import Array, ArrayMath, Lanes
 from convopt.codegen.values import Pointer, ceil_div
+from convopt.kernels.gaps import is_weight
 from convopt.kernels.kernel import FLOAT_BYTES, Parameters
 from convopt.kernels.packing import values_a_lane
 from convopt.kernels.panels import Panels
+from convopt.kernels.slab import Slab
+from convopt.kernels.summation import Summation
 from convopt.kernels.task import Task
-from convopt.kernels.window import Frame
+from convopt.kernels.window import Frame, Span
 from convopt.kernels.work import Work, missed
 from convopt.targets import Target
 
@@ -41,10 +45,31 @@ class Product(Algorithm):
         """Output pixel n reads input pixel n, and nothing else."""
         return self.convolution.is_pointwise and not self.window.is_strided
 
+    @property
+    def summation(self) -> Summation:
+        """How the products of one plane are summed."""
+        inputs = self.convolution.group_inputs
+        if self.convolution.has_gaps:
+            return Summation.in_periods(self.depth, inputs)
+        return Summation.of(self.depth, (self.window.columns.taps * inputs, inputs))
+
     def panels(self, target: Target) -> Panels:
         convolution, packing = self.convolution, self.packing(target)
         depth = self.depth // self.run * ceil_div(self.run, values_a_lane(packing))
-        return Panels(convolution.groups, convolution.group_outputs, depth, target, packing=packing)
+        is_chunked = self.summation.is_chunked and not self.encoding.is_integer
+        return Panels(
+            convolution.groups,
+            convolution.group_outputs,
+            depth,
+            target,
+            packing=packing,
+            summation=self.summation if is_chunked else None,
+            has_gaps=self._skips_gaps,
+        )
+
+    @property
+    def _skips_gaps(self) -> bool:
+        return self.convolution.has_gaps and self.sums_plainly
 
     def channel_units(self, target: Target) -> int:
         panels = self.panels(target)
@@ -83,32 +108,59 @@ class Product(Algorithm):
     def prepare(self, parameters: Parameters) -> Any:
         return Parameters(self.convolution.matrices(parameters.weights), parameters.bias)
 
-    def multiply(self, math: ArrayMath, rows: Array, matrices: Array, start: Array) -> Array:
-        """start + [rows, groups, k] @ [groups, k, channels], as [rows, out channels]."""
-        groups = self.convolution.groups
-        start = start.reshape(len(start), groups, -1).swapaxes(0, 1)
-        sums = self.matmul(math, rows.swapaxes(0, 1), matrices, start)
-        return sums.swapaxes(0, 1).reshape(len(rows), -1)
+    def compute(self, math: ArrayMath, slab: Slab, prepared: Any) -> Array:
+        sums = self.sum_windows(math, slab, prepared)
+        return sums.reshape(slab.rows.size, slab.frame.out_columns, -1)
+
+    def sum_windows(
+        self, math: ArrayMath, slab: Slab, prepared: Parameters, pixels: Any = ...
+    ) -> Array:
+        """[pixels, out channels], for the pixels that a mask of the slab's outputs picks."""
+        groups, inputs = self.convolution.groups, self.convolution.group_inputs
+        taps = [tap.reshape(*tap.shape[:2], groups, inputs) for tap in slab.taps(self.window)]
+
+        def columns(chunk: Span) -> Array:
+            parts = [
+                taps[tap][..., max(0, chunk.begin - tap * inputs) : chunk.end - tap * inputs][
+                    pixels
+                ]
+                for tap in range(chunk.begin // inputs, ceil_div(chunk.end, inputs))
+            ]
+            joined = np.concatenate(parts, -1) if len(parts) > 1 else parts[0]
+            return np.asarray(joined.reshape(-1, groups, chunk.size).swapaxes(0, 1))
+
+        sums = self.summed(math, columns, prepared.weights, prepared.bias.reshape(groups, 1, -1))
+        return sums.swapaxes(0, 1).reshape(-1, self.out_channels)
+
+    def summed(
+        self, math: ArrayMath, columns: Callable[[Span], Array], weights: Array, start: Lanes
+    ) -> Array:
+        """start + rows @ weights, in chunks. `columns` gives a chunk's columns of the rows."""
+
+        def add_up(chunk: Span, start: Lanes) -> Array:
+            own = weights[..., chunk.begin : chunk.end, :]
+            sums = self.matmul(math, columns(chunk), own, start)
+            if self._skips_gaps:
+                return np.where(is_weight(math, own[..., :1, :]), sums, 0)
+            return sums
+
+        return self.summation.total(start, add_up)
 
     def matmul(self, math: ArrayMath, rows: Array, weights: Array, start: Lanes) -> Array:
         """Where a variant brings in its precision."""
         return math.matmul(rows, weights, start)
 
-    def operands(self, parameters: Parameters, target: Target) -> Parameters:
-        """The bias and the matrices, as the micro-kernel takes them."""
-        prepared = self.prepare(parameters)
-        bias, matrices = prepared.bias, prepared.weights
+    def pack(self, parameters: Parameters, target: Target) -> list[Array]:
+        return self.pack_prepared(self.prepare(parameters), target)
+
+    def pack_prepared(self, prepared: Parameters, target: Target) -> list[Array]:
+        panels, bias, matrices = self.panels(target), prepared.bias, prepared.weights
         if packing := self.packing(target):
             bias, matrices = packing.bias(bias, matrices, target), packing.words(matrices, self.run)
-        return Parameters(matrices, bias)
-
-    def pack(self, parameters: Parameters, target: Target) -> list[Array]:
-        panels, operands = self.panels(target), self.operands(parameters, target)
-        matrices = operands.weights
         if panels.groups < len(matrices):  # one-channel groups, side by side in the lanes
             matrices = matrices.T
         spare = self._bias_size(target) - self.out_channels
-        return [np.pad(operands.bias, (0, spare)), *panels.pack(matrices)]
+        return [np.pad(bias, (0, spare)), *panels.pack(matrices)]
 
     def unpack(self, task: Task) -> tuple[Pointer, Pointer]:
         """The addresses of the bias and of the panels."""

@@ -1,7 +1,12 @@
 """The skeleton of convolution in a transform domain, which Winograd, the FFT and the NTT share.
 
 Cut the input into overlapping tiles, transform each, take one matrix product for each plane
-(frequency) of the transform, transform back, add the bias, and apply the epilogue.
+(frequency) of the transform, transform back, add the bias, and apply the epilogue. On floats, the
+pixels that `TileCheck` doubts are then repaired: computed again as plain sums, from a second copy
+of the weights.
+
+A depthwise layer takes each channel through by itself, so it never has a whole pixel to check. It
+only repairs the tiles of a channel in which something is not finite.
 """
 
 from abc import abstractmethod
@@ -12,29 +17,41 @@ from typing import Any
 
 import numpy as np
 
-from convopt.algorithms.algorithm import Convolution
+from convopt.algorithms.algorithm import Algorithm, Convolution
+from convopt.algorithms.depthwise import Depthwise
+from convopt.algorithms.direct import Direct
 from convopt.algorithms.pieces import Pieces
 from convopt.algorithms.product import Product
+from convopt.algorithms.tile_check import Gains, TileCheck
 from convopt.algorithms.tile_grid import TileAxis
-from convopt.algorithms.tiled_loops import TiledLoops
+from convopt.algorithms.tile_meter import MeterLayout
+from convopt.algorithms.tiled_loops import LARGEST_PRODUCT, TiledLoops
 from convopt.algorithms.transform import Transform
 from convopt.arithmetic.primitives import Array, ArrayMath
 from convopt.codegen.values import ceil_div
-from convopt.kernels.kernel import FLOAT_BYTES, Alarm, Parameters
+from convopt.kernels.kernel import FLOAT_BYTES, Parameters
 from convopt.kernels.packing import Packing, Shorts, values_a_lane
 from convopt.kernels.panels import Panels
 from convopt.kernels.slab import Slab
+from convopt.kernels.summation import Summation
 from convopt.kernels.task import Task
 from convopt.kernels.window import Frame, Window
 from convopt.kernels.work import Work
 from convopt.targets import Target
 
 _MOST_WEIGHTS = 1 << 28  # once transformed
+_LONGEST_CHUNK = 64  # The transform back magnifies the rounding of a plane's sums.
+
+
+@dataclass(frozen=True, eq=False)
+class _Repairable(Parameters):
+    plain: Any  # as the algorithm that repairs has prepared them
+    gains: Gains | None
 
 
 @dataclass(frozen=True)
 class Tiled(Product):
-    loop_nests = 3
+    loop_nests, sums_plainly = 3, False
 
     @property
     @abstractmethod
@@ -64,8 +81,29 @@ class Tiled(Product):
         return tuple(map(TileAxis, self.transform.outputs, self.spacing))
 
     @property
-    def alarm(self) -> Alarm:
-        return Alarm(0) if self.encoding.is_integer else Alarm.NOT_FINITE
+    def is_by_channel(self) -> bool:
+        """Whether the lanes are channels that share nothing, and each panel is one vector."""
+        return self.convolution.is_depthwise and self.convolution.groups > 1
+
+    @cached_property
+    def repair(self) -> Algorithm | None:
+        if self.encoding.is_integer:
+            return None
+        return (Depthwise if self.is_by_channel else Direct)(self.convolution)
+
+    @cached_property
+    def check(self) -> TileCheck | None:
+        if not self.repair or self.is_by_channel:
+            return None
+        pieces, summation = len(self.pieces), self.summation
+        return TileCheck(self.convolution, self.transform, pieces, summation, self.is_lossy)
+
+    @property
+    def summation(self) -> Summation:
+        terms = self.depth // self.planes
+        if self.is_by_channel:
+            return Summation.whole(terms)
+        return Summation.of(terms, [self.run], _LONGEST_CHUNK)
 
     @property
     def operand_bits(self) -> int:
@@ -93,13 +131,20 @@ class Tiled(Product):
         return pieces * self.convolution.group_inputs
 
     def packing(self, target: Target) -> Packing | None:
-        is_dot = self.encoding.is_integer and not self.convolution.is_depthwise
+        is_dot = self.encoding.is_integer and not self.is_by_channel
         return Shorts() if is_dot and target.architecture != "accelerator" else None
 
     def panels(self, target: Target) -> Panels:
-        if self.convolution.is_depthwise:  # lanes are channels, and each panel is one vector
+        if self.is_by_channel:
             return Panels(1, self.out_channels, self.depth, target, widest=1)
         return super().panels(target)
+
+    def packed_bytes(self, target: Target) -> int:
+        gains = MeterLayout(self.check, target).packed_size if self.check else 0
+        return super().packed_bytes(target) + gains * FLOAT_BYTES
+
+    def reserve_bytes(self, target: Target) -> int:
+        return self.repair.packed_bytes(target) if self.repair else 0
 
     def scratch_bytes(self, target: Target) -> int:
         return self._loops(target).scratch_size * FLOAT_BYTES
@@ -109,7 +154,7 @@ class Tiled(Product):
         tiles = prod(map(TileAxis.count, self.grid, (rows, frame.out_columns)))
         inputs = len(self.pieces) * target.padded(self.in_channels)
         outputs = target.padded(self.out_channels)
-        if self.convolution.is_depthwise:
+        if self.is_by_channel:
             multiplies = tiles * self.depth * self.out_channels
             products = Work(
                 multiplies, idle_multiplies=2 * tiles * self.depth * outputs - multiplies
@@ -126,6 +171,8 @@ class Tiled(Product):
         adds, multiplies = (
             tiles * (inputs * transform.forward_cost + outputs * transform.backward_cost)
         ).tolist()
+        if self.check and target.architecture != "accelerator":  # which is estimated without one
+            products += Work(adds=tiles * MeterLayout(self.check, target).operations(inputs, parts))
         moved = (
             tiles
             * 2
@@ -142,7 +189,23 @@ class Tiled(Product):
         return 32 // values_a_lane(packing)
 
     def prepare(self, parameters: Parameters) -> Any:
-        return Parameters(self.plane_matrices(self.transform, parameters.weights), parameters.bias)
+        matrices = self.plane_matrices(self.transform, parameters.weights)
+        plain = self.repair.prepare(parameters) if self.repair else None
+        gains = None
+        if self.check:
+            gains = self.check.gains(
+                self.pieces.split(parameters.weights), parameters.bias, matrices
+            )
+        return _Repairable(matrices, parameters.bias, plain, gains)
+
+    def pack(self, parameters: Parameters, target: Target) -> list[Array]:
+        prepared = self.prepare(parameters)
+        arrays = self.pack_prepared(prepared, target)
+        if self.check:
+            arrays += MeterLayout(self.check, target).pack(prepared.gains)
+        if isinstance(self.repair, Direct):
+            return arrays + self.repair.pack_prepared(prepared.plain, target)
+        return arrays + (self.repair.pack(parameters, target) if self.repair else [])
 
     def plane_matrices(self, transform: Transform, weights: Array) -> Array:
         """[groups, (plane, piece, in channel), out channel]."""
@@ -153,23 +216,48 @@ class Tiled(Product):
         return grouped.reshape(-1, *grouped.shape[2:]).swapaxes(0, 1)
 
     def compute(self, math: ArrayMath, slab: Slab, prepared: Any) -> Array:
-        outputs = self.through_domain(math, self._tiles(slab), prepared)
+        outputs, doubts = self.through_domain(math, self._tiles(slab), prepared)
+        pixels: Array = self._untiled(outputs, slab) + prepared.bias
+        if doubts is None or not doubts.any():
+            return pixels
+        doubts = self._untiled(doubts, slab)
+        if isinstance(self.repair, Direct):
+            pixels[doubts] = self.repair.sum_windows(math, slab, prepared.plain, doubts)
+        elif self.repair:
+            pixels[doubts] = self.repair.compute(math, slab, prepared.plain)[doubts]
+        return pixels
+
+    def through_domain(
+        self, math: ArrayMath, tiles: Array, prepared: Any
+    ) -> tuple[Array, Array | None]:
+        """The outputs' tiles, and which of their pixels, or of their values, are in doubt.
+
+        `tiles` are [row, column, tile row, tile column, (group, piece, channel)].
+        """
+        transform, groups = self.transform, self.convolution.groups
+        planes = transform.forward(math, tiles)
+        rows = planes.reshape(transform.planes, -1, groups, self.depth // transform.planes)
+        rows = rows.transpose(2, 0, 1, 3)
+        weights = prepared.weights.reshape(groups, transform.planes, rows.shape[-1], -1)
+        sums = self.summed(math, lambda chunk: rows[..., chunk.begin : chunk.end], weights, 0)
+        products = sums.transpose(1, 2, 0, 3).reshape(*planes.shape[:3], -1)
+        outputs = transform.backward(math, products)
+        if self.check:
+            return outputs, self.check.doubts(math, tiles, planes, prepared.gains)
+        if self.repair:
+            is_finite = (np.abs(products) < LARGEST_PRODUCT).all(0)
+            return outputs, np.broadcast_to(~is_finite, outputs.shape)
+        return outputs, None
+
+    def _untiled(self, tiles: Array, slab: Slab) -> Array:
+        """[row, column, tile row, tile column, ...] as the slab's [row, column, ...]."""
         rows, columns = (
             starts + axis.spacing * np.arange(axis.outputs)[:, None]
             for starts, axis in zip(self._starts(slab), self.grid, strict=True)
         )
-        pixels = np.empty((rows.max() + 1, columns.max() + 1, outputs.shape[-1]), outputs.dtype)
-        pixels[_crossed(rows, columns)] = outputs
-        return np.asarray(pixels[: slab.rows.size, : slab.frame.out_columns] + prepared.bias)
-
-    def through_domain(self, math: ArrayMath, tiles: Array, prepared: Any) -> Array:
-        """[row, column, tile row, tile column, (group, piece, channel)] to the outputs' tiles."""
-        transform, groups = self.transform, self.convolution.groups
-        planes = transform.forward(math, tiles)
-        rows = planes.reshape(transform.planes, -1, groups, self.depth // transform.planes)
-        weights = prepared.weights.reshape(groups, transform.planes, rows.shape[-1], -1)
-        products = self.matmul(math, rows.transpose(2, 0, 1, 3), weights, 0).transpose(1, 2, 0, 3)
-        return transform.backward(math, products.reshape(*planes.shape[:3], -1))
+        pixels = np.empty((rows.max() + 1, columns.max() + 1, *tiles.shape[4:]), tiles.dtype)
+        pixels[_crossed(rows, columns)] = tiles
+        return pixels[: slab.rows.size, : slab.frame.out_columns]
 
     def _starts(self, slab: Slab) -> list[Array]:
         """Along each axis, the first output of each tile."""
@@ -199,12 +287,15 @@ class Tiled(Product):
         return np.stack(grouped, axis=-2).reshape(*shape, -1)
 
     def emit(self, task: Task) -> None:
-        self._loops(task.code.target).emit(task, *self.unpack(task))
+        target = task.code.target
+        gains = task.weights + super().packed_bytes(target) // FLOAT_BYTES
+        reserve = task.weights + self.packed_bytes(target) // FLOAT_BYTES
+        self._loops(target).emit(task, *self.unpack(task), gains, reserve)
 
     def _loops(self, target: Target) -> TiledLoops:
-        return TiledLoops(
-            self.convolution, self.transform, self.pieces, self.grid, self.panels(target)
-        )
+        meter = MeterLayout(self.check, target) if self.check else None
+        parts = self.transform, self.pieces, self.grid, self.panels(target)
+        return TiledLoops(self.convolution, *parts, self.is_by_channel, meter, self.repair)
 
 
 def _crossed(rows: Array, columns: Array) -> tuple[Array, Array]:

@@ -7,7 +7,7 @@ runs them over NumPy arrays, or emits the loops that run them over vectors.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
@@ -16,6 +16,14 @@ from convopt.arithmetic.primitives import Array, Lanes, Math
 from convopt.codegen.code import Code
 from convopt.codegen.values import Index, Pointer, Vector
 from convopt.kernels.packing import Packing
+
+
+class Meter(Protocol):
+    """It is shown a tile's values as the generated code transforms them."""
+
+    def take_row(self, row: Index, values: Sequence[Vector]) -> None: ...
+
+    def take_line(self, line: Index, values: Sequence[Vector]) -> None: ...
 
 
 class Transform(ABC):
@@ -58,6 +66,16 @@ class Transform(ABC):
 
     @abstractmethod
     def backward_row(self, math: Math, values: Sequence[Lanes]) -> list[Lanes]: ...
+
+    @property
+    def forward_gains(self) -> Array:
+        """[plane]: the sum of the squares of the factors with which it takes the tile's inputs."""
+        raise NotImplementedError("only a transform that rounds needs gains")
+
+    @property
+    def backward_gains(self) -> Array:
+        """[output, plane]: the square of the plane's factor. One row may be a bound for all."""
+        raise NotImplementedError("only a transform that rounds needs gains")
 
     @cached_property
     def planes(self) -> int:
@@ -109,15 +127,21 @@ class Transform(ABC):
         planes: Pointer,
         pitch: int,
         packing: Packing | None,
+        meter: Meter | None,
     ) -> None:
         """Transform one vector of channels of one tile; planes lie `pitch` apart."""
         for row in code.range(0, self.inputs[0]):
-            values = self.forward_row(code, read_row(row))
+            inputs = read_row(row)
+            if meter:
+                meter.take_row(row, inputs)
+            values = self.forward_row(code, inputs)
             for address, value in zip(self._row(code, staging, row), values, strict=True):
                 address.store(value)
         for line in code.range(0, self.lines):
             column = self._column(code, staging, line, self.inputs[0])
             values = self.forward_column(code, [address.load(code.lanes) for address in column])
+            if meter:
+                meter.take_line(line, values)
             first = planes + line * (self.line_planes * pitch)
             for index, value in enumerate(values):
                 (first + index * pitch).store(packing.narrow(code, value) if packing else value)
@@ -129,7 +153,6 @@ class Transform(ABC):
         pitch: int,
         staging: Pointer,
         rows: Index,
-        carry: list[Any],
     ) -> Iterator[tuple[Index, list[Vector]]]:
         """Transform one vector of channels back, and loop over the first `rows` of the result."""
         for line in code.range(0, self.lines):
@@ -138,7 +161,7 @@ class Transform(ABC):
             column = self._column(code, staging, line, self.outputs[0])
             for address, value in zip(column, self.backward_column(code, values), strict=True):
                 address.store(value)
-        for row in code.range(0, rows, carry=carry):
+        for row in code.range(0, rows):
             values = [address.load(code.lanes) for address in self._row(code, staging, row)]
             yield row, self.backward_row(code, values)
 

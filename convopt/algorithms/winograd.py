@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cache
+from functools import cache, cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -48,6 +48,18 @@ class WinogradTransform(Transform):
         """The twos in the scale of its outputs. On integers, sums lose that many of their bits."""
         scale = self.down.scale * self.across.scale
         return (scale & -scale).bit_length() - 1
+
+    @cached_property
+    def forward_gains(self) -> Array:
+        down, across = (
+            np.array(axis.forward, np.float64) ** 2 for axis in (self.down, self.across)
+        )
+        return np.outer(across.sum(1), down.sum(1)).ravel()
+
+    @cached_property
+    def backward_gains(self) -> Array:
+        down, across = (np.array(axis.backward, np.float64) for axis in (self.down, self.across))
+        return np.asarray(np.einsum("ya,xb->yxba", down, across).reshape(-1, self.planes) ** 2)
 
     def kernel(self, weights: Array) -> Array:
         down, across = (np.array(axis.kernel, np.float64) for axis in (self.down, self.across))

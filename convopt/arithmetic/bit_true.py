@@ -35,3 +35,10 @@ class BitTrueMath(ArrayMath):
     at_least, at_most, maximum = Math.at_least, Math.at_most, Math.maximum
     exp, log, power = Math.exp, Math.log, Math.power
     full_range_exp, one_plus_exp_of_minus = Math.full_range_exp, Math.one_plus_exp_of_minus
+
+
+def lane_sum(values: Array) -> Array:
+    """The sum along the last axis, in the order in which generated code adds a vector's lanes."""
+    while (half := values.shape[-1] // 2) > 0:
+        values = values[..., :half] + values[..., half:]
+    return values[..., 0]

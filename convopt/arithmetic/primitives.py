@@ -245,3 +245,11 @@ class ArrayMath(Math):
         base = self.widen(x)
         base = np.where((y == 0.5) & ((base == 0) | (base == -inf)), np.abs(base), base)
         return np.power(base, y).astype(np.result_type(x, y))
+
+
+class RowByRowMath(ArrayMath):
+    """BLAS rounds a row in ways that depend on how many others there are, so each goes alone."""
+
+    def matmul(self, rows: Array, weights: Array, start: Lanes) -> Array:
+        start = start[..., None, :] if np.ndim(start) else start
+        return super().matmul(rows[..., None, :], weights[..., None, :, :], start)[..., 0, :]

@@ -11,6 +11,7 @@ from convopt.compiler.choices import Choice, refusal_on_target
 from convopt.compiler.options import Options
 from convopt.compiler.plugins import COST_MODELS, plugin
 from convopt.compiler.pricing import Pricing
+from convopt.compiler.safety import Safety
 from convopt.graph.decisions import CONVOPT, FORCED
 from convopt.graph.groups import groups_of
 from convopt.schedule.stages import stage_for, with_algorithm
@@ -45,6 +46,7 @@ def offers_for(compiled: CompiledModel, options: Options) -> Iterator[Offer]:
             if not (kind.is_lossy and kind.suits(target)) or (
                 refusal_on_target(stage, kind.name, target)
                 or kind.refusal(stage.kernel.convolution)
+                or Safety(stage).refusal(kind(stage.kernel.convolution))
             ):
                 continue
             choice = Choice(((group, with_algorithm(stage, kind.name, kind.variant)),), pricing)

@@ -1,7 +1,7 @@
 """One generated function: its loops, branches and local memory, and arithmetic on its vectors."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import copy
 from operator import add
@@ -15,6 +15,7 @@ from convopt.codegen.values import (
     ADDRESS,
     F32,
     F64,
+    I1,
     I8,
     I32,
     I64,
@@ -80,30 +81,34 @@ class Code(Math):
         carry: list[Any] | None = None,
         *,
         hot: bool = False,
+        is_entered: bool = False,
     ) -> Iterator[Index]:
         """A counted loop. What the body leaves in `carry` reaches the next turn, and the end.
 
         LLVM gives registers to a `hot` loop first. Unprompted, it may spill sums to keep constants.
+        `is_entered` promises at least one turn. A way round the loop would cost registers too.
         """
         if all(isinstance(bound, int) for bound in (start, stop, step)) and start + step >= stop:
             yield from range(start, stop, step)
             return
         carry = [] if carry is None else carry
         state = [self.integer(start), *carry]
-        for _ in self.repeat(state, lambda: state[0] < stop, hot=hot):
+        for _ in self.repeat(state, lambda: state[0] < stop, hot=hot, is_entered=is_entered):
             carry[:] = state[1:]
             yield state[0]
             state[:] = [state[0] + step, *carry]
         carry[:] = state[1:]
 
-    def repeat(self, carry: list[Any], condition: Any, *, hot: bool = False) -> Iterator[None]:
+    def repeat(
+        self, carry: list[Any], condition: Any, *, hot: bool = False, is_entered: bool = False
+    ) -> Iterator[None]:
         """A while loop. `condition()` is emitted before the first turn and after each."""
         builder = self.builder
         carry[:] = initial = [self.integer(value) for value in carry]
-        enter = condition()
+        enter = I1(1) if is_entered else condition().llvm
         before = builder.block
         body, after = self.function.append_basic_block(), self.function.append_basic_block()
-        builder.cbranch(enter.llvm, body, after)
+        builder.cbranch(enter, body, after)
         builder.position_at_end(body)
         carry[:] = entering = [self._phi(value, before) for value in initial]
         yield
@@ -141,6 +146,21 @@ class Code(Math):
         yield from self.vectors(start, whole, carry, whole=True)
         if self.lanes > 1:
             yield from self.vectors(whole, stop, carry)
+
+    def once_if(self, condition: Flag | None, carry: list[Any]) -> Iterator[Index]:
+        """Like `when`, but what the body leaves in `carry` reaches the end. None always holds."""
+        return self.range(0, 1 if condition is None else condition.select(1, 0), carry=carry)
+
+    def each_row(
+        self, values: Sequence[Vector], width: int, rows: Index
+    ) -> Iterator[tuple[Index, list[Vector]]]:
+        """Loop over the first rows of some vectors, which go through the stack to be indexed."""
+        spill = self.stack(len(values) * self.lanes, values[0].llvm.type.element)
+        for index, value in enumerate(values):
+            (spill + index * self.lanes).store(value)
+        for row in self.range(0, rows):
+            first = spill + row * (width * self.lanes)
+            yield row, [(first + index * self.lanes).load(self.lanes) for index in range(width)]
 
     @contextmanager
     def when(self, condition: Flag | Literal[True]) -> Iterator[None]:
@@ -229,8 +249,8 @@ class Code(Math):
         return self._lanewise("roundeven", x)
 
     def across(self, x: Vector, combine: Callable[[Vector, Vector], Vector] = add) -> Vector:
-        """All the lanes combined, in every lane."""
-        for power in range(x.lanes.bit_length() - 1):
+        """All the lanes combined, in every lane. Halves come first, as in `lane_sum`."""
+        for power in reversed(range(x.lanes.bit_length() - 1)):
             x = combine(x, x.shuffle(x, [lane ^ 1 << power for lane in range(x.lanes)]))
         return x
 

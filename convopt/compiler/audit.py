@@ -5,6 +5,7 @@ from itertools import pairwise
 import onnx_ir as ir
 
 from convopt.algorithms import ALGORITHMS, KINDS, Algorithm
+from convopt.compiler.safety import drop_retired_variant, make_safe
 from convopt.errors import OptionError
 from convopt.graph.decisions import CONVOPT, ONNXRUNTIME, Provenance, damaged
 from convopt.graph.groups import Group, groups_of, steps_of
@@ -15,7 +16,7 @@ from convopt.schedule.steps import Stage
 
 
 def audit(graph: ir.Graph, provenance: Provenance) -> Evaluation:
-    """Returns the shapes that the decisions were made for."""
+    """Returns the shapes that the decisions were made for. Unsafe decisions are replaced."""
     try:
         evaluation = evaluate_graph(
             graph, sample_shapes(graph, provenance.input_shapes), provenance.samples
@@ -45,6 +46,7 @@ def audit(graph: ir.Graph, provenance: Provenance) -> Evaluation:
 
 def _audited_stage(group: Group, evaluation: Evaluation) -> Stage | None:
     decision, where = group.decision, f"node {group.name!r}"
+    drop_retired_variant(group)
     engines = (ONNXRUNTIME,) if group.head in evaluation.foreign else (CONVOPT, ONNXRUNTIME)
     for key, allowed in (
         ("engine", engines),
@@ -67,4 +69,6 @@ def _audited_stage(group: Group, evaluation: Evaluation) -> Stage | None:
             problem = problem or stage.kernel.refusal(stage.kernel.convolution)
         if problem:
             raise damaged(where, f"it cannot use {decision.algorithm}: {problem}")
+    if stage:
+        make_safe(group, stage)
     return stage

@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 
-from convopt.algorithms import ALGORITHMS, LISTED, Algorithm, plainest
+from convopt.algorithms import ALGORITHMS, Algorithm, plainest
+from convopt.algorithms.paired import PAIRED
 from convopt.compiler.context import Context
 from convopt.compiler.options import AUTO
 from convopt.compiler.pricing import Member, Pricing
 from convopt.compiler.records import Candidate, Estimate, matches
+from convopt.compiler.safety import Safety
 from convopt.errors import OptionError
 from convopt.graph.decisions import Verdict
 from convopt.schedule.stages import algorithm_refusal, link_refusal, with_algorithm
@@ -92,9 +94,14 @@ def choices_alone(member: Member, forced: str | None, context: Context) -> list[
         return [Choice((member,), context.pricing)]
     bans, admitted = context.bans.get(group.name, {}), context.admitted.get(group.name)
     forced = admitted.algorithm if admitted else forced
-    while forced is not None and forced in bans:
+    convolution, safety = stage.kernel.convolution, Safety(stage)
+    is_ruled_out = forced in bans
+    while forced is not None and is_ruled_out:
         safer = ALGORITHMS[forced].safer
-        forced = plainest(stage.kernel.convolution).name if safer == "direct" else safer
+        forced = plainest(convolution).name if safer == "direct" else safer
+        is_ruled_out = forced in bans or bool(
+            forced and safety.refusal(ALGORITHMS[forced](convolution))
+        )
 
     choices, group.decision.candidates = {}, []
     for name, kind in ALGORITHMS.items():
@@ -103,6 +110,8 @@ def choices_alone(member: Member, forced: str | None, context: Context) -> list[
             why_not = (
                 "used only when forced or within --max-error: it can exceed the default tolerance"
             )
+        if not why_not and name != forced:
+            why_not = safety.refusal(kind(convolution))
         variant = admitted.variant if admitted and name == admitted.algorithm else None
         choice = (
             None
@@ -110,9 +119,7 @@ def choices_alone(member: Member, forced: str | None, context: Context) -> list[
             else Choice(((group, with_algorithm(stage, name, variant)),), context.pricing)
         )
         if choice is not None and not forced:
-            choice = min(
-                [choice, *_variants(member, name, context)], key=lambda each: each.costs[0]
-            )
+            choice = _paired(choice, safety, context) or choice
         verdict = Verdict(name, ruled_out=why_not) if choice is None else _verdict(name, choice)
         group.decision.candidates.append(verdict)
         if choice is not None and (name == forced if forced else verdict.cost is not None):
@@ -150,20 +157,28 @@ def chains_from(alone: Sequence[list[Choice]], context: Context) -> Iterator[Cho
                         yield choice
 
 
-def _variants(member: Member, name: str, context: Context) -> Iterator[Choice]:
-    """They buy speed with a little accuracy, so only a cost model of time is offered them."""
-    group, stage = member
-    assert isinstance(stage.kernel, Algorithm)
-    for kind in LISTED if getattr(context.cost_model, "is_time", False) else ():
-        if (
-            (kind.name == name and kind.variant and not kind.is_lossy)
-            and kind.suits(context.target)
-            and not kind.refusal(stage.kernel.convolution)
-            and kind.variant not in context.bans.get(group.name, {})
-        ):
-            choice = Choice(((group, with_algorithm(stage, name, kind.variant)),), context.pricing)
-            if choice.fits:
-                yield choice
+def _paired(plain: Choice, safety: Safety, context: Context) -> Choice | None:
+    """The paired variant, where that is cheaper. It saves only time, so needs a model of time."""
+    ((group, stage),) = plain.members
+    kind = PAIRED.get(stage.kernel.name)
+    assert isinstance(stage.kernel, Algorithm) and stage.parameters
+    if (
+        kind is None
+        or not (getattr(context.cost_model, "is_time", False) and kind.suits(context.target))
+        or kind.refusal(stage.kernel.convolution)
+        or kind.variant in context.bans.get(group.name, {})
+    ):
+        return None
+    kernel = kind(stage.kernel.convolution)
+    choice = Choice(((group, replace(stage, kernel=kernel)),), context.pricing)
+    if not choice.fits or choice.costs[0] >= plain.costs[0]:
+        return None
+    refusal = safety.refusal(kernel)
+    if not refusal and not kernel.pays_with(stage.parameters):
+        refusal = "with these weights, its error bound would have too many rows summed plainly"
+    if refusal:
+        group.decision.notes.append(f"{kernel.name} is not paired: {refusal}")
+    return None if refusal else choice
 
 
 def _verdict(name: str, choice: Choice) -> Verdict:

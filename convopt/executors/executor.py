@@ -8,7 +8,6 @@ from math import prod
 import numpy as np
 
 from convopt.arithmetic.primitives import Array
-from convopt.kernels.kernel import Alarm
 from convopt.operators import Fact
 from convopt.schedule.memory import ALIGNMENT
 from convopt.schedule.plan import Place, Plan
@@ -20,13 +19,6 @@ Runner = Callable[[Sequence[Array]], list[Array]]
 
 
 _word_at = ctypes.c_size_t.from_address
-
-
-class Alarmed(Exception):
-    """The run is to be made again, without the kernels that raise this alarm."""
-
-    def __init__(self, alarm: Alarm) -> None:
-        self.alarm = alarm
 
 
 class Executor(ABC):

@@ -6,9 +6,9 @@ from functools import lru_cache, partial
 import numpy as np
 
 from convopt.arithmetic.bit_true import BitTrueMath
-from convopt.arithmetic.primitives import Array, ArrayMath
+from convopt.arithmetic.primitives import Array, ArrayMath, RowByRowMath
 from convopt.codegen.values import round_up
-from convopt.executors.executor import Alarmed, Executor, Memory, Runner, aligned_bytes, new_results
+from convopt.executors.executor import Executor, Memory, Runner, aligned_bytes, new_results
 from convopt.executors.profiling import step_time, timed
 from convopt.kernels.kernel import Kernel
 from convopt.kernels.slab import Slab
@@ -100,9 +100,9 @@ class NumpySteps:
             output[held.begin : held.end] = data
 
     def _compute(self, stage: Stage, slab: Slab, operands: Sequence[Array]) -> Array:
-        values = stage.kernel.compute(self._math, slab, self._prepared.get(stage))
-        if stage.kernel.alarm and not np.isfinite(values).all():
-            raise Alarmed(stage.kernel.alarm)
+        rows_are_images = stage.rank == 2 and type(self._math) is ArrayMath
+        math = RowByRowMath() if rows_are_images else self._math
+        values = stage.kernel.compute(math, slab, self._prepared.get(stage))
         kinds = zip(stage.epilogue.operands, operands, strict=True)
         strips = [array[slice(*slab.rows)] if kind.per_pixel else array for kind, array in kinds]
         return np.asarray(stage.epilogue.apply(self._math, values, strips), stage.epilogue.dtype)

@@ -10,7 +10,6 @@ from convopt.codegen.code import Code
 from convopt.codegen.values import ADDRESS, I1, I32, I64, VOID, Flag, Int, Pointer, intrinsic
 from convopt.executors.native.entries import generator_of
 from convopt.executors.native.runtime_code import emit_runtime, worker_symbol
-from convopt.executors.native.step_code import ALARM_SLOT
 from convopt.export.network import Network, Run
 from convopt.schedule.memory import ALIGNMENT
 
@@ -19,7 +18,6 @@ _RUNTIME = "convopt.runtime"  # the dot keeps it apart from any name in C
 
 class Status(IntEnum):
     OK = 0
-    NOT_FINITE = 1
     MISALIGNED = 2
     WRONG_WEIGHTS = 3
 
@@ -50,7 +48,7 @@ def _emit_run(code: Code, network: Network, run: Run, team: Pointer) -> None:
 
     sources = [(inputs.to(ADDRESS) + index).read() for index in range(len(network.inputs))]
     sinks = [(outputs.to(ADDRESS) + index).read() for index in range(len(network.outputs))]
-    slots = [0, weights, workspace, *sources, *(sinks[index] for index in run.results)]
+    slots = [weights, workspace, *sources, *(sinks[index] for index in run.results)]
     entries = run.entries
     table = _on_stack(code, [_step_table(code, run), len(entries.all), entries.scratch_stride])
     context, scratch = _on_stack(code, slots), workspace + entries.scratch_offset
@@ -60,7 +58,6 @@ def _emit_run(code: Code, network: Network, run: Run, team: Pointer) -> None:
         intrinsic(
             code.builder, "memcpy.p0.p0.i64", VOID, *ends, I64(network.outputs[index].nbytes), I1(0)
         )
-    _fail_if(code, (context + ALARM_SLOT).read() != 0, Status.NOT_FINITE)
     code.builder.ret(I32(Status.OK.value))
 
 

@@ -12,7 +12,6 @@ from convopt.arithmetic.primitives import Array
 from convopt.codegen.machine_code import cross_compile
 from convopt.comparison import DEFAULT_TOLERANCE
 from convopt.errors import ConvoptError, InputError, OptionError
-from convopt.executors.executor import Alarmed
 from convopt.executors.native.executor import NativeExecutor
 from convopt.executors.native.runtime_code import team_words
 from convopt.export.entry_code import Status, module_of
@@ -59,12 +58,7 @@ def _outputs_here(network: Network, inputs: list[Array]) -> list[Array]:
             )
     target = network.target if runs_here(network.target) else host_target()
     facts = [Fact(x.shape, x.dtype) for x in inputs]
-    try:
-        return NativeExecutor(network.schedule, target, 1).runner(facts)(inputs)
-    except Alarmed:
-        raise InputError(
-            "the check program's input leads to a NaN or an infinity: give a real one with --input"
-        ) from None
+    return NativeExecutor(network.schedule, target, 1).runner(facts)(inputs)
 
 
 def _render(template: str, network: Network, name: str) -> bytes:

@@ -15,7 +15,6 @@ from convopt.export.weights_file import WeightsFile
 from convopt.graph.decisions import Provenance
 from convopt.graph.nodes import name_of
 from convopt.graph.shapes import evaluate_graph, is_static
-from convopt.kernels.kernel import Alarm
 from convopt.operators import Fact, Shape
 from convopt.schedule.lowering import lower
 from convopt.schedule.plan import Plan, make_plan
@@ -74,8 +73,7 @@ def network_of(graph: ir.Graph, provenance: Provenance) -> Network:
         (f"{node.name!r} ({node.op_type}: {why})" for node, why in evaluation.foreign.items()),
     )
     inputs, outputs = (list(map(name_of, values)) for values in (graph.inputs, graph.outputs))
-    # Cancellation needs a second run with other weights, which an exported network lacks.
-    schedule = lower(list(graph), evaluation, inputs, outputs, shunned=Alarm.CANCELLED)
+    schedule = lower(list(graph), evaluation, inputs, outputs)
     weights, facts = WeightsFile(), [evaluation.facts[name] for name in inputs]
     packed = PackedSchedule(schedule, target, weights)
 

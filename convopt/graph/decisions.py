@@ -109,7 +109,11 @@ def write_annotations(model: ir.Model, provenance: Provenance) -> None:
     model.metadata_props[PREFIX + "format"] = str(FORMAT_VERSION)
     _write(model.metadata_props, provenance)
     for node in model.graph:
-        _write(node.metadata_props, decision_of(node))
+        store_decision(node)
+
+
+def store_decision(node: ir.Node) -> None:
+    _write(node.metadata_props, decision_of(node))
 
 
 def read_annotations(model: ir.Model) -> Provenance | None:

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from enum import IntFlag
 from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple
 
@@ -17,13 +16,6 @@ from convopt.kernels.work import Work
 from convopt.targets import Target
 
 FLOAT_BYTES = 4
-
-
-class Alarm(IntFlag):
-    """Why a run has to be made again without some kernels. Each has a byte that threads can set."""
-
-    NOT_FINITE = 1  # a transform mixes pixels that no window shares, so a NaN spoils a whole tile
-    CANCELLED = 1 << 8  # results are too small for the rounding of a paired product
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,11 +53,6 @@ class Kernel(ABC):
         return FLOAT
 
     @property
-    def alarm(self) -> Alarm:
-        """What it raises when its result may be wrong."""
-        return Alarm(0)
-
-    @property
     def row_multiple(self) -> int:
         """A run of rows starts at a multiple of this, so that tiles never depend on the strips."""
         return 1
@@ -93,6 +80,10 @@ class Kernel(ABC):
         return 0
 
     def packed_bytes(self, target: Target) -> int:
+        return 0
+
+    def reserve_bytes(self, target: Target) -> int:
+        """Of further weights, packed after the others, which few runs read."""
         return 0
 
     def scratch_bytes(self, target: Target) -> int:

@@ -5,11 +5,13 @@
 A row is a pointer to activations, read in place and broadcast. Weights are packed ahead in panels:
 a few vectors of output channels wide, k after k, so that a panel is one sequential stream. A tile
 is as many rows as the registers hold beside one k of the panel. Each sum takes its products in
-the order of k, whatever the tile or the vector width.
+the order of k, and in the chunks of its `Summation`, whatever the tile or the vector width.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial, reduce
+from operator import or_
 
 from llvmlite import ir
 
@@ -26,7 +28,9 @@ from convopt.codegen.values import (
     splat,
 )
 from convopt.kernels.encoding import FLOAT, Encoding
+from convopt.kernels.gaps import is_weight
 from convopt.kernels.packing import Packing, values_a_lane
+from convopt.kernels.summation import Summation, Totals
 from convopt.kernels.window import Span
 
 _FLOATS_IN_LINE = 16
@@ -48,6 +52,8 @@ class Panel:
     packing: Packing | None
     prefetches: bool
     by_lanes: bool
+    summation: Summation | None  # None where each sum is one chunk
+    has_gaps: bool
 
     @property
     def width(self) -> int:
@@ -65,18 +71,34 @@ class Panel:
 
     def tiles(self, rows: Span) -> Iterator[tuple[Index, int, "Multiply"]]:
         """Cover `rows` with register tiles: the first row, the height, and the product."""
-        # Between them, the tiles fetch the next panel at an even pace while they use this one.
-        size, count = self.depth * self.width, most(rows.size, 1)
         for first, height in self.code.tiles(rows.begin, rows.end, self.tallest):
-            ahead = self.weights + size + (first - rows.begin) * size // count
-            yield first, height, Multiply(self, ahead, ceil_div(self.width * height, count))
+            yield first, height, self.tile(first - rows.begin, height, most(rows.size, 1))
+
+    def tile(self, first: Index, height: int, rows: Index) -> "Multiply":
+        """The product for some of so many rows."""
+        # Between them, the tiles fetch the next panel at an even pace while they use this one.
+        size = self.depth * self.width
+        ahead = self.weights + size + first * size // rows
+        return Multiply(self, ahead, ceil_div(self.width * height, rows))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Multiply:
+    """One register tile's sums: `start` them, call it for each run of k, and `finish` them."""
+
     panel: Panel
     ahead: Pointer
     pace: Index
+    _totals: Totals | None = None
+
+    def start(self, values: Sequence[Vector]) -> list[Vector]:
+        if self.panel.summation is None:
+            return list(values)
+        self._totals = Totals(self.panel.code, self.panel.summation, values)
+        return self._totals.zeros()
+
+    def finish(self, sums: list[Vector]) -> list[Vector]:
+        return self._totals.results() if self._totals else sums
 
     def __call__(
         self,
@@ -85,11 +107,59 @@ class Multiply:
         run: Index,
         count: int,
         encoding: Encoding = FLOAT,
+        wanted: Flag | None = None,
     ) -> None:
-        """Add `count` products to `sums`, with the `run`-th run of so many k of the panel."""
+        """Add `count` products to `sums`, with the `run`-th run of so many k of the panel.
+
+        Where `wanted` does not hold, the activations are all zero, and the products are skipped.
+        """
+        code, summation = self.panel.code, self.panel.summation
+        start = run * ceil_div(count, values_a_lane(self.panel.packing))
+        for chunk in self.chunks(sums, count):
+            live, is_needed = self._live_lanes(start + chunk.begin), wanted
+            if live:
+                is_live = reduce(or_, live).any()
+                is_needed = is_live if wanted is None else is_live & wanted
+            for _ in code.once_if(is_needed, sums):
+                shifted = [row + chunk.begin for row in rows]
+                self._products(sums, shifted, start + chunk.begin, chunk.size, encoding)
+            if live:
+                lanes = live * len(rows)
+                sums[:] = [code.where(*pair, 0.0) for pair in zip(lanes, sums, strict=True)]
+        if summation and self._totals and count < summation.period:
+            done = code.integer(start + count)
+            is_within_chunk = (done % summation.period > 0) & (done < summation.terms)
+            for _ in code.once_if(~is_within_chunk, sums):
+                self._totals.add(sums)
+
+    def chunks(self, sums: list[Vector], count: int) -> Iterator[Span]:
+        """Loop over a run of k in chunks, and end each. A run that is shorter is left open."""
+        summation = self.panel.summation
+        if not (summation and self._totals) or count < summation.period:
+            yield Span(0, count)
+            return
+        for chunk in summation.chunks(count, self.panel.code.range):
+            sums[:] = self._totals.zeros()
+            yield chunk
+            self._totals.add(sums)
+
+    def _live_lanes(self, k: Index) -> list[Flag]:
+        """Where there are gaps, a chunk lies within one tap, so its first weights tell for all."""
+        if not self.panel.has_gaps:
+            return []
+        return list(map(partial(is_weight, self.panel.code), self._columns(k)))
+
+    def _products(
+        self,
+        sums: list[Vector],
+        rows: Sequence[Pointer],
+        start: Index,
+        count: Index,
+        encoding: Encoding,
+    ) -> None:
         code, packing = self.panel.code, self.panel.packing
         sharing = values_a_lane(packing)
-        (words, left), start = divmod(count, sharing), run * ceil_div(count, sharing)
+        words, left = divmod(count, sharing) if packing else (count, 0)
 
         def take(word: Index, values: int = sharing) -> None:
             activations = (self._word(row + word * sharing, values, encoding) for row in rows)
@@ -100,8 +170,11 @@ class Multiply:
         done = words - words % code.lanes if by_lanes else 0
         for word in code.range(0, done, code.lanes, carry=sums, hot=True):
             self._by_lanes(sums, [row + word * sharing for row in rows], start + word)
-        is_short = by_lanes or (self.panel.vectors == 1 and words <= _LONGEST_UNROLLED)
-        for word in range(done, words) if is_short else code.range(0, words, carry=sums, hot=True):
+        is_short = isinstance(words, int) and (
+            by_lanes or (self.panel.vectors == 1 and words <= _LONGEST_UNROLLED)
+        )
+        loop = partial(code.range, carry=sums, hot=not by_lanes, is_entered=not by_lanes)
+        for word in range(done, words) if is_short else loop(done, words):
             take(word)
         if left:
             take(words, left)
@@ -136,23 +209,21 @@ class Multiply:
             columns = panel.load(panel.weights + k * panel.width + lane * panel.width)
             self._add(sums, columns, (each.shuffle(each, [lane] * code.lanes) for each in vectors))
 
-    def in_pairs(self, sums: list[Vector], rows: Sequence[Pointer], run: int) -> None:
+    def in_pairs(self, sums: list[Vector], rows: Sequence[Pointer], triples: int, run: int) -> None:
         """Add (x0 + w1)(x1 + w0) + x2 w2 for each three k. A row has `run` of each in turn."""
         panel, code = self.panel, self.panel.code
-        for k in code.range(0, panel.depth // 3, carry=sums, hot=True):
-            at = paired_position(k, run)
-            # AMD's cores keep up with memory better when asked for L1.
-            self._prefetch(3 * k, len(rows), 3, level=1)
-            pairs = list(zip(self._columns(3 * k), self._columns(3 * k + 1), strict=True))
-            for row, address in enumerate(rows):
-                x0, x1 = ((address + at + third * run).broadcast(code.lanes) for third in range(2))
-                for index, (w0, w1) in enumerate(pairs, row * panel.vectors):
-                    sums[index] = code.fma(x0 + w1, x1 + w0, sums[index])
-            columns = self._columns(3 * k + 2)
-            for row, address in enumerate(rows):
-                x2 = (address + at + 2 * run).broadcast(code.lanes)
-                for index, w2 in enumerate(columns, row * panel.vectors):
-                    sums[index] = code.fma(x2, w2, sums[index])
+        for chunk in self.chunks(sums, triples):
+            for k in code.range(*chunk, carry=sums, hot=True, is_entered=True):
+                at = paired_position(k, run)
+                # AMD's cores keep up with memory better when asked for L1.
+                self._prefetch(3 * k, len(rows), 3, level=1)
+                pairs = list(zip(self._columns(3 * k), self._columns(3 * k + 1), strict=True))
+                for row, address in enumerate(rows):
+                    x0, x1 = ((address + at + step).broadcast(code.lanes) for step in (0, run))
+                    for index, (w0, w1) in enumerate(pairs, row * panel.vectors):
+                        sums[index] = code.fma(x0 + w1, x1 + w0, sums[index])
+                last = ((address + at + 2 * run).broadcast(code.lanes) for address in rows)
+                self._add(sums, self._columns(3 * k + 2), last)
 
     def _columns(self, k: Index) -> list[Vector]:
         return self.panel.load(self.panel.weights + k * self.panel.width)

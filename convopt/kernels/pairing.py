@@ -6,31 +6,64 @@ The last two terms belong to a row and to an output channel, so are summed once 
 two k of every three this way, and the third plainly, keeps both kinds of pipe full: three products
 for two FMAs and two adds.
 
-Adding activations to weights is accurate only if they are of a size, so each row and each output
-channel is scaled to about one, by a power of two. The error is then a few roundings of |x| |w|, not
-of the products. Where that is far more, as when a loud input has tiny weights, an alarm has the run
-made again plainly.
+The error is at most 2e-5 S for any input, where S is the largest sum |w||x| + |bias| of the row.
+This is the argument. It assumes only that a rounding errs by at most u = 2**-24 of its result,
+which fails just where values underflow.
+
+1. Input k is multiplied by a factor a[k], and its weights are divided by it. |a[k]| is a weighted
+   mean of those weights' magnitudes over the output channels. A mean cannot exceed the largest, so
+   L = sum |a x| is at most S. An input whose weights are all zero has a factor of zero.
+2. The row is then multiplied by a number t, and each output channel's weights are divided by a
+   number r. The result is multiplied by r / t, and so is every error made on the way.
+3. Each value that gets rounded is a sum of three parts: products x w, products x0 x1, and products
+   w0 w1. So each rounding errs by at most u times the three parts' magnitudes.
+   - The x w part is at most S in the result's units. It meets M roundings, which err by M u S.
+   - The w0 w1 part does not depend on the input. Its magnitudes at all the roundings are added up
+     ahead, and r is chosen to make that total at most 1. It errs by u r / t.
+   - The x0 x1 part is at most t**2 Q, where Q = sum |a0 x0| |a1 x1|. It meets N roundings, which
+     err by N u r t Q.
+4. Let R be the largest r, and D what is left of 2e-5 / u after M. The error is within the bound if
+   R / t and N R t Q are each at most D L / 2. So t is chosen from the row's own L and Q.
+5. For a few rows no t does both, as when all the loudness lies in one pair. They are summed
+   plainly from the same weights, as are rows that are not finite or whose products could leave
+   the range of float32.
+
+The factors have pseudo-random signs. That plays no part in the bound, but on inputs of one sign it
+keeps the sum of x0 x1 small, and so the usual error far below the bound.
 """
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
+from math import inf, sqrt
+from typing import NamedTuple
 
 import numpy as np
 
+from convopt.arithmetic.bit_true import lane_sum
+from convopt.arithmetic.contract import ROUNDINGS_ALLOWED, channel_shares
 from convopt.arithmetic.primitives import Array, Lanes, Math
 from convopt.codegen.values import ceil_div, round_up
+from convopt.kernels.summation import MOST_NARROW_CHUNKS, Summation
+from convopt.kernels.window import Span
 from convopt.targets import Target
 
 LANES = 16  # of a row's own sums, on every target, so that their bits are the same
 TRIPLE = 3 * LANES
-# Of x1 and w1, or x0 x1 would pile up after a Relu.
-SIGNS = np.resize(np.array([1, -1], np.float32), LANES)
-# The squares of a faint row would underflow, so it is measured again, boosted.
-FAINT, BOOST = 2.0**-40, 2.0**80
-MOST_ROWS = 256  # that count against a loud one, or a lone pixel on a blank would alarm
-BIAS_SHARE = 1 / 16  # that counts as a result: a normalisation may take the bias away again
-_SCALE_OF_ZEROS = 2.0**-63
+PLAIN = -1.0  # A row that is summed plainly has this in place of its scale.
+_LONGEST_CHUNK = 48  # triples
+# Scaling and unscaling round an x w part this often, and an x0 x1 part, beside their sums.
+_OTHER_ROUNDINGS = 12
+_MARGIN = 0.98  # It covers errors of errors, and the rounding of the bound's own terms.
+_QUIETEST, _LOUDEST = 2.0**-40, 2.0**50  # Within these, x0 x1 neither underflows nor overflows.
+_TINY = np.finfo(np.float32).tiny
 _ROW_SLOTS, _VALUE_SLOTS, _RESULT_SLOTS = 28, 6, 3  # to scale a row, its vectors, and a result
+
+
+class ScaledWeights(NamedTuple):
+    factors: Array  # a, for each k
+    limits: Array  # t L must be at least the first, and at most the second times L**2 / Q
+    matrix: Array  # [`packed_depth`, channel]
 
 
 @dataclass(frozen=True)
@@ -41,7 +74,6 @@ class Pairing:
     """
 
     depth: int
-    largest_loss: float  # by how much its rounding errors may exceed the plain product's
 
     @property
     def third(self) -> int:
@@ -49,7 +81,7 @@ class Pairing:
 
     @property
     def scaled_size(self) -> int:
-        """After so many values, a scaled row has its scale and minus its x0 x1."""
+        """After so many values, a scaled row has 1 / t and minus its x0 x1."""
         return int(round_up(self.depth, TRIPLE))
 
     @property
@@ -70,13 +102,13 @@ class Pairing:
 
     @property
     def packed_depth(self) -> int:
-        """A channel is w0, w1 and w2 for each k in turn, then its scale and minus its w0 w1."""
+        """A channel is w0, w1 and w2 for each k in turn, then its r and minus its w0 w1."""
         return 3 * self.third + 2
 
-    @property
-    def least_share(self) -> float:
-        """A result's square is about `depth` times the two scales' squares, and must be this."""
-        return self.depth / self.largest_loss**2
+    @cached_property
+    def summation(self) -> Summation:
+        """Its terms are triples."""
+        return Summation.of(self.third, longest=_LONGEST_CHUNK)
 
     def scaling_slots(self, target: Target) -> int:
         """Multiply-add slots that scaling one row takes."""
@@ -85,101 +117,137 @@ class Pairing:
     def result_slots(self, channels: int, target: Target) -> int:
         return _RESULT_SLOTS * target.padded(channels)
 
-    def scaled_weights(self, weights: Array) -> Array:
-        """[..., k, channel] as [..., `packed_depth`, channel]."""
-        *planes, _, channels = weights.shape
-        # In the weights' own order in memory, so that dealing transposes nothing.
-        packed = np.empty_like(weights, shape=(*planes, self.packed_depth, channels))
-        values = packed[..., :-2, :].reshape(*planes, self.third, 3, channels, copy=False)
-        self._deal(weights, values)
-        squares = np.einsum("...kio,...kio->...o", values, values, dtype=np.float64)
-        exponent = np.clip(np.frexp(squares / self.depth)[1] // 2, -126, 126)
-        values *= np.ldexp(np.float32(1), -exponent)[..., None, None, :]
-        values[..., 1::2, 1, :] *= -1
-        packed[..., -2, :] = np.ldexp(np.float32(squares > 0), exponent)
-        w0, w1 = values[..., 0, :], values[..., 1, :]
-        packed[..., -1, :] = -np.einsum("...ko,...ko->...o", w0, w1, dtype=np.float64)
-        return packed
+    # The weights
 
-    def _deal(self, matrix: Array, out: Array) -> None:
-        """[..., depth, n] into [..., k, which third, n]."""
-        *planes, _, count = matrix.shape
-        whole = self.whole // 3
-        vectors = matrix[..., : self.whole, :].reshape(*planes, -1, 3, LANES, count)
-        places = out[..., :whole, :, :].reshape(*planes, -1, LANES, 3, count, copy=False)
-        places[...] = vectors.swapaxes(-2, -3)
-        out[..., whole:, :, :] = 0
+    def scaled_weights(self, weights: Array, phases: int) -> ScaledWeights:
+        """From [k, channel]. Each of the `phases` runs of channels is a pixel, with its own S."""
+        with np.errstate(all="ignore"):
+            factors, quietest_phase = _input_factors(weights, phases)
+            scaled = self._matrix(weights * np.where(factors != 0, 1 / factors, 0)[:, None])
+            limits = self._limits(scaled[-2].max() / quietest_phase)
+        if np.isfinite(factors).all() and np.isfinite(scaled[-2:]).all():
+            return ScaledWeights(factors, limits, scaled)
+        scaled[:-2] = self._dealt(weights).reshape(-1, weights.shape[1])
+        scaled[-2:] = [[1], [0]]
+        return ScaledWeights(np.ones_like(factors), np.array([inf, 0], np.float32), scaled)
+
+    def _matrix(self, weights: Array) -> Array:
+        values = self._dealt(weights)
+        sizes = np.maximum(weights.max(0), -weights.min(0))
+        # Powers of two come first, so that the products of a faint channel do not underflow.
+        coarse = np.ldexp(np.float32(1), np.frexp(sizes)[1].clip(-125, 125))
+        pairs = (values[:, 0] / coarse) * (values[:, 1] / coarse)
+        scales = np.maximum(np.sqrt(self._rounded_magnitudes(pairs), dtype=np.float32), 2.0**-10)
+        scales = np.maximum(scales * coarse, _TINY)
+        values *= 1 / scales
+        start = -np.einsum("ko,ko->o", values[:, 0], values[:, 1], dtype=np.float64)
+        rows = values.reshape(-1, len(scales)), [scales * (sizes != 0)], [start]
+        return np.concatenate(rows, dtype=np.float32)
+
+    def _rounded_magnitudes(self, pairs: Array) -> Array:
+        """For each channel, the magnitudes of the w0 w1 part at every rounding, added up."""
+        total = -pairs.sum(0, np.float64)
+        # Both factors of a pair are rounded. So is the start, before and after x0 x1 joins it.
+        magnitudes = 2 * np.abs(pairs).sum(0, np.float64) + 2 * np.abs(total)
+        for chunk in self.summation.chunks():
+            partial = pairs[chunk.begin : chunk.end].cumsum(0)
+            if self.summation.is_chunked:
+                total += partial[-1]
+                magnitudes += np.abs(total)
+            else:
+                partial += total
+            magnitudes += 2 * np.abs(partial).sum(0)  # Each triple has two multiply-adds.
+        return np.asarray(magnitudes)
+
+    def _limits(self, largest_scale: Array) -> Array:
+        chunks = min(self.summation.count, MOST_NARROW_CHUNKS)
+        roundings = 2 * self.summation.chunk + chunks + _OTHER_ROUNDINGS
+        cross_roundings = roundings + self.scaled_size // TRIPLE + LANES.bit_length()
+        half = (ROUNDINGS_ALLOWED * _MARGIN - roundings) / 2
+        limits = largest_scale / half, half / (largest_scale * cross_roundings)
+        return np.array(limits, np.float32)
+
+    def headroom(self, limits: Array) -> float:
+        """How many times an ordinary row's Q could grow before that row is summed plainly."""
+        least, most = limits.tolist()
+        return float(most * 3 * self.depth / least) if least > 0 else inf
+
+    def _dealt(self, matrix: Array) -> Array:
+        """[depth, n] as [k, which third, n]."""
+        whole, count = self.whole // 3, matrix.shape[1]
+        dealt = np.empty((self.third, 3, count), np.float32)
+        vectors = matrix[: self.whole].reshape(-1, 3, LANES, count)
+        dealt[:whole].reshape(-1, LANES, 3, count, copy=False)[...] = vectors.swapaxes(1, 2)
+        dealt[whole:] = 0
         for index, piece in enumerate(self.tail):
-            out[..., whole : whole + len(piece), index, :] = matrix[
-                ..., piece.start : piece.stop, :
-            ]
+            dealt[whole : whole + len(piece), index] = matrix[piece.start : piece.stop]
+        return dealt
 
-    def matmul(self, math: Math, rows: Array, weights: Array, start: Lanes) -> Array:
-        """start + rows @ weights, in the order of the generated code; NaN where it would alarm."""
-        *packed, scale, sums = np.moveaxis(self.scaled_weights(weights), -2, 0)[..., None, :]
-        is_faint = self._scaled_rows(math, rows)[1] <= FAINT
-        x, size, cross = self._scaled_rows(math, np.where(is_faint, rows * BOOST, rows))
-        size, sums = np.where(is_faint, unboosted(math, size), size), sums + cross
-        for k, (x0, x1, x2) in enumerate(x):
-            w0, w1, w2 = packed[3 * k : 3 * k + 3]
-            sums = math.fma(x2, w2, math.fma(x0 + w1, x1 + w0, sums))
-        products = sums * size * scale
-        is_accurate = self.is_accurate(
-            math, products, rows**2 @ weights**2 + (start * BIAS_SHARE) ** 2, size * scale
-        )
-        return np.asarray(products + (start if is_accurate else np.nan))
-
-    def is_accurate(self, math: Math, sums: Array, squared_products: Array, scales: Array) -> bool:
-        """For every channel. Small sums are no loss if they are so in the plain product too."""
-        squares = scales**2
-        noise = loudness(math, squares.sum(-2), squares.max(-2), min(sums.shape[-2], MOST_ROWS))
-        found, bound = (
-            each.reshape(-1, sums.shape[-1]).sum(0)
-            for each in (sums**2 + squared_products, noise * self.least_share)
-        )
-        return bool(((found >= bound) & (found < np.inf)).all())
-
-    def _scaled_rows(self, math: Math, rows: Array) -> tuple[Array, Array, Array]:
-        """[k, which third, ..., 1]; each row's scale; and minus its x0 x1."""
-        x = np.zeros((*rows.shape[:-1], self.scaled_size // 3, 3, 1), np.float32)
-        self._deal(rows[..., None], x)
-        vectors = np.moveaxis(x.reshape(*rows.shape[:-1], -1, LANES, 3), (-3, -1), (0, 1))
-        measures = self.measure(math, vectors, SIGNS, lambda values, picks: values[..., picks])
-        size, inverse, cross = (each[..., :1] for each in measures)
-        x[..., 1::2, 1, :] *= -1
-        return np.moveaxis(x, (-3, -2), (0, 1))[: self.third] * inverse, size, cross
+    # The rows
 
     def measure(
         self,
         math: Math,
         vectors: Iterable[Iterable[Lanes]],
-        signs: Lanes,
-        shuffle: Callable[..., Lanes],
-        sums: list[Lanes] | None = None,
+        limits: Iterable[Lanes],
+        lane_sum: Callable[[Lanes], Lanes],
+        sums: list[Lanes],
     ) -> tuple[Lanes, Lanes, Lanes]:
-        """A row's scale, the reciprocal, and minus its x0 x1 once scaled, each in every lane."""
-        sums = [0.0] * 4 if sums is None else sums
+        """From a row times its factors: its t; 1 / t or `PLAIN`; and minus its scaled x0 x1.
+
+        `sums` are three zeros, which the caller's loop over `vectors` carries.
+        """
         for x0, x1, x2 in vectors:
-            sums[:] = map(math.fma, (x0, x1, x2, x0), (x0, x1, x2, x1), sums[:])
-        squares, cross = sums[0] + sums[1] + sums[2], sums[3] * signs
-        for power in range(LANES.bit_length() - 1):
-            picks = [lane ^ 1 << power for lane in range(LANES)]
-            squares, cross = squares + shuffle(squares, picks), cross + shuffle(cross, picks)
-        size, inverse = _scale_of(math, squares * (1 / self.depth))
-        return size, inverse, -(cross * inverse * inverse)
+            sizes = [math.absolute(x) for x in (x0, x1, x2)]
+            sums[:] = (
+                sums[0] + (sizes[0] + sizes[1] + sizes[2]),
+                math.fma(sizes[0], sizes[1], sums[1]),
+                math.fma(x0, x1, sums[2]),
+            )
+        (size, pairs, cross), (least, most) = map(lane_sum, sums), limits
+        # Errors are least where the scaled row is about as large as the scaled weights.
+        best, highest = math.at_least(least * 2.0, sqrt(self.depth) / 2) / size, most * size / pairs
+        scale = math.where(highest < best, highest, best)
+        is_paired = (scale * size >= least) & (size > _QUIETEST) & (size < _LOUDEST) & (least < inf)
+        inverse = math.where(is_paired, 1.0 / scale, math.where(size != 0, PLAIN, size))
+        scale = math.where(is_paired, scale, 1.0)
+        return scale, inverse, -(cross * scale * scale)
+
+    def matmul(self, math: Math, rows: Array, weights: ScaledWeights, bias: Array) -> Array:
+        """bias + rows @ weights, in the order of the generated code."""
+        x = self._dealt((rows * weights.factors).T)
+        padded = np.pad(x, ((0, self.scaled_size // 3 - self.third), (0, 0), (0, 0)))
+        vectors = np.moveaxis(padded.reshape(-1, LANES, 3, len(rows)), 1, -1)
+        scale, inverse, cross = (
+            each[:, None]
+            for each in self.measure(math, vectors, weights.limits, lane_sum, [0.0] * 3)
+        )
+        x, (*_, scales, start) = x[..., None] * scale, weights.matrix
+        w = weights.matrix[:-2].reshape(self.third, 3, -1)
+
+        def in_pairs(chunk: Span, sums: Lanes) -> Lanes:
+            for k in range(*chunk):
+                (x0, x1, x2), (w0, w1, w2) = x[k], w[k]
+                sums = math.fma(x2, w2, math.fma(x0 + w1, x1 + w0, sums))
+            return sums
+
+        def plainly(chunk: Span, sums: Lanes) -> Lanes:
+            for k, third in np.ndindex(chunk.size, 3):
+                sums = math.fma(x[chunk.begin + k, third], w[chunk.begin + k, third] * scales, sums)
+            return sums
+
+        results = math.fma(self.summation.total(start + cross, in_pairs) * scales, inverse, bias)
+        if (inverse == PLAIN).any():
+            results = np.where(inverse == PLAIN, self.summation.total(bias, plainly), results)
+        return np.asarray(results)
 
 
-def loudness(math: Math, total: Lanes, largest: Lanes, rows: Lanes) -> Lanes:
-    """From the squares of rows' scales. Quiet rows must not cover for a loud one."""
-    return math.at_least(total, largest * rows)
-
-
-def unboosted(math: Math, scale: Lanes) -> Lanes:
-    """A row of zeros gets a scale of zero, so that its results are exact."""
-    return math.where(scale > _SCALE_OF_ZEROS, scale * (1 / BOOST), 0.0)
-
-
-def _scale_of(math: Math, mean_square: Lanes) -> tuple[Lanes, Lanes]:
-    """A power of two near the root of `mean_square`, and its reciprocal."""
-    exponent = (math.to_bits(mean_square) >> 24) + 64
-    return math.from_bits(exponent << 23), math.from_bits((254 - exponent) << 23)
+def _input_factors(weights: Array, phases: int) -> tuple[Array, Array]:
+    """The factors, and the least share of L that any phase's S is sure to reach."""
+    sizes = np.abs(weights).reshape(len(weights), phases, -1).swapaxes(0, 1)
+    means = (sizes @ channel_shares(sizes.sum(1), axis=1)[..., None])[..., 0]
+    mean = means.mean(0)
+    quietest = np.min(means.min(0) / mean, initial=1, where=mean > 0)
+    k = np.arange(len(weights), dtype=np.uint32)
+    signs = np.where(k * k * np.uint32(0x9E3779B1) >> 31, np.float32(-1), np.float32(1))
+    return np.where(mean != 0, np.maximum(mean, _TINY), 0) * signs, quietest

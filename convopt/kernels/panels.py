@@ -17,6 +17,7 @@ from convopt.codegen.values import (
 )
 from convopt.kernels.micro_kernel import Panel
 from convopt.kernels.packing import Packing
+from convopt.kernels.summation import Summation
 from convopt.kernels.window import Span
 from convopt.kernels.work import missed
 from convopt.targets import Target
@@ -38,6 +39,8 @@ class Panels:
     widest: int = 8  # vectors
     packing: Packing | None = None  # with one, `depth` counts words
     is_paired: bool = False  # for `in_pairs`, which holds two k of weights at once
+    summation: Summation | None = None  # None where each sum is one chunk
+    has_gaps: bool = False
 
     @cached_property
     def vectors(self) -> int:
@@ -155,6 +158,8 @@ class Panels:
                         self.packing,
                         self.depth > _DEEPEST_UNPREFETCHED,
                         self._by_lanes,
+                        self.summation,
+                        self.has_gaps,
                     )
 
     @property

@@ -12,9 +12,10 @@ from convopt.arithmetic.primitives import Array, ArrayMath, Lanes, Math
 from convopt.codegen.values import Index, Vector, ceil_div
 from convopt.errors import ShapeError
 from convopt.kernels.encoding import FLOAT, Encoding
-from convopt.kernels.kernel import Alarm, Kernel
+from convopt.kernels.kernel import Kernel
 from convopt.kernels.slab import Slab
 from convopt.kernels.sliding import Lookup, Patch, Sliding
+from convopt.kernels.summation import Summation
 from convopt.kernels.task import Task
 from convopt.kernels.window import Frame, Span, Window
 from convopt.kernels.work import Work
@@ -59,7 +60,7 @@ class Pool(Sliding):
         """Windows that overlap much share their columns, so each of those is pooled only once."""
         down, across = self.window.axes
         overlaps = across.dilation == 1 and across.taps > 2 * across.stride and down.taps > 1
-        return overlaps and across.inputs_for(7) <= _MOST_COLUMNS
+        return overlaps and across.inputs_for(7) <= _MOST_COLUMNS and not self.summation.is_chunked
 
     def totals(self, math: ArrayMath, slab: Slab, parameter: Lookup) -> Lanes:
         if not self._by_columns:
@@ -98,6 +99,10 @@ class MaxPool(Pool):
     def fill(self) -> float:
         dtype, zero = self.encoding.dtype, self.encoding.zero
         return np.iinfo(dtype).min - zero if self.encoding.is_integer else -inf
+
+    @property
+    def summation(self) -> Summation:
+        return Summation.whole(self.window.taps)
 
     def combine(self, math: Math, a: Lanes, b: Lanes) -> Lanes:
         return math.maximum(a, b)
@@ -182,16 +187,3 @@ class GlobalAveragePool(Kernel):
                     totals[index] += code.widen(code.to_float(self.encoding.decode(stored)))
             means = [code.to_float(total / code.widen(pixels)) for total in totals]
             task.sink.at(0, channel).put_tile(means, 1, mask)
-            for mean in means if self.alarm else ():
-                with code.when((~(code.absolute(mean) < inf)).any()):
-                    task.alarm.write(1)
-
-
-class FiniteCheck(GlobalAveragePool):
-    """A mean is finite only if all its values are."""
-
-    name = "finite_check"
-
-    @property
-    def alarm(self) -> Alarm:
-        return Alarm.NOT_FINITE

@@ -1,20 +1,23 @@
 """The loop nest of kernels that slide a window over each channel alone: depthwise and pooling.
 
 Channels fill the lanes. An output starts from an initial value and takes its taps in row order.
+The sum of a large window goes in chunks of whole rows.
 """
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from convopt.arithmetic.primitives import Array, ArrayMath, Lanes, Math
-from convopt.codegen.code import tile_sizes
-from convopt.codegen.values import Flag, Index, Pointer, Vector, ceil_div, least
+from convopt.codegen.code import Code, tile_sizes
+from convopt.codegen.values import Flag, Index, Pointer, Vector, ceil_div, least, most
 from convopt.kernels.kernel import Kernel
 from convopt.kernels.slab import Slab
+from convopt.kernels.summation import Summation, Totals
 from convopt.kernels.task import Task
 from convopt.kernels.window import Frame, Span
 from convopt.targets import Target
@@ -54,6 +57,21 @@ class Sliding(Kernel):
         """The first channel that the vector of outputs at `channel` reads."""
         return channel
 
+    @property
+    def tap_terms(self) -> int:
+        """How many terms each tap adds to a sum."""
+        return 1
+
+    @property
+    def summation(self) -> Summation:
+        terms, row = (
+            self.tap_terms * taps for taps in (self.window.taps, self.window.columns.taps)
+        )
+        summation = (
+            Summation.whole(terms) if self.encoding.is_integer else Summation.of(terms, [row])
+        )
+        return replace(summation, chunk=summation.period)
+
     @abstractmethod
     def initial(self, parameter: Lookup) -> Lanes: ...
 
@@ -91,10 +109,14 @@ class Sliding(Kernel):
         )
 
     def totals(self, math: ArrayMath, slab: Slab, parameter: Lookup) -> Lanes:
-        total = self.initial(parameter)
-        for tap, pixels in enumerate(slab.taps(self.window, self.fill), 1):
-            total = self.take(math, total, pixels, parameter, tap)
-        return total
+        taps = list(slab.taps(self.window, self.fill))
+
+        def add_up(chunk: Span, total: Lanes) -> Lanes:
+            for tap in range(chunk.begin // self.tap_terms, chunk.end // self.tap_terms):
+                total = self.take(math, total, taps[tap], parameter, 1 + tap)
+            return total
+
+        return self.summation.total(self.initial(parameter), add_up)
 
     def emit(self, task: Task) -> None:
         code, frame, (down, across) = task.code, task.frame, self.window.axes
@@ -181,10 +203,24 @@ class Sliding(Kernel):
     ) -> Iterator[tuple[Index, Pointer]]:
         """Loop over the patch's rows that are no padding: the tap, and the row's first pixel."""
         frame, down, channel = task.frame, self.window.rows, self.first_input(patch.channel)
-        taps = down.taps_within(patch.top, Span(0, frame.in_rows))
-        for tap in task.code.range(*taps, carry=carry):
-            row = patch.top + tap * down.dilation
-            yield tap, task.source.at(row * frame.in_columns + patch.left, channel)
+        inside = down.taps_within(patch.top, Span(0, frame.in_rows))
+        for taps in self._chunks_of_rows(task.code, inside, carry):
+            for tap in task.code.range(*taps, carry=carry):
+                row = patch.top + tap * down.dilation
+                yield tap, task.source.at(row * frame.in_columns + patch.left, channel)
+
+    def _chunks_of_rows(self, code: Code, rows: Span, sums: list[Vector]) -> Iterator[Span]:
+        """Loop over the parts of `rows` that are summed apart. In the end `sums` hold them all."""
+        summation, row_terms = self.summation, self.window.columns.taps * self.tap_terms
+        if not summation.is_chunked:
+            yield rows
+            return
+        totals, height = Totals(code, summation, sums), summation.chunk // row_terms
+        for top in code.range(rows.begin // height * height, rows.end, height):
+            sums[:] = totals.zeros()
+            yield Span(most(top, rows.begin), least(top + height, rows.end))
+            totals.add(sums)
+        sums[:] = totals.results()
 
     def load(self, task: Task, patch: Patch, row: Pointer, offset: int, padding: Pointer) -> Vector:
         """A pixel of one of the patch's rows, as it is stored."""

@@ -83,12 +83,7 @@ class Sink:
                 with code.when(pixel == 0 or wanted > pixel):
                     self.at(pixel)._put_pixels(values[pixel * vectors :][:vectors], 1, mask)
         else:
-            spill = code.stack(len(values) * code.lanes, values[0].llvm.type.element)
-            for index, value in enumerate(values):
-                (spill + index * code.lanes).store(value)
-            for pixel in code.range(0, pixels if wanted is None else wanted):
-                first = spill + pixel * (vectors * code.lanes)
-                row = [(first + index * code.lanes).load(code.lanes) for index in range(vectors)]
+            for pixel, row in code.each_row(values, vectors, pixels if wanted is None else wanted):
                 self.at(pixel)._put_pixels(row, 1, mask)
 
     def _put_pixels(self, values: Sequence[Vector], pixels: int, mask: Flag | None) -> None:
@@ -132,7 +127,6 @@ class Task:
     sink: Sink
     weights: Pointer
     scratch: Pointer
-    alarm: Pointer  # the byte of the kernel's `Alarm`
     rows: Span  # of the output
     part: Index
     parts: Index

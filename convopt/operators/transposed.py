@@ -15,6 +15,7 @@ import numpy as np
 
 from convopt.arithmetic.primitives import Array
 from convopt.codegen.values import ceil_div
+from convopt.kernels.gaps import GAP
 from convopt.kernels.window import Axis, Window
 from convopt.operators.array_steps import ArraySteps
 from convopt.operators.operation import Unsupported, composite, operator, phantom
@@ -42,7 +43,7 @@ class Spread:
 
     @property
     def has_gaps(self) -> bool:
-        """Whether some phase is filled up with zero weights, which a NaN would not respect."""
+        """Whether some phase has fewer taps than the others, and is filled up with `GAP`."""
         return self.phase_axis.taps * self.axis.stride > self.axis.taps
 
     def kept(self, extent: int) -> range:
@@ -79,11 +80,11 @@ def phase_weights(
     """[(group, in), out, ...] as [(group, phase, out), in, rows, columns], with its bias."""
     down, across = (*spreads, Spread(Axis(), 0, None))[:2]
     rows, columns = (spread.phase_axis.taps * spread.axis.stride for spread in (down, across))
-    dense = np.zeros((*weights.shape[:2], rows, columns), weights.dtype)
+    dense = np.full((*weights.shape[:2], rows, columns), GAP, weights.dtype)
     taps = dense[
         :, :, : down.axis.reach : down.axis.dilation, : across.axis.reach : across.axis.dilation
     ]
-    taps[...] = weights.reshape(taps.shape)
+    taps[...] = weights.reshape(taps.shape) + 0.0  # This turns a real -0.0 into +0.0.
     split = dense.reshape(
         groups,
         -1,
@@ -127,7 +128,7 @@ def _rule(
 def tap_by_tap(
     x: Array, weights: Array, bias: Array | None = None, group: int = 1, **attributes: Any
 ) -> Array:
-    """The definition, which is slow, for when a NaN would spread through the phases' gaps."""
+    """The definition, which is slow. It folds constants, and verification takes it as the truth."""
     spreads = spreads_of(**{**attributes, "kernel_shape": weights.shape[2:]})
     pairs = list(zip(spreads, x.shape[2:], strict=True))
     sizes = [spread.axis.inputs_for(extent) + spread.extra for spread, extent in pairs]

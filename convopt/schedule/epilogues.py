@@ -1,5 +1,7 @@
 """Writing a layer's element-wise nodes as an epilogue."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import onnx_ir as ir
 
@@ -72,24 +74,27 @@ class EpilogueWriter:
             statistics = [fact.constant for fact in facts[1:] if fact.constant is not None]
             if len(statistics) < 4:
                 return False
-            scale, shift = (
-                derived_constant(node, role, array, len(self._shape), self._evaluation)
-                for role, array in zip(
-                    ("scale", "shift"), scale_and_shift(statistics, **attributes), strict=True
-                )
-            )
-            if self._layout.variation(self._evaluation.facts[scale].shape, self._shape) is None:
-                return False
-            self.append("Mul", [names[0], scale])
-            arguments = Result(len(self._instructions)), self._argument(shift)
-            self._instructions.append(Instruction("Add", arguments))
-            return True
+            _, offset, mean, _ = statistics
+            scale, _ = scale_and_shift(statistics, **attributes)
+            # The mean goes first, so that a large one costs no digits.
+            return self.by_channel(node, names[0], {"Sub": mean, "Mul": scale, "Add": offset})
         if any(
             fact.dtype != np.float32 or self._layout.variation(fact.shape, self._shape) is None
             for fact in facts
         ):
             return False
         self.append(node.op_type, names, tuple(sorted(attributes.items())))
+        return True
+
+    def by_channel(self, node: ir.Node, name: str, constants: Mapping[str, Array]) -> bool:
+        """Append operators that each take the last one's result and a constant for each channel."""
+        value = self._argument(name)
+        for op_type, array in constants.items():
+            constant = derived_constant(node, op_type, array, len(self._shape), self._evaluation)
+            if self._layout.variation(self._evaluation.facts[constant].shape, self._shape) is None:
+                return False
+            self._instructions.append(Instruction(op_type, (value, self._argument(constant))))
+            value = self._results[name_of(node.outputs[0])] = Result(len(self._instructions))
         return True
 
     def append(

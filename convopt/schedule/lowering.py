@@ -6,24 +6,20 @@ such as a residual that now broadcasts, is taken apart here, so a schedule is al
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 
 import onnx_ir as ir
 
-from convopt.algorithms import Algorithm, plainest
 from convopt.arithmetic.epilogue import Epilogue
 from convopt.errors import ShapeError
 from convopt.graph.groups import Group, groups_of, steps_of
 from convopt.graph.nodes import name_of, operation_of, permutation
 from convopt.graph.shapes import Evaluation
-from convopt.kernels.kernel import Alarm
 from convopt.kernels.passthrough import ToChannelsFirst, ToChannelsLast
-from convopt.kernels.pooling import FiniteCheck
 from convopt.operators import Fact, Operation
 from convopt.schedule.channel_views import share_channels
 from convopt.schedule.layout import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Layout, with_rank
 from convopt.schedule.patterns import pattern_of
-from convopt.schedule.stages import link_refusal, stage_for, with_algorithm
+from convopt.schedule.stages import link_refusal, stage_for
 from convopt.schedule.steps import Call, Chain, Schedule, Stage, Step, Tensor
 
 # An image's first layer divides among threads by rows. A wide one may not, which a chain requires.
@@ -31,15 +27,9 @@ _MOST_CHAINED_CHANNELS = 16
 
 
 def lower(
-    nodes: Sequence[ir.Node],
-    evaluation: Evaluation,
-    inputs: Sequence[str],
-    outputs: Sequence[str],
-    *,
-    shunned: Alarm | None = None,
+    nodes: Sequence[ir.Node], evaluation: Evaluation, inputs: Sequence[str], outputs: Sequence[str]
 ) -> Schedule:
-    """No layer uses an algorithm that could raise a `shunned` alarm."""
-    lowering = _Lowering(evaluation, inputs, shunned or Alarm(0))
+    lowering = _Lowering(evaluation, inputs)
     for step in steps_of(groups_of(nodes)):
         lowering.add_step(step)
     results = [lowering.read(Tensor(name)) for name in outputs]
@@ -50,9 +40,9 @@ def lower(
 
 
 class _Lowering:
-    def __init__(self, evaluation: Evaluation, inputs: Sequence[str], shunned: Alarm) -> None:
+    def __init__(self, evaluation: Evaluation, inputs: Sequence[str]) -> None:
         self.steps: list[Step] = []
-        self._evaluation, self._facts, self._shunned = evaluation, evaluation.facts, shunned
+        self._evaluation, self._facts = evaluation, evaluation.facts
         self._layouts = {name: [Layout.PLAIN] for name in inputs}  # in which each tensor exists
 
     def is_constant(self, name: str) -> bool:
@@ -62,8 +52,6 @@ class _Lowering:
         chain: list[tuple[Group, Stage]] = []
         for group in groups:
             stage = stage_for(group, self._evaluation)
-            if stage and _has_gaps(stage) and self._shunned & Alarm.NOT_FINITE:
-                stage = None
             if chain and (stage is None or link_refusal(*chain[-1], group, stage)):
                 self._add_chain(chain)
                 chain = []
@@ -124,7 +112,7 @@ class _Lowering:
             self._layouts.setdefault(tensor.name, []).append(tensor.layout)
 
     def _add_chain(self, members: Sequence[tuple[Group, Stage]]) -> None:
-        chain = Chain(tuple(self._permitted(stage) for _, stage in members))
+        chain = Chain(tuple(stage for _, stage in members))
         for tensor in chain.inputs:
             self.read(tensor)
         self._append(chain)
@@ -133,21 +121,7 @@ class _Lowering:
             self._facts[last.result.name] = Fact(
                 last.geometry(self._facts)[2], self._evaluation.of(group.result).dtype
             )
-            if _has_gaps(last):
-                check = FiniteCheck(last.kernel.out_channels or 0)
-                mean = Tensor(f"{last.layer}\0mean", last.layout)
-                self._append(
-                    Chain((Stage(last.layer, check, last.layout, last.rank, last.result, mean),))
-                )
             self._add_call(group, last.finish, [last.result.name])
-
-    def _permitted(self, stage: Stage) -> Stage:
-        kernel = stage.kernel
-        if not (isinstance(kernel, Algorithm) and kernel.alarm & self._shunned):
-            return stage
-        if kernel.alarm is Alarm.CANCELLED:
-            return self._permitted(with_algorithm(stage, kernel.name))
-        return replace(stage, kernel=plainest(kernel.convolution))
 
     def _add_call(self, group: Group, operation: Operation, names: Sequence[str]) -> None:
         results = [name_of(value) for value in group.nodes[-1].outputs]
@@ -180,12 +154,6 @@ class _Lowering:
             name,
             Layout(len(fact.shape)) if channels_last and fact and fact.is_map else Layout.PLAIN,
         )
-
-
-def _has_gaps(stage: Stage) -> bool:
-    """Whether it is a ConvTranspose whose phases have zero weights where it has none."""
-    spreads = stage.finish.attributes.get("spreads", ()) if stage.finish else ()
-    return any(spread.has_gaps for spread in spreads)
 
 
 def _chain_conversions(steps: Sequence[Step], outputs: Sequence[Tensor]) -> list[Step]:

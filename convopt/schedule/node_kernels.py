@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from math import prod
 
 import numpy as np
 import onnx_ir as ir
 
 from convopt.algorithms import Convolution, plainest
+from convopt.arithmetic.contract import are_small_integers
 from convopt.arithmetic.epilogue import Epilogue
+from convopt.arithmetic.primitives import Array
 from convopt.graph.nodes import is_standard, name_of, operation_of
 from convopt.graph.shapes import Evaluation
 from convopt.kernels.kernel import Kernel, Parameters
@@ -89,9 +92,15 @@ def _phase_convolution(node: ir.Node, evaluation: Evaluation) -> tuple[Kernel, P
     groups, spreads = operation_of(node).attributes.get("group", 1), _spreads(node, evaluation)
     bias = np.zeros(groups * weights.shape[1], np.float32) if bias is None else bias
     parameters = Parameters(*phase_weights(weights, bias, groups, spreads))
-    return plainest(
-        Convolution(len(weights), len(parameters.bias), groups, phase_window(spreads))
-    ), parameters
+    convolution = Convolution(
+        len(weights),
+        len(parameters.bias),
+        groups,
+        phase_window(spreads),
+        phases=prod(spread.axis.stride for spread in spreads),
+        has_gaps=any(spread.has_gaps for spread in spreads),
+    )
+    return plainest(convolution), parameters
 
 
 def _parameters_of(node: ir.Node, evaluation: Evaluation) -> Parameters | None:
@@ -108,12 +117,24 @@ def _parameters_of(node: ir.Node, evaluation: Evaluation) -> Parameters | None:
         if weights.ndim != 2 or not weights.size or attributes.get("transA") or not by_column:
             return None
         weights = weights if attributes.get("transB") else weights.T
-        if (alpha := attributes.get("alpha", 1.0)) != 1:
-            weights = weights * alpha
         beta = attributes.get("beta", 1.0)
         bias = [np.broadcast_to(array.ravel() * beta, len(weights)) for array in bias if beta]
     weights = weights.reshape(*weights.shape, *[1] * (4 - weights.ndim))
     return Parameters(weights, bias[0] if bias else np.zeros(len(weights), np.float32))
+
+
+def with_alpha(node: ir.Node, parameters: Parameters) -> tuple[Parameters, dict[str, Array]]:
+    """A Gemm's parameters once its alpha is applied, and the operators that must follow, if any.
+
+    Small integers are not scaled, since their sums of whole numbers would no longer be exact.
+    """
+    alpha, weights = operation_of(node).attributes.get("alpha", 1.0), parameters.weights
+    if alpha == 1:
+        return parameters, {}
+    if not are_small_integers(weights.ravel()):
+        return Parameters(weights * alpha, parameters.bias), {}
+    unbiased = Parameters(weights, np.zeros_like(parameters.bias))
+    return unbiased, {"Mul": np.array([alpha]), "Add": parameters.bias}
 
 
 def convolution_of(node: ir.Node, weight_shape: Shape) -> Convolution:

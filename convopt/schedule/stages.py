@@ -16,7 +16,13 @@ from convopt.operators.quantised import BYTES
 from convopt.schedule.epilogues import EpilogueWriter, derived_constant, is_elementwise
 from convopt.schedule.integer_layers import IntegerLayer, integer_layer
 from convopt.schedule.layout import Layout
-from convopt.schedule.node_kernels import Computation, convolution_of, finish_of, kernel_of
+from convopt.schedule.node_kernels import (
+    Computation,
+    convolution_of,
+    finish_of,
+    kernel_of,
+    with_alpha,
+)
 from convopt.schedule.quantised_layers import quantised_layer
 from convopt.schedule.steps import Stage, Tensor, view_of
 
@@ -62,6 +68,9 @@ def _undecided_stage(group: Group, channels_last: bool, evaluation: Evaluation) 
         return None
 
     writer = EpilogueWriter(start, view_of(layout, parameters), evaluation)
+    if parameters:
+        parameters, scaling = with_alpha(head, parameters)
+        writer.by_channel(head, name_of(start), scaling)
     # Before it is finished, the result is of another shape, which no operand would fit.
     if not all(writer.add(node) for node in epilogue_nodes) or (finish and writer.operands):
         return None

@@ -155,4 +155,4 @@ def test_bf16_keeps_nan_and_infinity_where_they_belong():
                 .session()
                 .run(None, {"x": x})
             )
-            assert compare(y, expected).relative < 1e-2
+            assert compare(y, expected).relative < ERRORS[algorithm, "bf16"][1]

@@ -1,45 +1,36 @@
 """The paired variants, which run on any CPU though only some gain by them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
+from support.contract import Preferring, check_layer, hurtful, one_layer, weights_of
 from support.convolution import Case, cases, sizes
 from support.graphs import WIDTHS, Graph, assert_close
 from support.guards import guarded
 
 import convopt
-from convopt.algorithms.paired import PAIRED
-from convopt.executors.executor import Alarmed
+from convopt.algorithms.paired import PAIRED, Paired
 
-NAMES = [kind.name for kind in PAIRED]
+NAMES = list(PAIRED)
 SESSIONS = ("bit-true", 1), ("native", 1), ("native", 3), ("numpy", 1)
 
 
-@dataclass
-class Pairing:
-    algorithm: str
-    name, is_time = "pairing", True
-
-    def cost(self, candidate, target):
-        return (
-            1.0
-            if (candidate.algorithm, candidate.layer.variant) == (self.algorithm, "paired")
-            else 2.0
-        )
+@pytest.fixture(autouse=True)
+def whatever_the_weights(monkeypatch):
+    """The bound must hold even where the default would find that pairing does not pay."""
+    monkeypatch.setattr(Paired, "pays_with", lambda *_: True)
+    monkeypatch.setattr("convopt.compiler.safety.design_of", lambda *_: None)
 
 
-def paired(algorithm, case, weights, target=WIDTHS[0], bias=""):
-    graph = Graph()
-    x = graph.input("n", case.inputs, *"hw"[: len(case.kernel)])
-    graph.Conv(x, weights, bias, **case.attributes)
+def paired(algorithm, case, weights, target=WIDTHS[0], bias=None):
     compiled = convopt.compile(
-        graph.model(),
+        one_layer(case, weights, bias),
         {"x": case.input_shape(1, (9, 9))},
         target=replace(target, variants=("paired",)),
-        cost_model=Pairing(algorithm),
+        cost_model=Preferring(algorithm, "paired"),
     )
     (layer,) = convopt.load(compiled.to_onnx()).layers
     assert (layer.algorithm, layer.variant) == (algorithm, "paired")
@@ -47,7 +38,7 @@ def paired(algorithm, case, weights, target=WIDTHS[0], bias=""):
 
 
 def usual_case(algorithm):
-    taps = {"gemm": 1, "decomposed": 5}.get(algorithm, 3)
+    taps = 1 if algorithm == "gemm" else 3
     return Case(1, 48, 32, (taps, taps), (1, 1), (1, 1), (taps // 2,) * 4)
 
 
@@ -57,18 +48,10 @@ def assert_each_channel_is_close(algorithm, case, weights, x):
         compiled.session(each).run(None, {"x": x}) for each in ("native", "bit-true")
     )
     np.testing.assert_array_equal(y, bit_true)
-    tolerance = 1e-5 if algorithm == "winograd_f4" else 2e-6
-    assert_close(list(y[0]), list(truth(x)[0]), tolerance)
-
-
-@pytest.fixture
-def no_second_run(monkeypatch):
-    monkeypatch.setattr("convopt.executors.native.runner.Alarmed", AssertionError)
-    monkeypatch.setattr("convopt.executors.numpy_executor.Alarmed", AssertionError)
+    assert_close(list(y[0]), list(truth(x)[0]), 2e-6)
 
 
 @pytest.mark.parametrize("algorithm", NAMES)
-@settings(max_examples=8)
 @given(
     data=st.data(),
     inputs=st.integers(24, 100),
@@ -110,9 +93,9 @@ def test_a_quiet_pixel_is_as_accurate_as_a_loud_one(backend):
     assert_close([y / loudness], [truth(x) / loudness], 5e-6)
 
 
-@pytest.mark.parametrize("algorithm", ["gemm", "im2col", "winograd_f4"])
-@pytest.mark.parametrize("trouble", ["ignored by all", "ignored by one", "huge", "inf", "nan"])
-def test_what_pairing_would_get_wrong_is_run_plainly(algorithm, trouble):
+@pytest.mark.parametrize("algorithm", NAMES)
+@pytest.mark.parametrize("trouble", ["ignored by all", "huge", "inf", "nan"])
+def test_loud_inputs(algorithm, trouble):
     random, case = np.random.default_rng(0), usual_case(algorithm)
     weights = random.standard_normal(case.weight_shape, np.float32)
     x = random.standard_normal((1, 48, 9, 9), np.float32)
@@ -121,11 +104,11 @@ def test_what_pairing_would_get_wrong_is_run_plainly(algorithm, trouble):
     elif trouble == "huge":
         x *= 1e28
     else:
-        weights[slice(None) if "all" in trouble else 21, 3], x[0, 3, 4, 4] = 0, 1e6
+        weights[:, 3], x[0, 3, 4, 4] = 0, 1e6
     assert_each_channel_is_close(algorithm, case, weights, x)
 
 
-@pytest.mark.parametrize("algorithm", ["gemm", "im2col", "winograd_f4"])
+@pytest.mark.parametrize("algorithm", NAMES)
 @pytest.mark.parametrize("loudness", [1e3, 2e3, 4e3, 8e3, 16e3])
 def test_quiet_pixels_do_not_cover_for_a_loud_one(algorithm, loudness):
     random, case = np.random.default_rng(0), replace(usual_case(algorithm), inputs=256)
@@ -146,8 +129,8 @@ def test_a_bias_does_not_cover_for_lost_digits(backend):
     assert_close([compiled.session(backend).run(None, {"x": x})[0] - 50], [truth(x)], 2e-5)
 
 
-@pytest.mark.parametrize("algorithm", ["gemm", "im2col", "winograd_f4"])
-def test_a_lone_pixel_on_a_blank_needs_no_second_run(no_second_run, algorithm):
+@pytest.mark.parametrize("algorithm", NAMES)
+def test_a_lone_pixel_on_a_blank(algorithm):
     random, case = np.random.default_rng(0), usual_case(algorithm)
     x = np.zeros((1, 48, 40, 40), np.float32)
     x[0, :, 20, 20] = random.standard_normal(48)
@@ -156,9 +139,9 @@ def test_a_lone_pixel_on_a_blank_needs_no_second_run(no_second_run, algorithm):
         assert_close(compiled.session(backend).run(None, {"x": x}), [truth(x)])
 
 
-@pytest.mark.parametrize("algorithm", ["gemm", "im2col", "winograd_f4"])
+@pytest.mark.parametrize("algorithm", NAMES)
 @pytest.mark.parametrize("oddity", [1e-13, 1e-18, 1e-28, "faint weights"])
-def test_what_pairing_gets_right_is_run_once(no_second_run, algorithm, oddity):
+def test_faint_values(algorithm, oddity):
     random, case = np.random.default_rng(0), usual_case(algorithm)
     weights = random.standard_normal(case.weight_shape, np.float32)
     x = random.standard_normal((1, 48, 9, 9), np.float32)
@@ -169,9 +152,9 @@ def test_what_pairing_gets_right_is_run_once(no_second_run, algorithm, oddity):
     assert_each_channel_is_close(algorithm, case, weights, x)
 
 
-@pytest.mark.parametrize("algorithm", ["gemm", "im2col", "winograd_f4"])
+@pytest.mark.parametrize("algorithm", NAMES)
 @pytest.mark.parametrize(("weight", "pixel"), [(0, 1), (1, 0)], ids=["pruned", "blank"])
-def test_zeros_give_zeros_without_a_second_run(no_second_run, algorithm, weight, pixel):
+def test_zeros_give_zeros(algorithm, weight, pixel):
     random, case = np.random.default_rng(0), usual_case(algorithm)
     weights = weight * random.standard_normal(case.weight_shape, np.float32)
     x = pixel * random.standard_normal((1, 48, 9, 9), np.float32)
@@ -180,8 +163,8 @@ def test_zeros_give_zeros_without_a_second_run(no_second_run, algorithm, weight,
         assert not compiled.session(backend).run(None, {"x": x})[0].any()
 
 
-@pytest.mark.parametrize("algorithm", ["gemm", "im2col", "winograd_f4"])
-def test_results_that_cancel_in_any_product_need_no_second_run(no_second_run, algorithm):
+@pytest.mark.parametrize("algorithm", NAMES)
+def test_results_that_cancel_in_any_product(algorithm):
     """Filters that sum to zero, over a flat image."""
     case, x = usual_case(algorithm), np.ones((1, 48, 9, 9), np.float32)
     weights = np.random.default_rng(0).standard_normal(case.weight_shape, np.float32)
@@ -200,27 +183,60 @@ def test_forcing_gemm_gives_the_plain_form():
     assert convopt.compile(graph.model(), algorithm="gemm", **options).layers[0].variant is None
 
 
-def test_a_model_that_always_alarms_is_seldom_run_twice(monkeypatch):
-    random, case, alarms = np.random.default_rng(0), usual_case("gemm"), []
-    weights = random.standard_normal(case.weight_shape, np.float32)
-    quiet = random.standard_normal((1, 48, 9, 9), np.float32)
-    loud = quiet.copy()
-    weights[:, 3], loud[0, 3] = 0, 1e6
-    compiled, truth = paired("gemm", case, weights)
-    session = compiled.session()
-    monkeypatch.setattr(
-        "convopt.executors.native.runner.Alarmed",
-        lambda alarm: alarms.append(alarm) or Alarmed(alarm),
-    )
+def sessions_of(compiled):
+    return {name: compiled.session(name) for name in ("native", "bit-true")}
 
-    def run(x, times):
-        outputs = [session.run(None, {"x": x})[0] for _ in range(times)]
-        assert_close(outputs, [truth(x)] * times, 2e-6)
-        return outputs
 
-    (paired_bits,) = run(quiet, 1)
-    run(loud, 100)
-    assert len(alarms) == 6
-    first, *_, last = run(quiet, 32)
-    assert not np.array_equal(first, paired_bits)
-    np.testing.assert_array_equal(last, paired_bits)
+@pytest.mark.parametrize("inputs", [24, 100, 1536])
+def test_all_the_loudness_in_one_pair(inputs):
+    """At every level, from rows that are paired to those that must be summed plainly."""
+    random, case = np.random.default_rng(0), Case(1, inputs, 20, (1,), (1,), (1,), (0, 0))
+    weights = weights_of("normal", random, case.weight_shape)
+    x = random.standard_normal((1, inputs, 200), np.float32)
+    x[:, [0, min(16, inputs // 3)]] *= np.geomspace(1, 1e6, 200, dtype=np.float32)
+    check_layer(sessions_of(paired("gemm", case, weights)[0]), case.convolve, x, weights)
+
+
+@pytest.mark.parametrize("inputs", [100, 3000])
+def test_quiet_products_that_rounding_would_all_drop(inputs):
+    random, case = np.random.default_rng(0), Case(1, inputs, 4, (1,), (1,), (1,), (0, 0))
+    weights = weights_of("normal", random, case.weight_shape)
+    x = np.sign(weights[:1]) * np.geomspace(1e-11, 1e-4, 200, dtype=np.float32)
+    x[:, 0] = 1
+    check_layer(sessions_of(paired("gemm", case, weights)[0]), case.convolve, x, weights)
+
+
+@pytest.mark.parametrize("oddity", ["one sign", "equal", "denormal", "one owner", "infinite"])
+def test_weights_meant_to_hurt(oddity):
+    random, case = np.random.default_rng(0), Case(1, 200, 20, (1,), (1,), (1,), (0, 0))
+    weights = weights_of("normal", random, case.weight_shape)
+    if oddity == "denormal":
+        weights[:, ::7] *= 1e-39
+    elif oddity == "one owner":  # A faint channel is the only one to weigh some inputs.
+        weights[0] *= 1e-6
+        weights[1:, ::3] = 0
+    elif oddity == "infinite":
+        weights[3, 5] = np.inf
+    else:
+        weights = np.abs(weights) if oddity == "one sign" else np.full_like(weights, 0.3)
+    session = paired("gemm", case, weights)[0].session()
+    for name in ("one-hot", "two-hot", "heavy tails", "offset", "first channel loud"):
+        x = hurtful(name, random, (1, 200, 500))
+        check_layer({"native": session}, case.convolve, x, weights)
+
+
+def test_weights_that_leave_the_bound_no_room_are_not_paired(monkeypatch):
+    monkeypatch.undo()
+    random, case = np.random.default_rng(0), Case(1, 96, 300, (1,), (1,), (1,), (0, 0))
+    weights = weights_of("normal", random, case.weight_shape)
+    options = {
+        "target": replace(WIDTHS[0], variants=("paired",)),
+        "cost_model": Preferring("gemm", "paired"),
+    }
+    (layer,) = convopt.compile(one_layer(case, weights), **options).layers
+    assert layer.variant == "paired"
+    weights[:, :48] *= 1e-4
+    weights[0, :48] = random.choice([-0.0123, 0.0123], (48, 1))
+    (layer,) = convopt.compile(one_layer(case, weights), **options).layers
+    assert layer.variant is None
+    assert "not paired" in layer.notes[0]

@@ -247,15 +247,12 @@ def test_the_deployment_example():
     )
 
 
-@pytest.mark.parametrize("alarms", [0, 3])
-def test_a_shape_that_empties_a_map_is_handed_over(alarms):
+def test_a_shape_that_empties_a_map_is_handed_over():
     graph = Graph()
     x = graph.conv(graph.input(1, 32, "h", "w"), 32, 32)
     graph.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2])
     model = graph.model()
     session = convopt.InferenceSession(model, algorithm="winograd_f4")
-    for _ in range(alarms):
-        session.run(None, {"x": np.full((1, 32, 9, 9), np.nan, np.float32)})
     with pytest.warns(UserWarning, match="handed layers to onnxruntime"):
         (y,) = session.run(None, noise(model, x=(1, 32, 1, 9)))
     assert y.shape == (1, 32, 0, 4)

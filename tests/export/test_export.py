@@ -3,12 +3,14 @@
 import re
 import shutil
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
 import pytest
 from click.testing import CliRunner
+from support.contract import compile_preferring, hurtful, one_layer, weights_of, worst_share
+from support.convolution import Case
 from support.graphs import MOBILENET, RESNET, Graph, assert_close, noise, run_reference
 from support.quantised import float_network, quantised_network
 
@@ -202,11 +204,28 @@ def test_each_failure_has_its_code(machine, tmp_path):
     codes = dict(re.findall(r"#define NET_(\w+) (\d+)", (tmp_path / "net.h").read_text()))
     x = noise(small_network())["x"]
     assert status(x) == 0
-    assert status(np.where(x > 2, np.float32("inf"), x)) == int(codes["NOT_FINITE"]) > 0
     assert status(x, arguments=["-4"]) == int(codes["MISALIGNED"]) > 0
     export(tmp_path / "other", 1)
     shutil.copy(tmp_path / "other/net.weights", tmp_path)
     assert status(x) == int(codes["WRONG_WEIGHTS"]) > 0
+
+
+@pytest.mark.parametrize("machine", [A53, HOST], ids=lambda each: each.target)
+@pytest.mark.parametrize("algorithm", [("winograd_f4",), ("fft",), ("im2col", "paired")], ids=str)
+def test_an_export_keeps_the_accuracy_contract(machine, algorithm, tmp_path):
+    random, case = np.random.default_rng(0), Case(1, 90, 12, (3, 3), (1, 1), (1, 1), (1,) * 4)
+    weights, shape = weights_of("normal", random, case.weight_shape), (4, 90, 9, 11)
+    target = replace(find_target(machine.target), variants=("paired",))
+    compiled = compile_preferring(one_layer(case, weights), shape, *algorithm, target=target)
+    assert compiled.layers[0].algorithm == algorithm[0]
+    names = "one NaN", "one infinity", "sentinel -9999", "silence beside noise"
+    x = np.concatenate([hurtful(name, random, (1, *shape[1:])) for name in names])
+    compiled.export(tmp_path, feeds={"x": x})
+    expected = compiled.session().run(None, {"x": x})
+    result, (y,) = run_once(machine, tmp_path, x, expected)
+    assert result.returncode == 0
+    assert worst_share(y, case.convolve, x, weights) <= 1
+    np.testing.assert_array_equal(y, *expected)
 
 
 def test_a_name_stays_text_in_the_header(tmp_path):
@@ -263,12 +282,10 @@ def test_a_compiled_file_keeps_its_target_and_its_budget(tmp_path):
 
 
 def test_the_check_program_expects_the_exported_schedule_on_a_given_input(tmp_path):
-    """A session's paired product would round a few of these steps the other way."""
+    """Any other schedule would round a few of these steps the other way."""
     graph = Graph()
     x = graph.conv(graph.conv(graph.Sqrt(graph.input(1, 16, 30, 30)), 16, 256), 256, 256, 1)
     graph.QuantizeLinear(x, 0.02, np.uint8(128))
     compiled = convopt.compile(graph.model(), threads=1, algorithm={"conv1": "winograd_f2"})
-    with pytest.raises(convopt.ConvoptError, match="--input"):
-        compiled.export(tmp_path)
     compiled.export(tmp_path, feeds={"x": np.abs(noise(graph.model())["x"])})
     assert "right, status 0, error 0," in HOST.run(tmp_path, "net_check.c", "net.o").stdout

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 from support.graphs import BACKENDS, assert_close, noise, run_reference
@@ -25,3 +26,30 @@ def test_it_opens_whole_and_runs(path):
         assert convopt.verify(compiled, backend=backend).passed
     if "float" in path.stem:
         assert_close(compiled.session().run(None, noise(model)), run_reference(model, noise(model)))
+
+
+def test_unsafe_decisions_are_replaced_unless_they_were_forced():
+    compiled = convopt.load(Path(__file__).parent / "released/format4_float_unsafe.onnx")
+    for layers in (compiled.layers, convopt.load(compiled.to_onnx(fused=True)).layers):
+        found = {
+            layer.name: (
+                layer.algorithm,
+                layer.variant,
+                sum("replaced" in note for note in layer.notes),
+            )
+            for layer in layers
+        }
+        assert found == {
+            "dilation": ("direct", None, 1),
+            "forced": ("winograd_f4", None, 0),
+            "paired_tiles": ("winograd_f2", None, 1),
+            "band": ("gemm", None, 1),
+            "paired": ("gemm", "paired", 0),
+            "blur": ("direct", None, 1),
+            "wide": ("depthwise", None, 1),
+            "grouped": ("grouped", None, 0),
+            "up": ("decomposed", None, 0),
+        }
+    mask = np.float32(np.random.default_rng(0).random((1, 24, 12, 12)) < 0.01)
+    counts = compiled.session().run(None, {"x": mask})[0]
+    np.testing.assert_array_equal(counts, run_reference(compiled.to_onnx(), {"x": mask})[0])

@@ -100,3 +100,18 @@ def test_a_long_product_of_computed_matrices(m, k, n):
         for session in sessions:
             (product,) = session.run(None, {"x": x, "y": y})
             np.testing.assert_allclose(product, x.astype(float) @ y, rtol=2e-5)
+
+
+def test_a_fused_batch_normalization_gives_its_offset_at_its_mean():
+    graph, mean = Graph(), np.float32([200.3, -7001.7, 0.1])
+    statistics = (
+        np.float32([1.7, 3, -2]),
+        np.float32([0, 0.25, 1]),
+        mean,
+        np.full(3, 1e-3, np.float32),
+    )
+    graph.Neg(graph.BatchNormalization(graph.input(1, 3, 4, 5), *statistics))
+    x = np.broadcast_to(mean[:, None, None], (1, 3, 4, 5))
+    for backend in ("native", "numpy"):
+        (y,) = convopt.compile(graph.model()).session(backend).run(None, {"x": x})
+        np.testing.assert_array_equal(y[0, :, 0, 0], -statistics[1])

@@ -55,6 +55,7 @@ def guarded():
         patch.object(executor, "aligned_bytes", guards.allocate),
         patch.object(constants, "aligned_bytes", guards.allocate),
         patch.object(runner, "new_results", results),
+        patch.object(runner, "new_aligned_results", results),
     ):
         yield guards
     guards.assert_intact()

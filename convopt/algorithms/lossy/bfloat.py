@@ -1,5 +1,6 @@
 """bf16 products with float32 sums. Maps stay float32: operands are narrowed into scratch."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ class Bf16(NarrowProduct):
 
     def prepare(self, parameters: Parameters) -> Any:
         prepared = super().prepare(parameters)
-        return Parameters(to_bfloat(ArrayMath(), prepared.weights), prepared.bias)
+        return replace(prepared, weights=to_bfloat(ArrayMath(), prepared.weights))
 
     def matmul(self, math: ArrayMath, rows: Array, weights: Array, start: Lanes) -> Array:
         rows, depth = to_bfloat(math, rows), rows.shape[-1]

@@ -30,7 +30,10 @@ class Constants:
     ) -> dict[Stage, int]:
         """In running order, so that fetching ahead runs on into the next layer's."""
         sizes = [
-            round_up(footprint(stage.kernel, target).packed_bytes, ALIGNMENT) for stage in stages
+            round_up(
+                footprint(kernel, target).packed_bytes + kernel.reserve_bytes(target), ALIGNMENT
+            )
+            for kernel in (stage.kernel for stage in stages)
         ]
         packed, starts = aligned_bytes(sum(sizes)), np.cumsum([0, *sizes]).tolist()
         places = np.split(packed, starts[1:-1])

@@ -11,13 +11,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from convopt.arithmetic.primitives import Array
-from convopt.executors.executor import Alarmed, Memory, address_of, new_aligned_results, new_results
+from convopt.executors.executor import Memory, address_of, new_aligned_results, new_results
 from convopt.executors.native.constants import Constants
 from convopt.executors.native.entries import Entries, Entry
 from convopt.executors.native.runtime_code import TIMESPEC
-from convopt.executors.native.step_code import ALARM_SLOT, FIRST_REGION_SLOT
+from convopt.executors.native.step_code import FIRST_REGION_SLOT
 from convopt.executors.profiling import StepTime, recording, step_time
-from convopt.kernels.kernel import Alarm
 from convopt.schedule.plan import Place, Plan
 from convopt.schedule.steps import Call, Step, Tensor
 from convopt.schedule.tiling import TiledChain, unsized
@@ -61,7 +60,7 @@ class NativeRunner:
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         executor, results = self._executor, self._new_results()
         memory, address = workspace = executor.take_workspace(self._workspace_bytes)
-        context = self._context(0, 0, address, *map(address_of, inputs), *map(address_of, results))
+        context = self._context(0, address, *map(address_of, inputs), *map(address_of, results))
         scratch = address + self._scratch_offset
         try:
             for segment in self._segments:
@@ -71,8 +70,6 @@ class NativeRunner:
                     segment.run(context, scratch)
                 else:
                     self._run_timed(segment, context, scratch, record)
-            if context[ALARM_SLOT]:
-                raise Alarmed(Alarm(context[ALARM_SLOT]))
             if self._returns_results:
                 return results
             return self._memory(memory, *inputs, *results).outputs(executor.schedule)

@@ -2,8 +2,8 @@
 
     void step(const int64 *arguments, int64 task, void **context, void *scratch)
 
-A context is the alarms, the address of the constants, and that of each region of the run. Arguments
-refer to memory as (context slot, offset), so one table serves every run of a plan.
+A context is the address of the constants, and that of each region of the run. Arguments refer
+to memory as (context slot, offset), so one table serves every run of a plan.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,7 +15,7 @@ from llvmlite import ir
 
 from convopt.arithmetic.epilogue import Epilogue
 from convopt.codegen.code import Code
-from convopt.codegen.values import ADDRESS, I8, I64, Index, Pointer, ceil_div, least, round_up
+from convopt.codegen.values import ADDRESS, I64, Index, Pointer, ceil_div, least, round_up
 from convopt.kernels.encoding import Encoding
 from convopt.kernels.kernel import Kernel, footprint
 from convopt.kernels.task import Map, Sink, Task
@@ -27,7 +27,7 @@ from convopt.schedule.tiling import TiledChain, buffer_bytes, strip_pitch
 from convopt.targets import Target
 
 STEP_PARAMETERS = [ADDRESS, I64, ADDRESS, ADDRESS]
-ALARM_SLOT, CONSTANTS_SLOT, FIRST_REGION_SLOT = range(3)
+CONSTANTS_SLOT, FIRST_REGION_SLOT = range(2)
 
 
 class Reference(NamedTuple):
@@ -113,23 +113,10 @@ def emit_step(recipe: Recipe, symbol: str, target: Target, module: ir.Module) ->
                 for kind, reference in zip(epilogue.operands, stage.operands, strict=True)
             ]
             sink = Sink(code, writing, epilogue, tuple(operands))
-            alarm = (context.to(I64) + ALARM_SLOT).to(I8) + kernel.alarm.bit_length() // 8
             with code.when(move.fresh.size > 0):
                 weights = resolve(stage.weights, kernel.encoding.accumulator)
-                kernel.emit(
-                    Task(
-                        code,
-                        stage.frame,
-                        reading,
-                        sink,
-                        weights,
-                        scratch,
-                        alarm,
-                        move.fresh,
-                        part,
-                        parts,
-                    )
-                )
+                places = reading, sink, weights, scratch
+                kernel.emit(Task(code, stage.frame, *places, move.fresh, part, parts))
             reading = writing
     code.finish()
 

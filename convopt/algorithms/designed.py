@@ -1,0 +1,55 @@
+"""Telling a designed filter from a trained one, by its weights.
+
+The model around a designed filter may count on what only a plain sum gives: that a count is a
+whole number, that a mean of squares is not negative, or that an input with no weight is ignored.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from convopt.algorithms.algorithm import Convolution
+from convopt.arithmetic.contract import are_small_integers
+from convopt.arithmetic.primitives import Array
+from convopt.kernels.kernel import Parameters
+
+_GLANCE = 24  # So many weights of a trained channel nearly always show that it is not designed.
+_DEAD_SHARE_OF_LAYER, _DEAD_SHARE_OF_BIAS = 2.0**-20, 2.0**-12
+
+
+def design_of(convolution: Convolution, parameters: Parameters) -> str | None:
+    """What marks some output channel as designed, if anything does."""
+    rows = parameters.weights.reshape(len(parameters.bias), -1)
+    size = rows.shape[1]
+    zeros = (rows == 0).sum(1, np.int32) if not rows.all() else np.zeros(len(rows), np.int32)
+    gaps = (np.signbit(rows) & (rows == 0)).sum(1) if convolution.has_gaps else 0
+    is_live = zeros < size  # Any algorithm gives a channel of zeros exactly its bias.
+    marks = {
+        "half or more of an output channel's weights are zero": 2 * (zeros - gaps) >= size - gaps,
+        "an output channel's weights all have one sign": _by_row(_have_one_sign, rows),
+        "an output channel's weights are small integers times a power of two": _by_row(
+            are_small_integers, rows
+        ),
+    }
+    for mark, is_marked in marks.items():
+        suspects = np.flatnonzero(is_marked & is_live)
+        if len(suspects) and not _are_dead(rows, parameters.bias, suspects).all():
+            return mark
+    return None
+
+
+def _by_row(holds: Callable[[Array], Array], rows: Array) -> Array:
+    results = holds(rows[:, :_GLANCE])
+    results[results] = holds(rows[results])
+    return results
+
+
+def _are_dead(rows: Array, bias: Array, channels: Array) -> Array:
+    """Training leaves some channels with weights that are nothing beside their own bias."""
+    peaks, largest = np.abs(rows[channels]).max(1), max(rows.max(), -rows.min())
+    is_faint = peaks < _DEAD_SHARE_OF_LAYER * largest
+    return np.asarray(is_faint & (peaks < _DEAD_SHARE_OF_BIAS * np.abs(bias[channels])))
+
+
+def _have_one_sign(rows: Array) -> Array:
+    return np.asarray((rows >= 0).all(1) | (rows <= 0).all(1))

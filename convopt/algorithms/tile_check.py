@@ -1,0 +1,230 @@
+"""Finding the pixels of a tile that a transform cannot be trusted to get right.
+
+A transform mixes all the pixels of a tile, so its rounding errors follow the loudest of them. A
+pixel may only err by 2e-5 of its own scale: the largest, over the output channels, of
+sum |w||x| + |bias| on its window. Two figures settle that, and both come from the inputs alone, so
+that threads which share the output channels come to the same verdict.
+
+- The tile's noise is an estimate from above of any output's error, divided by 2e-5. It is the root
+  of the sum of squares of the transformed inputs, each times a gain. The gain has the largest
+  transformed weight that the value meets, the most that the transform back magnifies its plane,
+  and the number of roundings on the way. Roundings are taken to be independent.
+- A pixel's floor is a bound from below on its scale. No scale is less than a weighted mean over the
+  output channels, and the mean weight of a tap and an input channel is at least the product of a
+  factor for the tap and a gain for the channel. So the floor is a small window over one number for
+  each input pixel, its loudness.
+
+A pixel is in doubt if its floor is under the noise, if either is not finite, or if its window is
+silent, where only a plain sum gives exactly the bias. A tile that is all silent is exact.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from itertools import cycle
+from math import log2, prod
+from operator import add, mul
+from typing import NamedTuple
+
+import numpy as np
+
+from convopt.algorithms.algorithm import Convolution
+from convopt.algorithms.transform import Transform
+from convopt.arithmetic.bit_true import BitTrueMath, lane_sum
+from convopt.arithmetic.contract import ROUNDINGS_ALLOWED, channel_shares
+from convopt.arithmetic.primitives import Array, ArrayMath, Lanes, Math
+from convopt.codegen.values import Index, round_up
+from convopt.kernels.summation import Summation
+
+LANES = 16  # Channels are summed in this many lanes on every target, so that verdicts agree.
+_CHAIN = 8  # Squares are summed this many at a time, so that the multiply-adds can overlap.
+_MOST_CELLS = 16
+_ROUNDING = 0.43  # This is the standard deviation of one rounding, in units of 2**-24.
+_DEVIATIONS = 4.5  # The noise allows for this many standard deviations of the error.
+# An input can be matched to an output channel, so that its products all have one sign. That takes
+# contrivance, and gets fewer deviations, unless the channels are so alike that one input matches
+# them all. Each likeness here has the deviations that it gets.
+_LIKENESSES, _MATCHED_DEVIATIONS = (0.4, 1.0), (2.5, 4.0)
+# These keep values that are flushed to zero, or whose squares are, from going unnoticed.
+_LEAST_GAIN, _LEAST_NOISE, _LEAST_LOUDNESS_SHARE = 2.0**-100, 2.0**-45, 2.0**-16
+_LOSSY_SHARE = 2.0**-30  # A lossy variant keeps this much noise, so that it still finds a NaN.
+
+
+class Gains(NamedTuple):
+    loudness: Array  # [piece, in channel]
+    noise: Array  # [plane, piece, in channel]
+    taps: Array  # [rows of a piece, columns of a piece]
+    biases: Array  # the weighted mean of their magnitudes, and the largest
+
+
+@dataclass(frozen=True)
+class TileCheck:
+    convolution: Convolution
+    transform: Transform
+    pieces: int
+    summation: Summation
+    is_lossy: bool
+
+    def gains(self, weights: Array, bias: Array, matrices: Array) -> Gains:
+        """From the weights split into pieces, and as [groups, (plane, piece, channel), output]."""
+        with np.errstate(all="ignore"):  # Weights that are not finite put every pixel in doubt.
+            noise = np.maximum(self._noise_gains(matrices), _LEAST_GAIN)
+            loudness, taps, biases = self._floor_gains(weights, bias)
+            loudness = np.fmax(loudness, noise.max(1) * _LEAST_LOUDNESS_SHARE)
+            noise = noise.swapaxes(0, 1) * (_LOSSY_SHARE if self.is_lossy else 1)
+            arrays = self._by_piece(loudness), self._by_piece(noise), taps, biases
+            return Gains(*(array.astype(np.float32) for array in arrays))
+
+    def _noise_gains(self, matrices: Array) -> Array:
+        """[groups, plane, (piece, channel)]."""
+        transform, depth = self.transform, self.summation.terms
+        chunk, chunks = self.summation.chunk, self.summation.count
+        planes = matrices.reshape(len(matrices), transform.planes, depth, -1)
+        largest, matched = np.empty(planes.shape[:3]), np.empty((*planes.shape[:2], 1))
+        for index in range(transform.planes):
+            sizes = np.abs(planes[:, index])
+            largest[:, index] = tops = sizes.max(-1)
+            sizes /= np.maximum(tops, np.float32(_LEAST_GAIN))[..., None]
+            # By Cauchy-Schwarz, no sum's square exceeds this many times that of the noise.
+            matched[:, index, 0] = np.einsum("gco,gco->go", sizes, sizes).max(-1)
+        passes = log2(prod(transform.inputs))  # roundings on the way through one transform
+        deviations = np.interp(matched / depth, _LIKENESSES, _MATCHED_DEVIATIONS)
+        roundings = np.maximum(
+            _DEVIATIONS**2 * (chunk + chunks + passes),
+            deviations**2 * matched * ((chunk / chunks + chunks) / 3 + passes),
+        )
+        squares = largest**2 * transform.backward_gains.max(0)[:, None]
+        # The transform forward leaks a little of every plane into the others.
+        spread = transform.forward_gains[:, None]
+        leaked = (squares * spread).mean(1, keepdims=True) / spread
+        variances = squares * roundings + leaked * _DEVIATIONS**2 * 2 * passes
+        return np.asarray(np.sqrt(variances) * _ROUNDING / ROUNDINGS_ALLOWED)
+
+    def _floor_gains(self, weights: Array, bias: Array) -> tuple[Array, Array, Array]:
+        """A ConvTranspose's phases are pixels of their own, so the quietest of them counts."""
+        groups, phases, taps = self.convolution.groups, self.convolution.phases, self.transform.taps
+        sizes = np.abs(weights).reshape(groups, phases, -1, weights[0].size)
+        bias = np.abs(bias).reshape(sizes.shape[:3])
+        shares = channel_shares(sizes.sum(-1), axis=(0, 2))
+        means = (shares[:, :, None] @ sizes).min(1).reshape(-1, prod(taps)).astype(np.float64)
+        profiles = np.nan_to_num(means / means.max(1, keepdims=True))[means.any(1)]
+        factors = np.zeros(prod(taps))
+        if len(profiles):
+            factors = np.quantile(profiles, 0.25, axis=0, method="lower")
+        loudness = np.min(means / factors, axis=1, initial=np.inf, where=factors > 0)
+        biases = (shares * bias).sum((0, 2)).min(), bias.max((0, 2)).min()
+        loudness = np.nan_to_num(loudness, posinf=0).reshape(groups, -1)
+        return loudness, factors.reshape(taps), np.array(biases)
+
+    def _by_piece(self, values: Array) -> Array:
+        """[..., groups, (piece, channel)] as [..., piece, (group, channel)]."""
+        split = values.reshape(*values.shape[:-1], self.pieces, -1)
+        return split.swapaxes(-2, -3).reshape(*values.shape[:-2], self.pieces, -1)
+
+    @property
+    def line_cells(self) -> int:
+        """Noise is summed by cell: each plane of a small tile, or else each line of planes."""
+        return self.transform.line_planes if self.transform.planes <= _MOST_CELLS else 1
+
+    @property
+    def cells(self) -> int:
+        return self.transform.lines * self.line_cells
+
+    @cached_property
+    def noise_shares(self) -> Array:
+        """[cell, rows, columns]: how much of each cell's squared noise reaches each output.
+
+        Outputs inside a tile get less than its corners, and only those at an edge get any from
+        the planes that hold that edge's inputs. If all cells are alike, there is one for all.
+        """
+        gains, outputs = self.transform.backward_gains, self.transform.outputs
+        if len(gains) == 1:
+            return np.ones((1, *outputs), np.float32)
+        is_reached = gains.reshape(len(gains), self.cells, -1).any(2).T
+        return np.float32(is_reached * (gains / gains.max(0)).max(1)).reshape(-1, *outputs)
+
+    # Arithmetic that the two forms share
+
+    def line_noises(
+        self, math: Math, values: Sequence[Lanes], gains: Sequence[Lanes], earlier: Sequence[Lanes]
+    ) -> Iterator[Lanes]:
+        """For each cell of a line, its `earlier` squared noise plus that of `values`."""
+        terms = [value * gain for value, gain in zip(values, gains, strict=True)]
+        size = len(terms) // self.line_cells
+        for cell, total in enumerate(earlier):
+            own = terms[cell * size :][:size]
+            for first, *others in (own[at : at + _CHAIN] for at in range(0, size, _CHAIN)):
+                total = total + reduce(lambda part, x: math.fma(x, x, part), others, first * first)
+            yield total
+
+    def is_trusted(
+        self,
+        math: Math,
+        tap: Callable[[Index, int], tuple[Lanes, Lanes]],
+        cells: Sequence[Lanes],
+        shares: Sequence[Lanes],
+        biases: Sequence[Lanes],
+        loop: Callable[..., Iterable[Index]] = lambda count, carry: range(count),
+    ) -> Lanes:
+        """`tap` gives the loudness under a tap, by its row and its column, and its factor."""
+        floor = [math.spread(0.0)]
+        for row in loop(self.transform.taps[0], floor):
+            part = mul(*tap(row, 0))
+            for column in range(1, self.transform.taps[1]):
+                part = math.fma(*tap(row, column), part)
+            floor[0] = floor[0] + part
+        noise = math.sqrt(reduce(add, map(mul, cells, cycle(shares)))) + _LEAST_NOISE
+        mean_bias, largest_bias = biases
+        margin = math.at_least(floor[0] + mean_bias, largest_bias) - noise
+        return (floor[0] > 0) & (margin >= 0)
+
+    # The NumPy form
+
+    def doubts(self, math: ArrayMath, tiles: Array, planes: Array, gains: Gains) -> Array:
+        """[row, column, tile row, tile column], from the tiles before and after the transform."""
+        rows, columns = self.transform.outputs
+        tiles, planes = (
+            self._by_piece(each.reshape(*each.shape[:-1], self.convolution.groups, -1))
+            for each in (tiles, planes)
+        )
+        measure = self._measure_in_lanes if isinstance(math, BitTrueMath) else self._measure
+        loudness, noises = measure(math, tiles, planes, gains)
+        is_trusted = self.is_trusted(
+            math,
+            lambda y, x: (loudness[y : y + rows, x : x + columns], gains.taps[y, x]),
+            list(noises.reshape(self.cells, -1, *noises.shape[1:]).sum(1)),
+            list(self.noise_shares[..., None, None]),
+            list(gains.biases),
+        )
+        is_silent = ~(loudness.any((0, 1)) | noises.any(0))
+        return np.asarray(~(is_trusted | is_silent))
+
+    @staticmethod
+    def _measure(math: Math, tiles: Array, planes: Array, gains: Gains) -> tuple[Array, Array]:
+        """The loudness of each pixel, and the squared noise of each plane."""
+        terms = planes * gains.noise[:, None, None]
+        squares = np.einsum("...pc,...pc->...", terms, terms)
+        return np.einsum("...pc,pc->...", np.abs(tiles), gains.loudness), squares
+
+    def _measure_in_lanes(
+        self, math: Math, tiles: Array, planes: Array, gains: Gains
+    ) -> tuple[Array, Array]:
+        """The same by cell, and in the order of the generated code."""
+        by_line = self.transform.lines, self.transform.line_planes
+        values, factors = (
+            _in_vectors(each.reshape(*by_line, *each.shape[1:]).swapaxes(0, 1))
+            for each in (planes, gains.noise[:, None, None])
+        )
+        loudness, noises = math.spread(0.0), [math.spread(0.0)] * self.line_cells
+        for pixels, gain in zip(_in_vectors(tiles), _in_vectors(gains.loudness), strict=True):
+            loudness = math.fma(np.abs(pixels), gain, loudness)
+        for line_values, line_gains in zip(values, factors, strict=True):
+            noises = list(self.line_noises(math, line_values, line_gains, noises))
+        return lane_sum(loudness), lane_sum(np.stack(noises, 1)).reshape(-1, *tiles.shape[2:4])
+
+
+def _in_vectors(values: Array) -> Array:
+    """[..., piece, channel] as [(piece, vector), ..., lane]."""
+    spare = round_up(values.shape[-1], LANES) - values.shape[-1]
+    padded = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, spare)])
+    return np.moveaxis(padded.reshape(*values.shape[:-2], -1, LANES), -2, 0)

@@ -1,0 +1,33 @@
+"""The accuracy that every algorithm keeps unless it is forced or lossy.
+
+A pixel's scale is the largest, over a layer's output channels, of sum |w||x| + |bias| on that
+pixel's own window. No value of the pixel errs by more than `TOLERANCE` times its scale.
+"""
+
+import numpy as np
+
+from convopt.arithmetic.primitives import Array
+
+TOLERANCE = 2e-5
+ROUNDINGS_ALLOWED = TOLERANCE / 2.0**-24  # float32 roundings of a value as large as the scale
+_EVEN_SHARE = 0.1
+_SMALL_INTEGER_BITS = 12
+
+
+def are_small_integers(rows: Array) -> Array:
+    """Whether each row is small integers times one power of two, which keep whole sums exact."""
+    peaks = np.abs(rows).max(-1, keepdims=True, initial=0)
+    steps = np.ldexp(rows, _SMALL_INTEGER_BITS - np.frexp(peaks)[1])
+    return np.asarray((steps == np.rint(steps)).all(-1))
+
+
+def channel_shares(sizes: Array, axis: int | tuple[int, ...]) -> Array:
+    """Weights for a mean over output channels, given the size of each channel's weights.
+
+    Any such mean is a bound from below on the largest. This one leans to the large channels, which
+    makes the bound closer, and leaves none out.
+    """
+    tops = sizes.max(axis, keepdims=True)
+    leaning = np.divide(sizes, tops, out=np.ones_like(sizes), where=tops > 0) ** 4
+    shares = leaning / leaning.mean(axis, keepdims=True) * (1 - _EVEN_SHARE) + _EVEN_SHARE
+    return np.asarray(shares / shares.sum(axis, keepdims=True))

@@ -1,0 +1,64 @@
+"""Which algorithms keep the accuracy contract on a layer, and mending files that break it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from convopt.algorithms import Algorithm, plainest
+from convopt.algorithms.designed import design_of
+from convopt.algorithms.tiled import Tiled
+from convopt.graph.decisions import FORCED, store_decision
+from convopt.graph.groups import Group
+from convopt.schedule.steps import Stage
+
+# Formats 3 and 4 have these, for which no bound on the error is known.
+_RETIRED_VARIANTS = {(name, "paired") for name in ("winograd_f2", "winograd_f4", "decomposed")}
+
+
+@dataclass
+class Safety:
+    """Of one layer. Its weights are looked at only once, and only if an algorithm needs that."""
+
+    stage: Stage
+
+    def refusal(self, kernel: Algorithm) -> str | None:
+        """Why `kernel` may not be chosen for the layer, though a user could force it."""
+        if kernel.sums_plainly or kernel.encoding.is_integer:
+            return None
+        if kernel.convolution.has_gaps and not isinstance(kernel, Tiled):
+            return "it would let a NaN into outputs of the ConvTranspose that do not depend on it"
+        if kernel.is_lossy:  # It is the error budget that admits it.
+            return None
+        if isinstance(kernel, Tiled) and not kernel.check:
+            return "its error on a depthwise layer cannot be checked pixel by pixel"
+        return self._design and f"a designed filter is summed plainly: {self._design}"
+
+    @cached_property
+    def _design(self) -> str | None:
+        assert isinstance(self.stage.kernel, Algorithm) and self.stage.parameters
+        return design_of(self.stage.kernel.convolution, self.stage.parameters)
+
+
+def drop_retired_variant(group: Group) -> None:
+    decision = group.decision
+    if (decision.algorithm, decision.variant) in _RETIRED_VARIANTS:
+        _replace(group, decision.algorithm, "its error near a loud pixel has no bound")
+
+
+def make_safe(group: Group, stage: Stage) -> None:
+    """Replace an algorithm that an earlier release chose, and that this one would not."""
+    if not isinstance(stage.kernel, Algorithm) or group.decision.reason == FORCED:
+        return
+    if refusal := Safety(stage).refusal(stage.kernel):
+        _replace(group, plainest(stage.kernel.convolution).name, refusal)
+
+
+def _replace(group: Group, algorithm: str | None, refusal: str) -> None:
+    decision = group.decision
+    was = " ".join(filter(None, (decision.algorithm, decision.variant)))
+    decision.algorithm, decision.variant, decision.error = algorithm, None, None
+    decision.reason = f"replaces the file's {was}, which can give wrong values"
+    decision.notes.append(
+        f"{was} was replaced by {algorithm} on loading: {refusal}. "
+        "Its estimates and candidates are the file's until the model is decided again"
+    )
+    store_decision(group.head)
