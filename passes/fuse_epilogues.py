@@ -21,8 +21,10 @@ class FuseEpilogues:
     name = "fuse_epilogues"
 
     def run(self, graph: ir.Graph, context: Context) -> None:
-        places = {node: place for place, node in enumerate(graph)}
         heads = [group.head for group in groups_of(graph) if group.nodes == (group.head,)]
+        # A node that is in a layer already, such as a quantised Add, may not join another.
+        free = set(heads)
+        places = {node: place for place, node in enumerate(graph) if node in free}
         # Of two layers that a residual Add joins, the later takes it, so neither has to move.
         kernels = [head for head in reversed(heads) if not is_elementwise(head)]
         for head in [*kernels, *filter(is_elementwise, heads)]:
