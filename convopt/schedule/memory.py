@@ -20,16 +20,22 @@ class Lifetime:
 
 def assign_offsets(lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, int], int]:
     """Largest first, each at the lowest offset that is free while it lives. Also the total."""
-    taken: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    # Each block is listed once among those that begin at a step, and at every step of its life.
+    # The blocks that a lifetime meets are then found once each, however long they live.
+    beginning: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    alive: dict[int, list[tuple[int, int]]] = defaultdict(list)
     offsets, total = {}, 0
     for key, lifetime in sorted(lifetimes.items(), key=lambda entry: -entry[1].size):
         steps, size = range(lifetime.first, lifetime.last + 1), round_up(lifetime.size, ALIGNMENT)
+        later = [block for step in steps[1:] for block in beginning[step]]
         offset = 0
-        for begin, end in sorted({block for step in steps for block in taken[step]}):
+        for begin, end in sorted(alive[lifetime.first] + later):
             if begin - offset >= size:
                 break
             offset = max(offset, end)
+        block = offset, offset + size
+        beginning[lifetime.first].append(block)
         for step in steps:
-            taken[step].append((offset, offset + size))
+            alive[step].append(block)
         offsets[key], total = offset, max(total, offset + size)
     return offsets, total
