@@ -2,11 +2,13 @@
 
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
+from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from convopt.arithmetic.primitives import Array
@@ -15,9 +17,12 @@ from convopt.executors.signature import FeedChecker
 from convopt.files import replacing
 from convopt.graph.interface import required_inputs
 from convopt.graph.nodes import name_of
+from convopt.graph.shapes import declared_shape
 
 if TYPE_CHECKING:
     from convopt.compiled import CompiledModel
+
+_MOST_GUESSED_BYTES = 1 << 29  # of one tensor
 
 
 def read_feeds(specs: Iterable[str], names: Sequence[str]) -> dict[str, Array]:
@@ -60,10 +65,11 @@ def completed_feeds(
             f"the feed must map input names to arrays, not be a {type(feeds).__name__}"
         )
     generator, arrays = np.random.default_rng(seed), dict(feeds or {})
-    for name in map(name_of, required_inputs(compiled.model.graph)):
-        if name in arrays:
+    for value in required_inputs(compiled.model.graph):
+        if (name := name_of(value)) in arrays:
             continue
         fact = compiled.evaluation.facts.get(name)
+        _check_guess(compiled, value)
         if fact is not None and fact.dtype.kind == "f":
             arrays[name] = generator.standard_normal(fact.shape).astype(fact.dtype)
         elif fact is not None and fact.dtype.kind in "iu" and fact.dtype.itemsize == 1:
@@ -77,6 +83,29 @@ def completed_feeds(
             )
     checked = FeedChecker(compiled.model.graph).checked(arrays)
     return {name: checked[name] for name in arrays}
+
+
+def _check_guess(compiled: "CompiledModel", value: ir.Value) -> None:
+    """Refuse to make noise in a guessed shape at which some tensor of the model is huge."""
+    name, facts = name_of(value), compiled.evaluation.facts
+    if name not in facts or name in compiled.provenance.stated_inputs:
+        return
+    shape = facts[name].shape
+    sizes = zip(shape, declared_shape(value) or [None] * len(shape), strict=True)
+    if all(size == 1 or isinstance(declared, int) for size, declared in sizes):
+        return  # No guess could be smaller.
+    computed = {
+        tensor: prod(fact.shape) * fact.dtype.itemsize
+        for tensor, fact in facts.items()
+        if fact.value is None
+    }
+    tensor = max(computed, key=computed.__getitem__)
+    if computed[tensor] > _MOST_GUESSED_BYTES:
+        raise InputError(
+            f"convopt guessed the shape {list(shape)} for input {name!r}, at which {tensor!r} "
+            f"would take {computed[tensor] / 2**30:.1f} GiB: "
+            "give a shape with --input-shape, or an array with --input"
+        )
 
 
 def write_outputs(path: Path, arrays: Mapping[str, Any]) -> None:

@@ -24,6 +24,7 @@ from convopt.operators import Shape
 
 # Rows and columns to try for a dynamic input: a photograph, a line of text, and then larger ones.
 _GUESSES = ((224, 224), (48, 320), (32, 320), (256, 256), (640, 640), (1, 16000))
+_MOST_GROWTH = 64  # of a guessed input, by its axes after the fourth
 
 
 @dataclass
@@ -150,4 +151,7 @@ def _guess(value: ir.Value, extents: tuple[int, int]) -> Shape:
     if declared and rank == 4 and declared[-1] in (1, 3) and not isinstance(declared[1], int):
         return 1, *extents, channels
     guess = (1, channels, *extents[-(rank - 2) :]) if rank > 2 else (1, extents[1])
-    return (*guess, *[8] * rank)[:rank]
+    # Each further axis multiplies the size, so the more there are, the shorter they get.
+    further = max(0, rank - len(guess))
+    size = next((size for size in (8, 4, 2) if size**further <= _MOST_GROWTH), 1)
+    return (*guess, *[size] * further)[:rank]
