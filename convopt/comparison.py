@@ -1,6 +1,8 @@
 """How far one array is from another, and how far it may be."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from math import inf
 from typing import Any
 
@@ -9,7 +11,10 @@ import numpy as np
 from convopt.arithmetic.primitives import Array
 
 DEFAULT_TOLERANCE = 1e-4
+PIXEL_TOLERANCE = 2e-5  # of a product, over sum |w||x| + |bias| on the pixel's own window
+SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
 WIDEST_TOLERANCE = 0.1  # beyond it, hardly any fault would show
+FLOAT16_ROUNDING = 2.0**-11
 _QUIET_SPREAD = 1e-5
 _PIECE = 1 << 15  # values at a time, so that what is derived from them stays in cache
 _MEDIAN_SAMPLE = 100_003
@@ -43,20 +48,61 @@ def compare(ours: Any, reference: Any) -> Comparison:
         return _SAME if np.array_equal(ours, reference) else UNLIKE
 
     ours, reference = ours.ravel(), reference.ravel()
+    if ours.dtype == reference.dtype and np.array_equal(ours.view("u1"), reference.view("u1")):
+        return _SAME
     starts = range(0, ours.size, _PIECE)
     with np.errstate(all="ignore"):
         pieces = [_measure(ours[at : at + _PIECE], reference[at : at + _PIECE]) for at in starts]
         picks = np.linspace(0, ours.size - 1, min(ours.size, _MEDIAN_SAMPLE), dtype=np.int64)
         median_ulp = float(np.median(_distances(ours[picks], reference[picks])))
-    identical, max_ulp, absolute, largest = np.array(pieces, np.float64).T
-    absolute, largest = float(absolute.max()), float(largest.max())
-    relative = absolute / largest if largest else inf if absolute else 0.0
+    identical, max_ulp, absolute = np.array(pieces, np.float64).T
+    absolute = float(absolute.max())
+    relative = over_largest(absolute, largest(reference))
     share = float(identical.sum() / ours.size)
     return Comparison(share, median_ulp, float(max_ulp.max()), absolute, relative)
 
 
-def _measure(ours: Array, reference: Array) -> tuple[int, float, float, float]:
-    """How many are identical; the largest distance, error and finite value of the reference."""
+def over_largest(error: float, largest_value: float) -> float:
+    return error / largest_value if largest_value else inf if error else 0.0
+
+
+def largest(array: Array) -> float:
+    """The largest finite absolute value."""
+    size = max(float(array.max(initial=0)), -float(array.min(initial=0)))
+    return size if size < inf else largest(array[np.isfinite(array)])
+
+
+def largest_error(ours: Array, reference: Array) -> float:
+    """What `compare` calls `absolute`, without the cost of its other figures."""
+    with np.errstate(all="ignore"):
+        return max((float(_errors(*piece).max()) for piece in _pieces(ours, reference)), default=0)
+
+
+def scaled_error(
+    ours: Array, truths: Sequence[Array], scale: Array | float, of_own_size: float = 0
+) -> float:
+    """The largest error over that value's own scale, taking for each value the nearest truth.
+
+    Its scale is `scale`, which broadcasts, plus `of_own_size` times its size. A value is left out
+    if its scale or its last truth is not finite.
+    """
+    worst = 0.0
+    with np.errstate(all="ignore"):
+        for own, scales, *others in _pieces(ours, np.asarray(scale), *truths):
+            errors = reduce(np.minimum, (_errors(own, truth) for truth in others))
+            if of_own_size:
+                scales = scales + of_own_size * np.abs(others[-1], dtype=np.float64)
+            ratios = np.where(np.isfinite(others[-1]), errors / scales, 0)
+            worst = max(worst, float(np.fmax.reduce(ratios, initial=0)))
+    return worst
+
+
+def _pieces(*arrays: Array) -> Iterator[tuple[Array, ...]]:
+    yield from np.nditer(arrays, ["buffered", "external_loop", "zerosize_ok"], buffersize=_PIECE)
+
+
+def _measure(ours: Array, reference: Array) -> tuple[int, float, float]:
+    """How many are identical, the largest distance, and the largest error."""
     identical = _alike(ours, reference)
     if ours.dtype.kind == "f":
         identical &= (np.signbit(ours) == np.signbit(reference)) | (ours != ours)
@@ -64,7 +110,6 @@ def _measure(ours: Array, reference: Array) -> tuple[int, float, float, float]:
         int(np.count_nonzero(identical)),
         _distances(ours, reference).max(),
         _errors(ours, reference).max(),
-        np.abs(reference, dtype=np.float64)[np.isfinite(reference)].max(initial=0),
     )
 
 
@@ -94,7 +139,7 @@ def tolerance_for(spread: float, like: object = None) -> float:
     if isinstance(like, np.ndarray) and like.dtype.kind != "f":
         return 0.0
     if getattr(like, "dtype", None) == "float16":
-        spread = max(spread, 2.0**-11)
+        spread = max(spread, FLOAT16_ROUNDING)
     is_wide = _QUIET_SPREAD < spread < inf
     return min(10 * spread, WIDEST_TOLERANCE) if is_wide else DEFAULT_TOLERANCE
 

@@ -31,7 +31,9 @@ class OnnxRuntime:
         *,
         optimise: bool = True,
         spin: bool = True,
+        arena: bool = True,
     ) -> None:
+        """Results keep the whole of an `arena` alive, even when the session has gone."""
         import onnxruntime
 
         options, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel
@@ -39,6 +41,7 @@ class OnnxRuntime:
             levels.ORT_ENABLE_ALL if optimise else levels.ORT_DISABLE_ALL
         )
         options.intra_op_num_threads = threads or 0
+        options.enable_cpu_mem_arena = arena
         options.log_severity_level = 4  # its errors are raised as well as logged
         options.add_session_config_entry("session.force_spinning_stop", "0" if spin else "1")
         if isinstance(model, onnx.ModelProto) and is_too_large_to_inline(model):
@@ -83,7 +86,7 @@ class HandedOverPart:
             types = [
                 declared_type(declared[name])
                 if name in declared
-                else _type_of(array, self._evaluation.types.get(name))
+                else type_of(array, self._evaluation.types.get(name))
                 for name, array in zip(self.inputs, arrays, strict=True)
             ]
             self._session = OnnxRuntime(
@@ -118,16 +121,16 @@ def run_on_constants(model: ir.Model, node: ir.Node) -> list[Array]:
     return arrays if are_plain else []
 
 
-def _type_of(value: Any, inferred: onnx.TypeProto | None) -> onnx.TypeProto:
+def type_of(value: Any, inferred: onnx.TypeProto | None) -> onnx.TypeProto:
     """With no shape: what was inferred holds only at the shapes that the model was costed at."""
     kind = inferred.WhichOneof("value") if inferred else None
     if kind == "optional_type":
         return onnx.helper.make_optional_type_proto(
-            _type_of(value, inferred and inferred.optional_type.elem_type)
+            type_of(value, inferred and inferred.optional_type.elem_type)
         )
     if kind == "sequence_type" or isinstance(value, list):
         return onnx.helper.make_sequence_type_proto(
-            _type_of((value or [np.float32()])[0], inferred and inferred.sequence_type.elem_type)
+            type_of((value or [np.float32()])[0], inferred and inferred.sequence_type.elem_type)
         )
     if inferred and kind == "tensor_type":
         return onnx.helper.make_tensor_type_proto(inferred.tensor_type.elem_type, None)

@@ -1,7 +1,7 @@
 """Questions about nodes and values, and small edits, that passes and lowering share."""
 
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -18,7 +18,7 @@ _RANDOM = (
     "RandomUniformLike",
 )
 SQUASHING = ("Sigmoid", "Softmax")
-_REARRANGING = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+REARRANGING = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _SUBGRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
 
@@ -42,10 +42,10 @@ def is_quantised(graph: ir.Graph) -> bool:
     return any(node.op_type in ("QuantizeLinear", "DynamicQuantizeLinear") for node in graph)
 
 
-def squashed(output: ir.Value) -> ir.Node | None:
+def squashed(output: ir.Value, through: Sequence[str] = REARRANGING) -> ir.Node | None:
     """The Sigmoid or Softmax whose values an output holds, if it holds one's."""
     node = output.producer()
-    while node is not None and is_standard(node, *_REARRANGING) and node.inputs[0] is not None:
+    while node is not None and is_standard(node, *through) and node.inputs[0] is not None:
         node = node.inputs[0].producer()
     return node if node is not None and is_standard(node, *SQUASHING) else None
 

@@ -17,18 +17,20 @@ _HEADER = (
     "ort",
     "f64",
     "ort f64",
+    "pixel",
     "",
 )
 _KEY = (
     "same to rel: the step alone, fed the reference's inputs. accum: "
     "its relative error in the real run. "
-    "ort: onnxruntime, optimised, against itself. f64, ort f64: each side against float64."
+    "ort: onnxruntime, optimised, against itself. f64, ort f64: each side against float64. "
+    "pixel: the largest error of a convolution or matrix product, over its own pixel's scale."
 )
 
 
 def verification_text(report: Report) -> str:
     lines = [
-        table(_HEADER, map(_cells, report.rows), "><>>>>>>>>><", (1,)),
+        table(_HEADER, map(_cells, report.rows), "><>>>>>>>>>><", (1,)),
         "",
         labelled("Key", _KEY),
     ]
@@ -77,6 +79,7 @@ def _cells(row: StepRow) -> list[str]:
         row.spread,
         row.error_to_float64,
         row.reference_error_to_float64,
+        row.pixel_error,
     )
     mark = {True: "ok", False: "FAIL", None: "ort" if row.engine == ONNXRUNTIME else "-"}[
         row.passed

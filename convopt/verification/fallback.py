@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from convopt.algorithms import ALGORITHMS
+from convopt.comparison import PIXEL_TOLERANCE
 from convopt.compiled import CompiledModel
 from convopt.compiler.context import Bans
 from convopt.compiler.records import Layer
 from convopt.graph.importer import ModelSource
-from convopt.verification.report import Report
+from convopt.verification.report import Report, StepRow
 from convopt.verification.verify import verify
 
 
@@ -39,12 +40,19 @@ def _offenders(report: Report, layers: Sequence[Layer]) -> list[tuple[str, str, 
         and (layer.variant or ALGORITHMS[layer.algorithm].safer)
     }
     suspects = [
-        (row, (name, risky[name], row.alone.relative))
+        (row, (name, risky[name], _error_of(row)))
         for row in report.rows
-        for name in row.layers
+        for name in ([row.failed_layer] if row.failed_layer in risky else row.layers)
         if row.alone and name in risky
     ]
     if any(row.passed is False for row in report.rows):
         return [entry for row, entry in suspects if row.passed is False]
     worst_first = sorted((entry for _, entry in suspects), key=lambda entry: -entry[2])
     return worst_first[: -(-len(worst_first) // 3)]
+
+
+def _error_of(row: StepRow) -> float:
+    """Over a pixel's own scale if that is what failed, and otherwise over the largest value."""
+    if row.pixel_error is not None and row.pixel_error > PIXEL_TOLERANCE:
+        return row.pixel_error
+    return row.alone.relative if row.alone else 0

@@ -1,17 +1,18 @@
-"""A few of the reference's nodes computed in float64, to show which side is nearer the truth."""
+"""Nodes computed in float64, which is the truth that both sides are measured against."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
+from numpy.lib.stride_tricks import sliding_window_view
 
-from convopt.algorithms.direct import Direct
+from convopt.algorithms import Convolution
 from convopt.arithmetic.elementwise import FORMULAS
 from convopt.arithmetic.primitives import Array, ArrayMath
 from convopt.codegen.values import ceil_div
 from convopt.errors import ShapeError
-from convopt.graph.nodes import constant_of, name_of, operation_of
-from convopt.kernels.kernel import Kernel, Parameters
+from convopt.graph.nodes import constant_of, is_standard, name_of, operation_of
+from convopt.kernels.kernel import Kernel
 from convopt.kernels.slab import Slab
 from convopt.kernels.window import Span
 from convopt.operators import Unsupported
@@ -20,37 +21,37 @@ from convopt.schedule.node_kernels import convolution_of, pool_of
 
 _DEEPEST = 100
 _STRIP_PIXELS = 4096
+_STRIP_VALUES = 1 << 20  # of the windows that are copied out for one matrix product
 
 
 def in_float64(value: ir.Value, inputs: Mapping[str, Array]) -> Array | None:
     """None unless `value` follows from `inputs` and constants, by operators that convopt has."""
-    known = {name: _widened(array) for name, array in inputs.items()}
-
-    def compute(value: ir.Value, depth: int) -> Array:
-        node, constant = value.producer(), constant_of(value)
-        if constant is not None:
-            return _widened(constant)
-        if value.name not in known:
-            if node is None or depth > _DEEPEST:
-                raise Unsupported
-            arrays = [compute(other, depth + 1) if other else None for other in node.inputs]
-            known.update(
-                zip(map(name_of, node.outputs), map(_widened, _run(node, arrays)), strict=True)
-            )
-        return known[name_of(value)]
-
     try:
         with np.errstate(all="ignore"):
-            return compute(value, 0)
+            return _compute(value, {name: widened(array) for name, array in inputs.items()}, 0)
     except (ShapeError, Unsupported):
         return None
 
 
-def _widened(array: Array) -> Array:
-    return array.astype(np.float64) if array.dtype.kind == "f" else array
+def _compute(value: ir.Value, known: dict[str, Array], depth: int) -> Array:
+    node, constant = value.producer(), constant_of(value)
+    if constant is not None:
+        return widened(constant)
+    if value.name not in known:
+        if node is None or depth > _DEEPEST:
+            raise Unsupported
+        arrays = [_compute(other, known, depth + 1) if other else None for other in node.inputs]
+        results = map(widened, run_node(node, arrays))
+        known.update(zip(map(name_of, node.outputs), results, strict=True))
+    return known[name_of(value)]
 
 
-def _run(node: ir.Node, arrays: list[Array | None]) -> list[Array]:
+def widened(array: Array) -> Array:
+    return array.astype(np.float64, copy=False) if array.dtype.kind == "f" else array
+
+
+def run_node(node: ir.Node, arrays: Sequence[Array | None]) -> list[Array]:
+    """A node's outputs, in the precision of its inputs."""
     operation = operation_of(node)
     if formula := FORMULAS.get(operation.op_type):
         # Some hold only float32's digits, which is still far more than the tolerance needs.
@@ -64,28 +65,39 @@ def _run(node: ir.Node, arrays: list[Array | None]) -> list[Array]:
         return operation.run(arrays)
     x, weights, bias = [*arrays, None, None][:3]
     assert x is not None
-    if not x.size:
+    if not x.size or x.ndim not in (3, 4):
         raise Unsupported
-    if node.op_type == "Conv" and weights is not None:
-        kernel = Direct(convolution_of(node, weights.shape))
-        weights = weights.reshape(*weights.shape, *[1] * (4 - weights.ndim))
-        return [
-            _slide(
-                kernel,
-                x,
-                kernel.prepare(
-                    Parameters(weights, np.zeros(len(weights)) if bias is None else bias)
-                ),
-            )
-        ]
+    if is_standard(node, "Conv") and weights is not None:
+        return [_convolve(convolution_of(node, weights.shape), x, weights, bias)]
     if pool := pool_of(operation, x.shape):
-        return [_slide(pool, x, None)]
+        return [_pool(pool, x)]
     raise Unsupported
 
 
-def _slide(kernel: Kernel, x: Array, prepared: object) -> Array:
-    layout = Layout(x.ndim)
-    images = layout.map_view(x)
+def _convolve(convolution: Convolution, x: Array, weights: Array, bias: Array | None) -> Array:
+    """From the definition, so that it shares no fault with the kernels."""
+    (down, across), groups = convolution.window.axes, convolution.groups
+    maps = x if x.ndim == 4 else x[..., None]
+    rows, columns = down.outputs(maps.shape[2]), across.outputs(maps.shape[3])
+    if convolution.window.is_padded:
+        maps = np.pad(maps, [(0, 0), (0, 0), down.pads(maps.shape[2]), across.pads(maps.shape[3])])
+    windows = sliding_window_view(maps, (down.reach, across.reach), (2, 3))
+    windows = windows[:, :, :: down.stride, :: across.stride, :: down.dilation, :: across.dilation]
+    matrices = weights.reshape(groups, len(weights) // groups, -1)
+    y = np.empty((len(x), len(weights), rows, columns), x.dtype)
+    height = ceil_div(_STRIP_VALUES, groups * matrices.shape[2] * columns)
+    for image, result in zip(windows, y, strict=True):
+        for top in range(0, rows, height):
+            strip = np.ascontiguousarray(image[:, top : top + height].transpose(0, 3, 4, 1, 2))
+            products = matrices @ strip.reshape(groups, matrices.shape[2], -1)
+            result[:, top : top + height] = products.reshape(len(weights), -1, columns)
+    if bias is not None:
+        y += bias[:, None, None]
+    return y if x.ndim == 4 else y[..., 0]
+
+
+def _pool(kernel: Kernel, x: Array) -> Array:
+    images = Layout(x.ndim).map_view(x)
     frame = kernel.frame(*images.shape[1:])
     height = ceil_div(_STRIP_PIXELS, frame.out_columns) if kernel.writes_strips else frame.out_rows
     tops = range(0, frame.out_rows, height)
@@ -93,7 +105,7 @@ def _slide(kernel: Kernel, x: Array, prepared: object) -> Array:
 
     def compute(image: Array, rows: Span) -> Array:
         slab = Slab(image[slice(*kernel.input_rows(rows, frame))], frame, rows)
-        return kernel.compute(ArrayMath(), slab, prepared)
+        return kernel.compute(ArrayMath(), slab, None)
 
     maps = [np.concatenate([compute(image, rows) for rows in strips]) for image in images]
     result = np.moveaxis(np.array(maps), -1, 1)

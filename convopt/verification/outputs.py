@@ -1,67 +1,167 @@
 """Judging the outputs of the real run, in which the steps' errors have added up."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from convopt.comparison import WIDEST_TOLERANCE, compare, says_nothing, tolerance_for
-from convopt.graph.groups import Group
-from convopt.graph.nodes import is_standard, name_of, squashed, values_read
+from convopt.arithmetic.primitives import Array
+from convopt.comparison import (
+    DEFAULT_TOLERANCE,
+    FLOAT16_ROUNDING,
+    WIDEST_TOLERANCE,
+    Comparison,
+    compare,
+    largest,
+    over_largest,
+    says_nothing,
+    tolerance_for,
+)
+from convopt.graph.nodes import REARRANGING, is_standard, name_of, squashed, values_read
+from convopt.verification.joined import joined_parts, part_masks
 from convopt.verification.report import OutputRow, StepRow
+from convopt.verification.runs import Runs, inputs_of, nodes_of
 from convopt.verification.steps import StepJudge
 
 # Rounding leaves few values, those near zero, off by this many tolerances of their own size.
 _LOOSENESS, _MOST_LOOSE = 100, 0.1
+_USUAL_ERROR = 1e-6  # of a tensor in the real run, over its largest value
+_SELECTING = (*REARRANGING, "Gather", "Slice", "Split")
+
+
+def needed_for_outputs(runs: Runs) -> Iterator[ir.Value]:
+    """The tensors that show whether an output is saturated, and what it was before that."""
+    steps = {nodes[-1]: nodes for nodes in map(nodes_of, runs.steps)}
+    for output in runs.compiled.model.graph.outputs:
+        for part in joined_parts(output):
+            if (node := squashed(part, _SELECTING)) in steps:
+                yield from filter(None, (*node.inputs, *node.outputs, *inputs_of(steps[node])))
 
 
 @dataclass(frozen=True)
 class OutputJudge:
-    judge: StepJudge
-    steps: Sequence[list[Group]]
+    runs: Runs
     rows: Sequence[StepRow]
 
     def row(self, output: ir.Value) -> OutputRow:
-        node = squashed(output)
-        if node is not None and (before := self.judge.saturated_input(node)) is not None:
-            nodes = next(nodes for nodes in self._nodes if node in nodes)
-            values = self.judge.run(nodes[:-1], [before], alone=False)
-            row = self._compared(before, {**self.judge.real_run, **values}[name_of(before)])
-            return _instead(row, output, f"judged before its saturated {node.op_type}")
-        row = self._as_run(output)
-        return row if row.passed else self._around_ties(output) or row
+        name, row = name_of(output), self._as_run(output)
+        to_optimised = self.runs.reference.to_optimised[name]
+        is_identical = 1 in (row.comparison.identical, to_optimised.identical)
+        before = self._before_saturation(squashed(output))
+        if before and (before.passed is not False or not is_identical):
+            return _instead(before, output)
+        if row.passed is False and to_optimised.relative <= row.tolerance:
+            # Its optimiser drops a live Dropout, for one, in the parts that convopt hands over too.
+            note = "it agrees with optimised onnxruntime"
+            return replace(row, passed=True, comparison=to_optimised, note=note)
+        if row.passed is not False and not (is_identical or self.runs.compiled.provenance.budget):
+            row = self._wrong_part(output, self.runs.outputs[name]) or row
+        return row if row.passed or is_identical else self._around_ties(output) or row
+
+    def _before_saturation(self, node: ir.Node | None) -> OutputRow | None:
+        if node is None or (before := StepJudge(self.runs).saturated_input(node)) is None:
+            return None
+        nodes = next(nodes for nodes in self._nodes if node in nodes)
+        name, values = name_of(before), self.runs.run(nodes[:-1], [before], alone=False)
+        row = self._compared(before, {**self.runs.ours, **values}[name], self.runs.theirs[name])
+        return _noted(row, f"judged before its saturated {node.op_type}")
+
+    def _wrong_part(self, output: ir.Value, ours: Any) -> OutputRow | None:
+        """The first of the tensors that a Concat joined to be wrong on its own scale."""
+        theirs = self.runs.reference.outputs[name_of(output)]
+        if not isinstance(ours, np.ndarray) or ours.dtype.kind != "f":
+            return None
+        facts = self.runs.compiled.evaluation.facts | self.runs.forms
+        for part, mask in part_masks(output, facts):
+            if mask.shape == ours.shape == np.shape(theirs):
+                row = self._part_row(part, ours[mask], theirs[mask])
+                if row.passed is False:
+                    return _instead(_noted(row, f"of its part {part.name!r}"), output)
+        return None
+
+    def _part_row(self, part: ir.Value, ours: Array, theirs: Array) -> OutputRow:
+        node, comparison = squashed(part, _SELECTING), compare(ours, theirs)
+        if before := self._before_saturation(node):
+            # A Sigmoid or a Softmax is flatter than 1, so it cannot make an error larger.
+            limit = max(tolerance_for(0, ours), before.comparison.absolute)
+            if before.passed is False or comparison.absolute <= limit:
+                return before
+        elif node and (whole := self.runs.theirs.get(name_of(node.outputs[0]))) is not None:
+            relative = over_largest(comparison.absolute, largest(whole))
+            comparison = replace(comparison, relative=min(relative, comparison.relative))
+        return self._compared(part, ours, theirs, comparison)
 
     def _as_run(self, value: ir.Value) -> OutputRow:
-        return self._compared(value, self.judge.real_run[name_of(value)])
+        return self._compared(value, *self._sides(name_of(value)))
 
-    def _compared(self, value: ir.Value, ours: object) -> OutputRow:
-        name, reference = name_of(value), self.judge.reference
-        comparison, spread = compare(ours, reference.values[name]), reference.spreads[name]
-        budget = self.judge.compiled.provenance.budget
+    def _sides(self, name: str) -> tuple[Any, Any]:
+        if name in self.runs.outputs:
+            return self.runs.outputs[name], self.runs.reference.outputs[name]
+        return self.runs.ours[name], self.runs.theirs[name]
+
+    def _compared(
+        self, value: ir.Value, ours: Any, theirs: Any, comparison: Comparison | None = None
+    ) -> OutputRow:
+        name, runs, comparison = name_of(value), self.runs, comparison or compare(ours, theirs)
+        spread = max(runs.spreads.get(name, 0), runs.reference.spreads.get(name, 0))
+        budget = runs.compiled.provenance.budget
         usual = tolerance_for(0, ours)
         usual = max(usual, budget.max_error) if usual and budget else usual
-        doubt, source = spread, "own spread"
-        if comparison.relative > usual and (error := self._reference_error(value)) > spread:
-            doubt, source = error, "error against float64"
-        tolerance = max(usual, tolerance_for(doubt, ours))
+        doubts = {"onnxruntime's own spread": spread}
+        if comparison.relative > usual:
+            doubts["onnxruntime's error against float64"] = self._reference_error(value)
+            doubts["the rounding of a float16 tensor before it"] = self._float16_rounding(value)
+            doubts["the rounding of terms that cancel"] = self._cancelling_error(value)
+        source = max(doubts, key=doubts.__getitem__)
+        tolerance = max(usual, tolerance_for(doubts[source], ours))
         passed: bool | None = comparison.relative <= tolerance
-        note = f"the tolerance is ten times onnxruntime's {source}" if tolerance > usual else ""
-        if note and tolerance == WIDEST_TOLERANCE and comparison.relative <= 10 * doubt:
-            passed, note = None, f"onnxruntime's {source} is too large to judge by"
-        elif passed and says_nothing(reference.values[name]):
+        note = f"the tolerance is ten times {source}" if tolerance > usual else ""
+        if note and tolerance == WIDEST_TOLERANCE and comparison.relative <= 10 * doubts[source]:
+            passed, note = None, f"{source} is too large to judge by"
+        elif passed and says_nothing(theirs):
             passed = None
         return OutputRow(name, passed, comparison, spread, tolerance, note)
 
     def _reference_error(self, value: ir.Value) -> float:
         """In those of its steps where onnxruntime was the one to depart from float64."""
-        departures = {
-            nodes[-1]: row.reference_error_to_float64 or 0
-            for row, nodes in zip(self.rows, self._nodes, strict=True)
-            if row.passed and row.alone and row.alone.relative > (row.tolerance or 0)
-        }
-        return max((departures.get(node, 0) for node in _ancestors(value)), default=0)
+        rows = filter(None, map(self._rows.get, _ancestors(value)))
+        departures = (
+            row.reference_error_to_float64 or 0
+            for row in rows
+            if row.passed
+            and row.alone
+            and row.alone.relative > (row.tolerance or 0) >= (row.error_to_float64 or 0)
+        )
+        return max(departures, default=0)
+
+    def _float16_rounding(self, value: ir.Value) -> float:
+        """convopt rounds each float16 tensor, where onnxruntime may carry on in float32."""
+        names = (name_of(each) for node in _ancestors(value) for each in node.outputs)
+        forms = filter(None, map(self.runs.forms.get, names))
+        return FLOAT16_ROUNDING if any(form.dtype == np.float16 for form in forms) else 0
+
+    def _cancelling_error(self, value: ir.Value) -> float:
+        """The rounding that is left where terms cancel, if it explains the error in `value`.
+
+        It does if every step from there on departs, and the session gave what those steps gave.
+        """
+        runs = self.runs
+        if any(
+            compare(array, runs.ours[name]).relative > DEFAULT_TOLERANCE
+            for name, array in runs.outputs.items()
+            if name in runs.ours
+        ):
+            return 0
+
+        def departs(node: ir.Node) -> bool:
+            row = self._rows.get(node)
+            return not (row and row.accumulated and row.accumulated.relative <= DEFAULT_TOLERANCE)
+
+        rows = filter(None, map(self._rows.get, _ancestors(value, departs)))
+        return _USUAL_ERROR * max((row.cancellation or 0 for row in rows if row.passed), default=0)
 
     def _around_ties(self, output: ir.Value) -> OutputRow | None:
         """Rounding can decide a near tie, as in ArgMax or NonMaxSuppression, either way.
@@ -75,25 +175,29 @@ class OutputJudge:
             if nodes[-1] in ancestors and (is_later or any(map(self._decides, nodes))):
                 after += nodes
                 made.update(value for node in nodes for value in node.outputs)
-        read = dict.fromkeys(value for node in after for value in values_read(node))
-        before = [value for value in read if value not in made and self._is_computed(value)]
-        if not before or not all(map(self.judge.matches, before)):
+        inputs, runs, name = inputs_of(after), self.runs, name_of(output)
+        before = [value for value in inputs if value.producer() and value.name in runs.stored]
+        if before:
+            runs.fetch(inputs)
+        if not before or not all(map(runs.matches, before)):
             return None
-        again = self.judge.run(after, [output], alone=True)[name_of(output)]
+        again = runs.run(after, [output], alone=True)[name]
         tolerance = tolerance_for(0, again)
-        if compare(again, self.judge.reference.values[name_of(output)]).relative > tolerance:
+        if compare(again, runs.theirs[name]).relative > tolerance:
             return replace(self._as_run(output), passed=False, tolerance=tolerance, note="")
+        if wrong := self._wrong_part(output, again):
+            return wrong
         worst = max(
             map(self._value_by_value, before),
             key=lambda row: (row.passed is False, row.comparison.relative),
         )
         deciding = next(filter(self._decides, after)).op_type
-        return _instead(worst, output, f"judged before its {deciding}, where near ties differ")
+        note = f"judged before its {deciding}, where near ties differ"
+        return _instead(_noted(worst, note), output)
 
     def _value_by_value(self, value: ir.Value) -> OutputRow:
         """A huge value, such as a mask's, must not excuse errors in those that are compared."""
-        row, name = self._as_run(value), name_of(value)
-        ours, theirs = self.judge.real_run[name], self.judge.reference.values[name]
+        row, (ours, theirs) = self._as_run(value), self._sides(name_of(value))
         if row.passed and row.comparison.absolute and isinstance(theirs, np.ndarray):
             differ = (ours != theirs) & np.isfinite(theirs)
             errors = np.abs(ours[differ] - theirs[differ])
@@ -105,8 +209,8 @@ class OutputJudge:
         """Whether it makes whole numbers, truth values or text of computed floats."""
 
         def kind(value: ir.Value) -> str:
-            array = self.judge.real_run.get(name_of(value))
-            return array.dtype.kind if isinstance(array, np.ndarray) else ""
+            form = self.runs.forms.get(name_of(value))
+            return form.dtype.kind if form else ""
 
         return (
             not is_standard(node, "Shape", "Size")
@@ -114,23 +218,31 @@ class OutputJudge:
             and any(kind(value) not in ("f", "") for value in node.outputs)
         )
 
-    def _is_computed(self, value: ir.Value) -> bool:
-        return value.producer() is not None and value.name in self.judge.real_run
-
     @cached_property
     def _nodes(self) -> list[list[ir.Node]]:
         """Of each step."""
-        return [[node for group in step for node in group.nodes] for step in self.steps]
+        return list(map(nodes_of, self.runs.steps))
+
+    @cached_property
+    def _rows(self) -> dict[ir.Node, StepRow]:
+        """By the last node of each step."""
+        return {nodes[-1]: row for nodes, row in zip(self._nodes, self.rows, strict=True)}
 
 
-def _instead(row: OutputRow, output: ir.Value, note: str) -> OutputRow:
-    return replace(row, name=name_of(output), note="; ".join(filter(None, [note, row.note])))
+def _noted(row: OutputRow, note: str) -> OutputRow:
+    return replace(row, note="; ".join(filter(None, [note, row.note])))
 
 
-def _ancestors(value: ir.Value) -> set[ir.Node]:
+def _instead(row: OutputRow, output: ir.Value) -> OutputRow:
+    return replace(row, name=name_of(output))
+
+
+def _ancestors(
+    value: ir.Value, follows: Callable[[ir.Node], bool] = lambda node: True
+) -> set[ir.Node]:
     found, values = set(), [value]
     while values:
-        if (node := values.pop().producer()) is not None and node not in found:
+        if (node := values.pop().producer()) is not None and node not in found and follows(node):
             found.add(node)
             values += values_read(node)
     return found

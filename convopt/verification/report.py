@@ -22,6 +22,10 @@ class StepRow:
     error_to_float64: float | None = None
     reference_error_to_float64: float | None = None
     note: str = ""
+    # Of its worst convolution or matrix product: the largest error over its own pixel's scale.
+    pixel_error: float | None = None
+    bound_used: float | None = None  # the largest error over its own value's bound; 1 is the limit
+    cancellation: float | None = None  # its largest term over its largest result, if that is great
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """convopt.verify: the schedule as it really runs, against unoptimised onnxruntime."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -8,24 +8,16 @@ from convopt.api import load, open_to_run
 from convopt.comparison import says_nothing
 from convopt.compiled import CompiledModel
 from convopt.errors import InputError, naming
-from convopt.executors.program import Program
 from convopt.feeds import completed_feeds
 from convopt.graph.decisions import ONNXRUNTIME, was_edited
-from convopt.graph.groups import Group, groups_of, steps_of
 from convopt.graph.importer import ModelSource, source_name
-from convopt.graph.nodes import (
-    SQUASHING,
-    is_quantised,
-    is_random,
-    is_standard,
-    name_of,
-    seed_random_nodes,
-)
+from convopt.graph.nodes import is_quantised, is_random, name_of, seed_random_nodes
 from convopt.progress import track
-from convopt.verification.outputs import OutputJudge
+from convopt.verification.outputs import OutputJudge, needed_for_outputs
 from convopt.verification.reference import Reference, reference_model
 from convopt.verification.report import Report
-from convopt.verification.steps import StepJudge, float_twin
+from convopt.verification.runs import Runs
+from convopt.verification.steps import StepJudge
 
 
 def verify(
@@ -53,33 +45,25 @@ def verify(
     if any(map(is_random, compiled.model.graph.all_nodes())):
         compiled = load(compiled.to_onnx())
         seed_random_nodes(compiled.model.graph)
-    graph, runner = compiled.model.graph, compiled.backend(backend, threads)
-    steps = steps_of(groups_of(graph))
+    graph = compiled.model.graph
 
     given, feeds = feeds, completed_feeds(compiled, feeds, seed)
-    outputs = dict(
-        zip(
-            map(name_of, graph.outputs),
-            compiled.session(backend, threads).run(None, feeds),
-            strict=True,
-        )
-    )
+    arrays = compiled.session(backend, threads).run(None, feeds)
+    outputs = dict(zip(map(name_of, graph.outputs), arrays, strict=True))
     with naming(source_name(source)):
-        watched = (name for step in steps for group in step for name in _watched(group))
-        reference = Reference(reference_model(source, compiled), feeds, watched)
+        reference = Reference(reference_model(source, compiled), feeds, outputs)
     for name in outputs:
-        if len(given or ()) < len(feeds) and says_nothing(reference.values[name]):
+        if len(given or ()) < len(feeds) and says_nothing(reference.outputs[name]):
             raise InputError(
                 f"on noise, output {name!r} is never finite: give real inputs with --input"
             )
-    stored = [value for step in steps for value in step[-1].nodes[-1].outputs if value.uses()]
-    real_run = Program(compiled.model, compiled.evaluation, runner, graph, stored).run(dict(feeds))
-    judge = StepJudge(compiled, runner, reference, {**real_run, **outputs})
-
+    runs = Runs(compiled, compiled.backend(backend, threads), reference, feeds, outputs)
+    judge, steps = StepJudge(runs), runs.walk(needed_for_outputs(runs))
+    progress = track(runs.steps, "Verifying")
+    with naming(source_name(source)):
+        rows = [judge.row(step) for step, _ in zip(steps, progress, strict=True)]
+    output_rows = list(map(OutputJudge(runs, rows).row, graph.outputs))
     by_steps_alone = is_quantised(graph) and is_quantised(reference.model.graph)
-    rows = [judge.row(step) for step in track(steps, "Verifying")]
-    outputs_judge = OutputJudge(judge, steps, rows)
-    output_rows = [outputs_judge.row(value) for value in graph.outputs]
     if by_steps_alone:
         output_rows = [replace(row, passed=None, note="") for row in output_rows]
     notes = []
@@ -103,12 +87,3 @@ def verify(
             "they do not count as agreement."
         )
     return Report(backend, tuple(rows), tuple(output_rows), tuple(notes))
-
-
-def _watched(group: Group) -> Iterator[str]:
-    last = group.nodes[-1]
-    yield from map(name_of, last.outputs)
-    if is_standard(last, *SQUASHING):
-        yield name_of(last.inputs[0])
-    if group.prologue or is_standard(last, "QLinearConv"):
-        yield float_twin(group)

@@ -1,0 +1,185 @@
+"""How far each value of a step may be from the truth, found by following its nodes in float64.
+
+Each node may err by a tolerance of the terms that it reads for that value, and passes on the errors
+of the nodes before it. So a value's bound owes nothing to larger values elsewhere in the tensor.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from convopt.arithmetic.primitives import Array
+from convopt.comparison import DEFAULT_TOLERANCE, PIXEL_TOLERANCE, SMALLEST_NORMAL, largest
+from convopt.graph.nodes import is_standard, name_of, operation_of
+from convopt.operators.normalisation import scale_and_shift
+from convopt.schedule.epilogues import is_elementwise
+from convopt.verification.float64 import run_node, widened
+from convopt.verification.products import ExactProduct, is_product
+
+_AVERAGING = ("AveragePool", "GlobalAveragePool", "ReduceL1", "ReduceMean", "ReduceSum")
+_RESIZING = ("Resize", "Upsample")
+_CONVERTING = ("Cast", "CastLike", "DequantizeLinear")
+_ADDING = ("Add", "Mean", "Sub", "Sum")
+_NOT_STRETCHING = ("Abs", "Clip", "Max", "Min", "Neg", "Relu")
+_ROUNDED_ONCE = ("Ceil", "Div", "Floor", "LeakyRelu", "Mul", "PRelu", "Reciprocal", "Round", "Sqrt")
+# These are only so accurate where they tend to zero. The gated ones multiply that by their input.
+_TAIL_ERROR = 1e-6
+_TAILED, _GATED = ("Sigmoid", "Softplus"), ("Gelu", "Mish", "Swish")
+_POLES = {"Div": 1, "Pow": 0, "Reciprocal": 0}  # the operand at whose zero each may be unbounded
+_RESIZE_REACH = {"nearest": 0, "linear": 1, "cubic": 2}
+_MOST_VARIED = 3  # operands whose errors are tried in every combination of signs
+
+
+class Bounded(NamedTuple):
+    value: Array
+    error: Array | None = None  # It broadcasts to the value. None means that the value is exact.
+    # The largest term over the largest result, at the node so far where that is greatest.
+    cancellation: float = 1.0
+
+
+Operands = Sequence[Bounded | None]
+
+
+def is_bounded(node: ir.Node) -> bool:
+    """Whether there is a rule for its error. The values after any other node are not bounded."""
+    others = ("MaxPool", *_AVERAGING, *_RESIZING, *_CONVERTING)
+    return is_product(node) or is_elementwise(node) or is_standard(node, *others)
+
+
+def as_given(array: Array) -> Bounded:
+    """An input of a step. Native code reads a denormal as zero."""
+    if array.dtype.kind == "f" and (is_denormal := _are_denormal(array)).any():
+        return Bounded(array, np.where(is_denormal, np.float32(SMALLEST_NORMAL), np.float32(0)))
+    return Bounded(array)
+
+
+def bound(
+    nodes: Sequence[ir.Node],
+    inputs: Mapping[str, Bounded],
+    on_product: Callable[[ir.Node, ExactProduct], None],
+) -> Bounded:
+    """The last node's true result and its bound. `on_product` is shown each product on the way."""
+    known = dict(inputs)
+    readers = Counter(name_of(value) for node in nodes for value in node.inputs)
+    for node in nodes:
+        names = list(map(name_of, node.inputs))
+        operands = [known[name] if name else None for name in names]
+        if is_product(node):
+            result = _product(node, operands, on_product)
+        else:
+            result = _any_other(node, operands)
+        earlier = [operand.cancellation for operand in operands if operand]
+        result = result._replace(cancellation=max([result.cancellation, *earlier]))
+        readers.subtract(names)
+        known = {name: each for name, each in known.items() if readers[name]}
+        known[name_of(node.outputs[0])] = result
+    return result
+
+
+def _product(
+    node: ir.Node, operands: Operands, on_product: Callable[[ir.Node, ExactProduct], None]
+) -> Bounded:
+    """Only its first operand comes from within a step, and the scale allows for denormals."""
+    stored = [x and np.asarray(x.value, np.float32, order="C") for x in operands]
+    on_product(node, exact := ExactProduct(node, stored))
+    error, x = PIXEL_TOLERANCE * exact.scale, operands[0]
+    if x and x.error is not None:
+        error = error + exact.passed_on(np.broadcast_to(x.error, x.value.shape))
+    return Bounded(exact.truth, error, _ratio([exact.scale], exact.truth))
+
+
+def _any_other(node: ir.Node, operands: Operands) -> Bounded:
+    arrays = [x and widened(x.value) for x in operands]
+    y, given = widened(run_node(node, arrays)[0]), [x for x in operands if x]
+    first, cancellation = given[0], 1.0
+    carried = [x.error for x in given if x.error is not None]
+
+    def applied_to(errors: Array) -> Array:
+        return run_node(node, [np.broadcast_to(errors, first.value.shape), *arrays[1:]])[0]
+
+    error: Array | float = np.inf
+    if is_standard(node, *_ADDING):
+        # Two terms are added with one rounding of the result. More have partial sums to round.
+        error = sum(map(_loosened, given) if len(given) > 2 else carried)
+        cancellation = _ratio([x.value for x in given], y)
+    elif is_standard(node, *_NOT_STRETCHING):
+        error = reduce(np.maximum, carried) if carried else 0
+    elif is_standard(node, "BatchNormalization"):
+        error = _normalisation_error(node, given)
+    elif is_elementwise(node):
+        error = _formula_error(node, operands, y)
+    elif is_standard(node, "MaxPool"):
+        error = 0 if first.error is None else applied_to(first.error)
+    elif is_standard(node, *_AVERAGING):
+        error = applied_to(_loosened(first))
+        cancellation = _ratio([error / DEFAULT_TOLERANCE], y)
+    elif is_standard(node, *_RESIZING):
+        reach = _RESIZE_REACH[node.attributes.get_string("mode", "nearest")]
+        error = np.abs(applied_to(_with_neighbours(_loosened(first), y.shape, reach)))
+    elif is_standard(node, *_CONVERTING):
+        error = 0 if first.error is None else first.error
+    return Bounded(y, np.asarray(_own_error(y) + error, np.float32), cancellation)
+
+
+def _normalisation_error(node: ir.Node, operands: Sequence[Bounded]) -> Array:
+    x, *statistics = operands
+    scale, shift = (
+        np.abs(array, dtype=np.float32).reshape(-1, *[1] * (x.value.ndim - 2))
+        for array in scale_and_shift([s.value for s in statistics], **operation_of(node).attributes)
+    )
+    return np.asarray(_loosened(x) * scale + DEFAULT_TOLERANCE * shift)
+
+
+def _formula_error(node: ir.Node, operands: Operands, y: Array) -> Array:
+    """The furthest that the result moves when its operands move to the ends of their bounds."""
+    first, errors = operands[0], [x and x.error for x in operands]
+    assert first is not None
+    if not is_standard(node, *_ROUNDED_ONCE):  # It rounds within, as if its input were inexact.
+        errors[0] = _loosened(first)
+    varied = {index: error for index, error in enumerate(errors) if error is not None}
+    if len(varied) > _MOST_VARIED:
+        return np.asarray(np.inf)
+    furthest = np.zeros(y.shape, np.float32)
+    for signs in product((-1, 1), repeat=len(varied)) if varied else ():
+        arrays = [x and widened(x.value) for x in operands]
+        for (index, error), sign in zip(varied.items(), signs, strict=True):
+            arrays[index] = np.asarray(arrays[index]) + sign * error
+        np.maximum(furthest, np.abs(run_node(node, arrays)[0] - y), out=furthest)
+    if (pole := _POLES.get(node.op_type)) in varied and (operand := operands[pole]):
+        furthest = np.where(np.abs(operand.value) <= varied[pole], np.float32(np.inf), furthest)
+    if is_standard(node, *_TAILED, *_GATED):
+        furthest += _TAIL_ERROR * (np.abs(first.value) if node.op_type in _GATED else 1)
+    return furthest
+
+
+def _with_neighbours(errors: Array, resized: Sequence[int], reach: int) -> Array:
+    """A sample's position is rounded too, which lets in a little of the values beside it."""
+    for axis in np.flatnonzero(np.not_equal(errors.shape, resized)):
+        along = np.moveaxis(errors, axis, 0)
+        for _ in range(reach):
+            along[1:] = np.maximum(along[1:], along[:-1])
+            along[:-1] = np.maximum(along[:-1], along[1:])
+    return errors
+
+
+def _own_error(value: Array) -> Array:
+    """Beyond float32's range it is infinite. Below that range, the whole value may be lost."""
+    sizes = np.abs(np.asarray(value, np.float32))
+    return np.asarray(sizes * np.float32(DEFAULT_TOLERANCE) + np.float32(SMALLEST_NORMAL))
+
+
+def _loosened(x: Bounded) -> Array:
+    return np.asarray(_own_error(x.value) + (0 if x.error is None else x.error))
+
+
+def _are_denormal(array: Array) -> Array:
+    return np.asarray((np.abs(array) < SMALLEST_NORMAL) & (array != 0))
+
+
+def _ratio(terms: Sequence[Array], result: Array) -> float:
+    return max(map(largest, terms)) / max(largest(result), SMALLEST_NORMAL / PIXEL_TOLERANCE)

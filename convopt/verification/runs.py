@@ -1,0 +1,227 @@
+"""Taking convopt and onnxruntime through a model side by side, a few steps at a time.
+
+A tensor is dropped once the last step that reads it has been judged, so memory follows the model's
+widest point and not its length.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from math import prod
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from convopt.comparison import compare
+from convopt.compiled import CompiledModel
+from convopt.errors import ConvoptError
+from convopt.executors.program import Backend, Program
+from convopt.executors.signature import FeedChecker
+from convopt.graph.groups import Group, groups_of, steps_of
+from convopt.graph.nodes import SQUASHING, is_standard, name_of, sole_reader, values_read
+from convopt.operators import Fact
+from convopt.operators.operation import is_plain
+from convopt.verification.reference import PiecewiseRun, Reference
+
+_SEGMENT_BYTES = 16 << 20  # of the tensors that a segment's layers make
+_SEGMENT_STEPS = 100  # Planning is slow for a run that keeps very many tensors.
+
+
+def nodes_of(step: Iterable[Group]) -> list[ir.Node]:
+    return [node for group in step for node in group.nodes]
+
+
+def results_of(group: Group) -> list[ir.Value]:
+    """An optional output that is left out, such as an LSTM's first, has no name."""
+    return [value for value in group.nodes[-1].outputs if value.name]
+
+
+def inputs_of(nodes: Sequence[ir.Node]) -> list[ir.Value]:
+    made = {value for node in nodes for value in node.outputs}
+    read = dict.fromkeys(value for node in nodes for value in values_read(node))
+    return [value for value in read if value not in made]
+
+
+def float_twin(group: Group) -> str:
+    """What onnxruntime's quantiser called an integer layer's result in the float model."""
+    return (
+        name_of(group.nodes[-1].inputs[0])
+        if group.prologue
+        else name_of(group.result).removesuffix("_quantized")
+    )
+
+
+class Runs:
+    def __init__(
+        self,
+        compiled: CompiledModel,
+        backend: Backend,
+        reference: Reference,
+        feeds: Mapping[str, Any],
+        outputs: Mapping[str, Any],
+    ) -> None:
+        """`outputs` are those of a session, which runs the model just as a user's would."""
+        self.compiled, self.backend, self.reference = compiled, backend, reference
+        self.outputs, self._feeds = outputs, feeds
+        self.steps = steps_of(groups_of(compiled.model.graph))
+        self.ours: dict[str, Any] = {}  # the feed, and the tensors of the real run that are held
+        self.theirs: dict[str, Any] = {}  # the reference's tensors that are held
+        self.stored: set[str] = set()  # the names of all the real run's tensors so far
+        self.forms: dict[str, Fact] = {}  # the shape and type of every array of the real run
+        self.spreads: dict[str, float] = {}  # of onnxruntime, optimised against unoptimised
+        self._kept = set(outputs)
+        self._last_readers = {
+            name_of(value): index
+            for index, step in enumerate(self.steps)
+            for value in inputs_of(nodes_of(step))
+        }
+
+    def walk(self, kept: Iterable[ir.Value]) -> Iterator[list[Group]]:
+        """Each step, while both sides' tensors around it are held. Those `kept` stay to the end."""
+        self._kept.update(map(name_of, kept))
+        self.ours, self.theirs = FeedChecker(self.compiled.model.graph).checked(self._feeds), {}
+        plain = self._piecewise(_watched(self.steps), optimise=False)
+        optimised: PiecewiseRun | None = self._piecewise(_judged(self.steps), optimise=True)
+        for segment in self._segments():
+            steps = self.steps[segment.start : segment.stop]
+            self.theirs |= plain.take(_watched(steps))
+            optimised = optimised if optimised and self._measure_spreads(optimised, steps) else None
+            self._advance(steps)
+            yield from steps
+            for held in (self.ours, self.theirs):
+                for name in held.keys() - self._kept:
+                    if self._last_readers.get(name, -1) < segment.stop:
+                        del held[name]
+
+    def fetch(self, values: Sequence[ir.Value]) -> None:
+        """Hold these tensors again, which takes another walk if they have been dropped."""
+        if not self._kept.issuperset(map(name_of, values)):
+            for _ in self.walk(values):
+                pass
+
+    def program(self, nodes: Sequence[ir.Node], wanted: Sequence[ir.Value]) -> Program:
+        return Program(self.compiled.model, self.compiled.evaluation, self.backend, nodes, wanted)
+
+    def run(
+        self, nodes: Sequence[ir.Node], wanted: Sequence[ir.Value], *, alone: bool
+    ) -> dict[str, Any]:
+        """Some nodes by themselves: fed the reference's inputs, or those of the real run."""
+        return self.program(nodes, wanted).run(self.inputs(nodes, alone=alone))
+
+    def inputs(self, nodes: Sequence[ir.Node], *, alone: bool) -> dict[str, Any]:
+        inputs = {}
+        for value in inputs_of(nodes):
+            name = name_of(value)
+            if alone and self.matches(value) and self._is_usable(name):
+                inputs[name] = self.theirs[name]
+            elif name in self.ours:
+                inputs[name] = self.ours[name]
+        return inputs
+
+    def matches(self, value: ir.Value | None) -> bool:
+        """Whether the reference has this tensor, and not just another under its name.
+
+        An optimiser may fold a BatchNormalization yet keep the name of the value before it, and a
+        quantiser drops a Relu and gives its name to the value before that.
+        """
+        if value is None or value.name not in self.theirs:
+            return False
+        twin = self.reference.tensors[name_of(value)]
+
+        def read_by(each: ir.Value, op_type: str) -> bool:
+            return any(is_standard(node, op_type) for node in each.consumers())
+
+        was_folded = (
+            sole_reader(twin)
+            and read_by(twin, "BatchNormalization")
+            and not read_by(value, "BatchNormalization")
+        )
+        return not was_folded and read_by(value, "QuantizeLinear") <= read_by(
+            twin, "QuantizeLinear"
+        )
+
+    def _is_usable(self, name: str) -> bool:
+        """Another model's tensor of the same name may be of another shape or type."""
+        theirs = self.theirs[name]
+        ours = self.ours.get(name, theirs)
+        return all(
+            getattr(ours, key, None) == getattr(theirs, key, None) for key in ("dtype", "shape")
+        )
+
+    def _piecewise(self, wanted: Iterable[str], *, optimise: bool) -> PiecewiseRun:
+        types = self.compiled.evaluation.types
+        return PiecewiseRun(self.reference, self._feeds, wanted, types, optimise=optimise)
+
+    def _measure_spreads(self, optimised: PiecewiseRun, steps: Sequence[list[Group]]) -> bool:
+        """False if onnxruntime's optimiser rejects these steps, which shows no fault of ours."""
+        with suppress(ConvoptError):
+            for name, array in optimised.take(_judged(steps)).items():
+                if name in self.theirs:
+                    self.spreads[name] = compare(array, self.theirs[name]).relative
+            return True
+        return False
+
+    def _advance(self, steps: Sequence[list[Group]]) -> None:
+        stored = [
+            value
+            for step in steps
+            for value in results_of(step[-1])
+            if value.uses() or value.is_graph_output()
+        ]
+        self.program([node for step in steps for node in nodes_of(step)], stored).run(self.ours)
+        self.stored.update(self.ours)
+        for name, array in self.ours.items():
+            if isinstance(array, np.ndarray):
+                self.forms[name] = Fact(array.shape, array.dtype)
+
+    def _segments(self) -> Iterator[range]:
+        """None ends while a tensor that NumPy cannot hold, such as a float8 one, is in use."""
+        evaluation, growth = self.compiled.evaluation, self._growth()
+        start, size, open_until = 0, 0.0, 0
+        for index, step in enumerate(self.steps):
+            names = [name_of(value) for group in step for value in results_of(group)]
+            facts = [evaluation.facts[name] for name in names if name in evaluation.facts]
+            own = growth * sum(prod(fact.shape) * fact.dtype.itemsize for fact in facts)
+            is_full = size + own > _SEGMENT_BYTES or index - start >= _SEGMENT_STEPS
+            if is_full and index > max(start, open_until):
+                yield range(start, index)
+                start, size = index, 0
+            size += own
+            for name in names:
+                element = evaluation.types[name].tensor_type if name in evaluation.types else None
+                if element is not None and not _is_plain_element(element.elem_type):
+                    open_until = max(open_until, self._last_readers.get(name, 0))
+        yield range(start, len(self.steps))
+
+    def _growth(self) -> float:
+        """How many times as large the feed is as the one that the tensors were sized for."""
+        facts = self.compiled.evaluation.facts
+        ratios = (
+            np.size(array) / max(1, prod(facts[name].shape))
+            for name, array in self._feeds.items()
+            if name in facts
+        )
+        return max(ratios, default=1.0)
+
+
+def _is_plain_element(element: int) -> bool:
+    return bool(element) and is_plain(ir.DataType(element).numpy())
+
+
+def _judged(steps: Iterable[list[Group]]) -> list[str]:
+    """The names of the tensors by which these steps may be judged."""
+    return [name for step in steps for name in _visible(step[-1])]
+
+
+def _watched(steps: Iterable[list[Group]]) -> list[str]:
+    """Those too by which their layers may be judged singly."""
+    return [name for step in steps for group in step for name in _visible(group)]
+
+
+def _visible(group: Group) -> Iterator[str]:
+    last = group.nodes[-1]
+    yield from map(name_of, results_of(group))
+    if is_standard(last, *SQUASHING):
+        yield name_of(last.inputs[0])
+    if group.prologue or is_standard(last, "QLinearConv"):
+        yield float_twin(group)
