@@ -23,6 +23,7 @@ from convopt.verification.products import ExactProduct, is_product
 
 _AVERAGING = ("AveragePool", "GlobalAveragePool", "ReduceL1", "ReduceMean", "ReduceSum")
 _RESIZING = ("Resize", "Upsample")
+_STANDARDISING = ("InstanceNormalization", "LayerNormalization")
 _CONVERTING = ("Cast", "CastLike", "DequantizeLinear")
 _ADDING = ("Add", "Mean", "Sub", "Sum")
 _NOT_STRETCHING = ("Abs", "Clip", "Max", "Min", "Neg", "Relu")
@@ -38,8 +39,7 @@ _MOST_VARIED = 3  # operands whose errors are tried in every combination of sign
 class Bounded(NamedTuple):
     value: Array
     error: Array | None = None  # It broadcasts to the value. None means that the value is exact.
-    # The largest term over the largest result, at the node so far where that is greatest.
-    cancellation: float = 1.0
+    cancellation: float = 1.0  # the largest term that went into it, over its own largest value
 
 
 Operands = Sequence[Bounded | None]
@@ -47,8 +47,9 @@ Operands = Sequence[Bounded | None]
 
 def is_bounded(node: ir.Node) -> bool:
     """Whether there is a rule for its error. The values after any other node are not bounded."""
-    others = ("MaxPool", *_AVERAGING, *_RESIZING, *_CONVERTING)
-    return is_product(node) or is_elementwise(node) or is_standard(node, *others)
+    others = ("MaxPool", *_AVERAGING, *_RESIZING, *_CONVERTING, *_STANDARDISING)
+    has_rule = is_product(node) or is_elementwise(node) or is_standard(node, *others)
+    return has_rule and len(node.outputs) == 1
 
 
 def as_given(array: Array) -> Bounded:
@@ -73,8 +74,6 @@ def bound(
             result = _product(node, operands, on_product)
         else:
             result = _any_other(node, operands)
-        earlier = [operand.cancellation for operand in operands if operand]
-        result = result._replace(cancellation=max([result.cancellation, *earlier]))
         readers.subtract(names)
         known = {name: each for name, each in known.items() if readers[name]}
         known[name_of(node.outputs[0])] = result
@@ -88,15 +87,17 @@ def _product(
     stored = [x and np.asarray(x.value, np.float32, order="C") for x in operands]
     on_product(node, exact := ExactProduct(node, stored))
     error, x = PIXEL_TOLERANCE * exact.scale, operands[0]
-    if x and x.error is not None:
+    assert x is not None
+    cancellation = max(x.cancellation, _over_result(largest(exact.scale), exact.truth))
+    if x.error is not None:
         error = error + exact.passed_on(np.broadcast_to(x.error, x.value.shape))
-    return Bounded(exact.truth, error, _ratio([exact.scale], exact.truth))
+    return Bounded(exact.truth, error, cancellation)
 
 
 def _any_other(node: ir.Node, operands: Operands) -> Bounded:
     arrays = [x and widened(x.value) for x in operands]
     y, given = widened(run_node(node, arrays)[0]), [x for x in operands if x]
-    first, cancellation = given[0], 1.0
+    first, cancellation = given[0], max(x.cancellation for x in given)
     carried = [x.error for x in given if x.error is not None]
 
     def applied_to(errors: Array) -> Array:
@@ -106,7 +107,7 @@ def _any_other(node: ir.Node, operands: Operands) -> Bounded:
     if is_standard(node, *_ADDING):
         # Two terms are added with one rounding of the result. More have partial sums to round.
         error = sum(map(_loosened, given) if len(given) > 2 else carried)
-        cancellation = _ratio([x.value for x in given], y)
+        cancellation = _over_result(max(x.cancellation * largest(x.value) for x in given), y)
     elif is_standard(node, *_NOT_STRETCHING):
         error = reduce(np.maximum, carried) if carried else 0
     elif is_standard(node, "BatchNormalization"):
@@ -117,7 +118,10 @@ def _any_other(node: ir.Node, operands: Operands) -> Bounded:
         error = 0 if first.error is None else applied_to(first.error)
     elif is_standard(node, *_AVERAGING):
         error = applied_to(_loosened(first))
-        cancellation = _ratio([error / DEFAULT_TOLERANCE], y)
+        cancellation = max(cancellation, _over_result(largest(error) / DEFAULT_TOLERANCE, y))
+    elif is_standard(node, *_STANDARDISING):
+        error = _standardising_error(node, given)
+        cancellation = max(cancellation, _over_result(largest(error) / DEFAULT_TOLERANCE, y))
     elif is_standard(node, *_RESIZING):
         reach = _RESIZE_REACH[node.attributes.get_string("mode", "nearest")]
         error = np.abs(applied_to(_with_neighbours(_loosened(first), y.shape, reach)))
@@ -133,6 +137,22 @@ def _normalisation_error(node: ir.Node, operands: Sequence[Bounded]) -> Array:
         for array in scale_and_shift([s.value for s in statistics], **operation_of(node).attributes)
     )
     return np.asarray(_loosened(x) * scale + DEFAULT_TOLERANCE * shift)
+
+
+def _standardising_error(node: ir.Node, operands: Sequence[Bounded]) -> Array:
+    """The errors of a value and of its mean are divided by the deviation, as the value is."""
+    x, *parameters = operands
+    gain, offset, *_ = (*(np.abs(each.value) for each in parameters), np.zeros(1))
+    if node.op_type == "LayerNormalization":
+        first = node.attributes.get_int("axis", -1) % x.value.ndim
+    else:
+        first = 2
+        gain, offset = (each.reshape(-1, *[1] * (x.value.ndim - 2)) for each in (gain, offset))
+    axes, errors = tuple(range(first, x.value.ndim)), _loosened(x)
+    variance = x.value.var(axes, np.float64, keepdims=True)
+    deviation = np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
+    errors = (errors + errors.mean(axes, keepdims=True)) / deviation
+    return np.asarray(errors * gain + DEFAULT_TOLERANCE * offset)
 
 
 def _formula_error(node: ir.Node, operands: Operands, y: Array) -> Array:
@@ -181,5 +201,5 @@ def _are_denormal(array: Array) -> Array:
     return np.asarray((np.abs(array) < SMALLEST_NORMAL) & (array != 0))
 
 
-def _ratio(terms: Sequence[Array], result: Array) -> float:
-    return max(map(largest, terms)) / max(largest(result), SMALLEST_NORMAL / PIXEL_TOLERANCE)
+def _over_result(term: float, result: Array) -> float:
+    return term / max(largest(result), SMALLEST_NORMAL / PIXEL_TOLERANCE)

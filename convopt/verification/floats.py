@@ -12,7 +12,6 @@ import onnx_ir as ir
 from convopt.arithmetic.primitives import Array
 from convopt.comparison import (
     DEFAULT_TOLERANCE,
-    PIXEL_TOLERANCE,
     SMALLEST_NORMAL,
     largest,
     largest_error,
@@ -122,9 +121,7 @@ class FloatStep:
         if own.value.shape == ours.shape and own.error is not None:
             used = scaled_error(ours, truths or [own.value], own.error)
             findings.bound_used = max(findings.bound_used or 0, used)
-            # Terms that cancel in one node do not matter if a larger value is added later.
-            reaching = over_largest(largest(own.error), largest(own.value)) / PIXEL_TOLERANCE
-            findings.cancellation = max(findings.cancellation, min(own.cancellation, reaching))
+            findings.cancellation = max(findings.cancellation, own.cancellation)
 
     def _measure_layer(self, node: ir.Node, exact: ExactProduct) -> None:
         """A product runs bare, with its decided algorithm but without its epilogue."""
@@ -182,6 +179,8 @@ class FloatStep:
                 and not is_turned
                 and all(map(broadcasts, constants[1:]))
             )
+        if is_standard(node, "InstanceNormalization", "LayerNormalization"):
+            return has_one_source and node.attributes.get_int("axis", -1) % rank > 0
         if is_standard(node, "Resize", "Upsample"):  # One that is given sizes is given the batch's.
             return has_one_source and all(array.dtype.kind == "f" for array in constants)
         facts = self._runs.compiled.evaluation.facts
