@@ -1,0 +1,120 @@
+"""Kinds of model that are hard to judge: each passes when right, and fails when it is not."""
+
+import numpy as np
+import onnx
+import pytest
+from support.graphs import Graph
+
+import convopt
+from convopt.session import Session
+
+
+def fake_quantised(graph, change):
+    """As PyTorch exports a residual block: the first DequantizeLinear has two readers."""
+
+    def rounded(x):
+        steps = graph.Clip(graph.QuantizeLinear(x, 0.05, np.uint8(60)), "", np.uint8(127))
+        return graph.DequantizeLinear(steps, 0.05, np.uint8(60))
+
+    x = rounded(graph.input(1, 8, 9, 9))
+    rounded(graph.Add(graph.Conv(x, graph.normal(8, 8, 1, 1, scale=0.3) * change), x))
+
+
+def float16_alone(graph, change, x=None):
+    x = graph.Cast(x or graph.input(1, 8, 9, 9), to=onnx.TensorProto.FLOAT16)
+    y = graph.Conv(x, np.float16(graph.normal(8, 8, 3, 3) * change))
+    graph.Cast(y, to=onnx.TensorProto.FLOAT)
+
+
+def float16_after_a_layer(graph, change):
+    float16_alone(graph, change, graph.conv(graph.input(1, 8, 9, 9), 8, 8, 1))
+
+
+def live_dropout(graph, change, x=None):
+    x = graph.Sin(graph.Mul(x or graph.input(1, 8, 9, 9), change))
+    graph.Cos(graph.Dropout(x, 0.5, np.array(True)))
+
+
+def live_dropout_after_a_layer(graph, change):
+    live_dropout(graph, change, graph.conv(graph.input(1, 8, 9, 9), 8, 8, 1))
+
+
+def mean_of_a_normalised_map(graph, change):
+    x = graph.conv(graph.input(1, 8, 15, 15), 8, 8, 1)
+    offset = np.full(8, change - 1, np.float32)
+    mean = graph.GlobalAveragePool(graph.InstanceNormalization(x, graph.normal(8), offset))
+    graph.conv(mean, 8, 4, 1, bias=False)
+
+
+def sum_of_a_normalised_row(graph, change):
+    x = graph.LayerNormalization(graph.input(1, 64), np.ones(64, np.float32))
+    graph.ReduceSum(graph.Add(x, change - 1))
+
+
+def normalised_constant_map(graph, change):
+    x = graph.Add(graph.Mul(graph.input(1, 8, 15, 15), change - 1), graph.normal(8, 1, 1))
+    graph.InstanceNormalization(x, np.ones(8, np.float32), np.zeros(8, np.float32))
+
+
+def last_state(op_type, gates):
+    def build(graph, change):
+        weights = graph.normal(1, gates * 6, 8) * change, graph.normal(1, gates * 6, 6)
+        x = graph.Relu(graph.input(5, 2, 8))
+        _, state = getattr(graph, op_type)(x, *weights, hidden_size=6, outputs=2)
+        graph.nodes[-1].output[0] = ""
+        graph.MatMul(state, graph.normal(6, 3))
+
+    build.__name__ = op_type
+    return build
+
+
+KINDS = [
+    fake_quantised,
+    float16_alone,
+    float16_after_a_layer,
+    live_dropout,
+    live_dropout_after_a_layer,
+    mean_of_a_normalised_map,
+    sum_of_a_normalised_row,
+    normalised_constant_map,
+    last_state("LSTM", 4),
+    last_state("GRU", 3),
+]
+
+
+def model_of(build, change=1.0):
+    build(graph := Graph(), change)
+    return graph.model()
+
+
+@pytest.mark.parametrize("build", KINDS, ids=lambda build: build.__name__)
+def test_it_passes_when_right_and_a_step_fails_when_not(build):
+    assert convopt.verify(model_of(build)).passed
+    report = convopt.verify(model_of(build, 1.02), against=model_of(build))
+    assert any(row.passed is False for row in report.rows)
+
+
+@pytest.mark.parametrize(
+    "build", [float16_after_a_layer, live_dropout_after_a_layer], ids=lambda build: build.__name__
+)
+def test_a_wrong_output_fails_although_every_step_is_right(build, monkeypatch):
+    run = Session.run
+    monkeypatch.setattr(Session, "run", lambda *arguments: [y * 1.02 for y in run(*arguments)])
+    assert convopt.verify(model_of(build)).outputs[0].passed is False
+
+
+def test_cancelling_terms_excuse_no_fault_in_the_session(monkeypatch):
+    run = Session.run
+    monkeypatch.setattr(Session, "run", lambda *arguments: [y + 1e-2 for y in run(*arguments)])
+    assert not convopt.verify(model_of(sum_of_a_normalised_row)).passed
+
+
+def test_a_wrong_mean_fails_although_its_true_value_is_zero():
+    def model(last):
+        graph = Graph()
+        x = graph.LayerNormalization(graph.input(4, 64), np.ones(64, np.float32))
+        graph.MatMul(x, np.float32([[1]] * 63 + [[last]]), name="mean")
+        return graph.model()
+
+    assert convopt.verify(model(1)).passed
+    assert convopt.verify(model(1.001), against=model(1)).first_failure == "mean"
