@@ -33,6 +33,7 @@ _TAIL_ERROR = 1e-6
 _TAILED, _GATED = ("Sigmoid", "Softplus"), ("Gelu", "Mish", "Swish")
 _POLES = {"Div": 1, "Pow": 0, "Reciprocal": 0}  # the operand at whose zero each may be unbounded
 _RESIZE_REACH = {"nearest": 0, "linear": 1, "cubic": 2}
+_POSITION_ERROR = 2.0**-22  # of a sample, over the length of its axis
 _MOST_VARIED = 3  # operands whose errors are tried in every combination of signs
 
 
@@ -50,6 +51,10 @@ def is_bounded(node: ir.Node) -> bool:
     others = ("MaxPool", *_AVERAGING, *_RESIZING, *_CONVERTING, *_STANDARDISING)
     has_rule = is_product(node) or is_elementwise(node) or is_standard(node, *others)
     return has_rule and len(node.outputs) == 1
+
+
+def is_resize(node: ir.Node) -> bool:
+    return is_standard(node, *_RESIZING)
 
 
 def as_given(array: Array) -> Bounded:
@@ -95,7 +100,8 @@ def _product(
 
 
 def _any_other(node: ir.Node, operands: Operands) -> Bounded:
-    arrays = [x and widened(x.value) for x in operands]
+    # convopt interpolates only float32, which is precise enough to find a bound by.
+    arrays = [x and (x.value if is_resize(node) else widened(x.value)) for x in operands]
     y, given = widened(run_node(node, arrays)[0]), [x for x in operands if x]
     first, cancellation = given[0], max(x.cancellation for x in given)
     carried = [x.error for x in given if x.error is not None]
@@ -122,7 +128,7 @@ def _any_other(node: ir.Node, operands: Operands) -> Bounded:
     elif is_standard(node, *_STANDARDISING):
         error = _standardising_error(node, given)
         cancellation = max(cancellation, _over_result(largest(error) / DEFAULT_TOLERANCE, y))
-    elif is_standard(node, *_RESIZING):
+    elif is_resize(node):
         reach = _RESIZE_REACH[node.attributes.get_string("mode", "nearest")]
         error = np.abs(applied_to(_with_neighbours(_loosened(first), y.shape, reach)))
     elif is_standard(node, *_CONVERTING):
@@ -178,9 +184,10 @@ def _formula_error(node: ir.Node, operands: Operands, y: Array) -> Array:
 
 
 def _with_neighbours(errors: Array, resized: Sequence[int], reach: int) -> Array:
-    """A sample's position is rounded too, which lets in a little of the values beside it."""
+    """A sample's position is rounded, more so on a long axis, which lets in its neighbours."""
     for axis in np.flatnonzero(np.not_equal(errors.shape, resized)):
         along = np.moveaxis(errors, axis, 0)
+        along *= 1 + len(along) * bool(reach) * _POSITION_ERROR / DEFAULT_TOLERANCE
         for _ in range(reach):
             along[1:] = np.maximum(along[1:], along[:-1])
             along[:-1] = np.maximum(along[:-1], along[1:])

@@ -24,7 +24,7 @@ from convopt.graph.nodes import is_standard, name_of
 from convopt.operators import Unsupported
 from convopt.schedule.epilogues import is_elementwise
 from convopt.schedule.node_kernels import averages_pixels
-from convopt.verification.bounds import Bounded, as_given, bound, is_bounded
+from convopt.verification.bounds import Bounded, as_given, bound, is_bounded, is_resize
 from convopt.verification.float64 import in_float64
 from convopt.verification.products import ExactProduct, is_product
 from convopt.verification.runs import Runs, inputs_of
@@ -76,17 +76,20 @@ class FloatStep:
         if np.shape(theirs) != ours.shape or theirs.dtype.kind != "f":
             return self._findings
         is_bound = ours.dtype == np.float32 and ours.size and can_be_bounded(self._nodes)
+        is_comparable = self._has_references_inputs()
         with np.errstate(all="ignore"):
             for images in self._slices(ours):
                 inputs = {name: array[images] for name, array in self._inputs.items()}
                 sides = ours[images], theirs[images]
                 truth = in_float64(self._runs.reference.tensors[name], inputs)
                 truth = truth if truth is not None and truth.shape == sides[0].shape else None
+                truths = [sides[1]] if is_resize(self._nodes[0]) and is_comparable else []
                 if truth is not None:
+                    truths = [sides[1], truth]
                     errors.append([largest(truth), *(largest_error(side, truth) for side in sides)])
                 if is_bound:
                     with suppress(ShapeError, Unsupported):
-                        self._measure(inputs, sides[0], [] if truth is None else [sides[1], truth])
+                        self._measure(inputs, sides[0], truths)
         if errors:
             scale, own, reference = map(float, np.max(errors, 0))
             self._findings.error_to_float64 = over_largest(own, scale)
@@ -94,15 +97,8 @@ class FloatStep:
         return self._findings
 
     def copying_error(self, results: Sequence[ir.Value]) -> float | None:
-        """For a step that only copies: the largest error of a value, over that value's own bound.
-
-        None if it was not fed the reference's inputs, whose errors would be counted as its own.
-        """
-        read = [value for value in inputs_of(self._nodes) if value.name in self._inputs]
-        if any(
-            value.producer() and self._inputs[name] is not self._runs.theirs.get(name)
-            for value, name in zip(read, map(name_of, read), strict=True)
-        ):
+        """For a step that only copies: the largest error of a value, over that value's bound."""
+        if not self._has_references_inputs():
             return None
         folding = [each.error.max() for each in self._constants.values() if each.error is not None]
         floor = float(max(folding, default=SMALLEST_NORMAL))
@@ -114,8 +110,14 @@ class FloatStep:
             for ours, theirs in pairs
         )
 
+    def _has_references_inputs(self) -> bool:
+        """If not, the errors of earlier steps would be counted as this one's."""
+        computed = (name_of(value) for value in inputs_of(self._nodes) if value.producer())
+        inputs, theirs = self._inputs, self._runs.theirs
+        return all(inputs[name] is theirs.get(name) for name in computed if name in inputs)
+
     def _measure(self, inputs: Mapping[str, Array], ours: Array, truths: list[Array]) -> None:
-        """`truths` are the reference's result and its float64 twin, if they had these inputs."""
+        """`truths` are the reference's results. With none, the step's own nodes give the truth."""
         operands = {name: as_given(array) for name, array in inputs.items()} | self._constants
         own, findings = bound(self._nodes, operands, self._measure_layer), self._findings
         if own.value.shape == ours.shape and own.error is not None:
@@ -181,7 +183,7 @@ class FloatStep:
             )
         if is_standard(node, "InstanceNormalization", "LayerNormalization"):
             return has_one_source and node.attributes.get_int("axis", -1) % rank > 0
-        if is_standard(node, "Resize", "Upsample"):  # One that is given sizes is given the batch's.
+        if is_resize(node):  # One that is given sizes is given the batch's.
             return has_one_source and all(array.dtype.kind == "f" for array in constants)
         facts = self._runs.compiled.evaluation.facts
         return has_one_source and (is_standard(node, *_SLIDING) or averages_pixels(node, facts))
