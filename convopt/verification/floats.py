@@ -26,7 +26,7 @@ from convopt.schedule.epilogues import is_elementwise
 from convopt.schedule.node_kernels import averages_pixels
 from convopt.verification.bounds import Bounded, as_given, bound, is_bounded, is_resize
 from convopt.verification.float64 import in_float64
-from convopt.verification.products import ExactProduct, is_product
+from convopt.verification.products import ExactProduct, is_product, with_contrast
 from convopt.verification.runs import Runs, inputs_of
 
 _COPYING = (
@@ -42,6 +42,7 @@ _FOLDING_ERROR = 1e-6  # of a constant that the compiler computed, over its larg
 @dataclass
 class Findings:
     pixel_errors: dict[str, float] = field(default_factory=dict)  # of each product, by itself
+    contrast_errors: dict[str, float] = field(default_factory=dict)  # the same, on made-up contrast
     bound_used: float | None = None  # the largest share of its bound by which any value is off
     cancellation: float = 1.0  # how many times as large its terms are as its result
     # Each side's largest error over the largest true value, if the reference's nodes give one.
@@ -60,7 +61,11 @@ def can_be_bounded(nodes: Sequence[ir.Node]) -> bool:
 class FloatStep:
     """A step that has been run on the reference's inputs, and has given `values`."""
 
-    def __init__(self, runs: Runs, nodes: Sequence[ir.Node], values: Mapping[str, Array]) -> None:
+    def __init__(
+        self, runs: Runs, nodes: Sequence[ir.Node], values: Mapping[str, Array], seed: int | None
+    ) -> None:
+        """With a `seed`, its products are tried on an input of great contrast too."""
+        self._generator = None if seed is None else np.random.default_rng(seed)
         self._runs, self._nodes, self._values = runs, nodes, values
         self._inputs = runs.inputs(nodes, alone=True)
         self._constants: dict[str, Bounded] = {}
@@ -127,13 +132,21 @@ class FloatStep:
 
     def _measure_layer(self, node: ir.Node, exact: ExactProduct) -> None:
         """A product runs bare, with its decided algorithm but without its epilogue."""
+        (x, *others), findings, layer = exact.operands, self._findings, name_of(node)
+        names = [name_of(value) for value in node.inputs if value is not None]
+        if x is None or not x.size or self._constants.keys() >= {*names}:
+            return
         if node not in self._bare_layers:
             self._bare_layers[node] = self._runs.program([node], node.outputs)
+            if self._generator and self._constants.keys() >= {*names[1:]}:
+                contrast = ExactProduct(node, [with_contrast(node, x, self._generator), *others])
+                findings.contrast_errors[layer] = self._bare_error(node, contrast)
+        error = self._bare_error(node, exact)
+        findings.pixel_errors[layer] = max(findings.pixel_errors.get(layer, 0), error)
+
+    def _bare_error(self, node: ir.Node, exact: ExactProduct) -> float:
         operands = dict(zip(map(name_of, node.inputs), exact.operands, strict=True))
-        result = self._bare_layers[node].run(operands).get(name_of(node.outputs[0]))
-        if result is not None:
-            errors, layer = self._findings.pixel_errors, name_of(node)
-            errors[layer] = max(errors.get(layer, 0), exact.error_of(result))
+        return exact.error_of(self._bare_layers[node].run(operands)[name_of(node.outputs[0])])
 
     def _as_constant(self, value: ir.Value, array: Array) -> Bounded:
         """The reference may compute a constant that the compiler folded, and round it otherwise."""

@@ -15,6 +15,7 @@ from convopt.graph.nodes import is_standard, operation_of
 from convopt.operators import Operation
 from convopt.verification.float64 import run_node, widened
 
+_CONTRAST = 1e4
 _FLUSHED = 1e-37  # the most that each term of a sum may lose where denormals are flushed
 
 
@@ -55,6 +56,23 @@ class ExactProduct:
         gemm = operation_of(self._node)
         attributes = {name: abs(value) for name, value in gemm.attributes.items()}
         return Operation(gemm.op_type, gemm.opset, attributes).run(sizes)[0]
+
+
+def with_contrast(node: ir.Node, like: Array, generator: np.random.Generator) -> Array:
+    """An input for a product whose pixels are silent, then noise, and then far louder noise.
+
+    The three bands of a map run diagonally, so that their edges cross tiles at every offset.
+    """
+    is_map = is_standard(node, "Conv", "ConvTranspose")
+    shape = (1, *like.shape[1:]) if is_map else like.shape
+    if is_map:
+        axes = range(2, like.ndim)
+    else:
+        axes = range(1, 2) if node.attributes.get_int("transA", 0) else range(like.ndim - 1)
+    places = np.indices(shape, sparse=True)
+    diagonal = np.asarray(sum(places[axis] for axis in axes))
+    gains = np.array([0, 1, _CONTRAST], np.float32)[(3 * diagonal + 1) // (diagonal.max() + 1)]
+    return np.asarray(generator.standard_normal(shape, np.float32) * gains)
 
 
 def _sizes(array: Array) -> Array:

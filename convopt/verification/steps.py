@@ -34,6 +34,7 @@ _ROUNDING_SHARE = 0.05  # of a value's bound, that rounding alone stays within
 @dataclass(frozen=True)
 class StepJudge:
     runs: Runs
+    contrast_seed: int | None = None  # With one, products are tried on made-up contrast too.
 
     def row(self, step: Sequence[Group]) -> StepRow:
         decision, results = step[0].decision, results_of(step[-1])
@@ -113,13 +114,13 @@ class StepJudge:
             return replace(row, note="lossy: the error budget judges it at the outputs")
 
         row = replace(row, tolerance=tolerance_for(0, values[name]))
-        floats = FloatStep(runs, nodes, values)
+        floats, findings = FloatStep(runs, nodes, values, self.contrast_seed), Findings()
         if only_copies(nodes):
             used = floats.copying_error(outputs) if values[name].dtype != np.float16 else None
             row = replace(row, bound_used=used)
         elif can_be_bounded(nodes) or alone.relative > tolerance_for(0, values[name]):
-            row = _with_findings(row, floats.findings(result))
-        return _on_own_scales(self._on_largest_scale(row, nodes))
+            row = _with_findings(row, findings := floats.findings(result))
+        return _on_own_scales(self._on_largest_scale(row, nodes), findings)
 
     def _on_largest_scale(self, row: StepRow, nodes: Sequence[ir.Node]) -> StepRow:
         """Judge the largest error against the largest value."""
@@ -199,7 +200,11 @@ class StepJudge:
 
 
 def _with_findings(row: StepRow, findings: Findings) -> StepRow:
-    errors, cancellation = findings.pixel_errors, findings.cancellation
+    errors = {
+        name: max(error, findings.contrast_errors.get(name, 0))
+        for name, error in findings.pixel_errors.items()
+    }
+    cancellation = findings.cancellation
     return replace(
         row,
         failed_layer=next((name for name in errors if errors[name] > PIXEL_TOLERANCE), None),
@@ -211,10 +216,12 @@ def _with_findings(row: StepRow, findings: Findings) -> StepRow:
     )
 
 
-def _on_own_scales(row: StepRow) -> StepRow:
+def _on_own_scales(row: StepRow, findings: Findings) -> StepRow:
     """Fail a step in which large values hide the errors of small ones."""
     if (row.pixel_error or 0) > PIXEL_TOLERANCE:
         note = f"a pixel is off by over {PIXEL_TOLERANCE:g} of its own window's scale"
+        if max(findings.pixel_errors.values()) <= PIXEL_TOLERANCE:
+            note += ", on an input with silent and loud regions"
     elif row.passed and (row.bound_used or 0) > 1:
         note = "small values are wrong, though their errors are slight beside the largest value"
     else:

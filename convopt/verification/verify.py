@@ -58,7 +58,9 @@ def verify(
                 f"on noise, output {name!r} is never finite: give real inputs with --input"
             )
     runs = Runs(compiled, compiled.backend(backend, threads), reference, feeds, outputs)
-    judge, steps = StepJudge(runs), runs.walk(needed_for_outputs(runs))
+    # Noise is equally loud everywhere, so it shows no error that follows the loudest value nearby.
+    judge = StepJudge(runs, contrast_seed=None if given else seed)
+    steps = runs.walk(needed_for_outputs(runs))
     progress = track(runs.steps, "Verifying")
     with naming(source_name(source)):
         rows = [judge.row(step) for step, _ in zip(steps, progress, strict=True)]

@@ -73,6 +73,18 @@ def test_a_loud_region_hides_no_leak_into_a_quiet_one(op, monkeypatch):
     assert float(cells[-2]) == pytest.approx(row.pixel_error, rel=0.5)
 
 
+@pytest.mark.parametrize("op", PRODUCTS)
+def test_a_leak_that_noise_would_hide_is_found_when_no_input_is_given(op, monkeypatch):
+    PRODUCTS[op](graph := Graph())
+    compiled = convopt.compile(graph.model(), algorithm="direct" if "Conv" in op else None)
+    assert convopt.verify(compiled, backend="numpy").passed
+    plant_leak(monkeypatch, ALGORITHMS["direct" if "Conv" in op else "gemm"])
+    assert convopt.verify(compiled, noise(graph.model()), backend="numpy").passed
+    report = convopt.verify(compiled, backend="numpy")
+    assert report.first_failure == "layer"
+    assert "silent and loud" in report.rows[0].note
+
+
 def chain(shift=0.0):
     graph = Graph()
     x = graph.input(2, 8, 16, 16)
