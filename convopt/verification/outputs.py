@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import isfinite
 from typing import Any
 
 import numpy as np
@@ -115,7 +116,7 @@ class OutputJudge:
             doubts["onnxruntime's error against float64"] = self._reference_error(value)
             doubts["the rounding of a float16 tensor before it"] = self._float16_rounding(value)
             doubts["the rounding of terms that cancel"] = self._cancelling_error(value)
-        source = max(doubts, key=doubts.__getitem__)
+        source = max(doubts, key=lambda each: doubts[each] if isfinite(doubts[each]) else -1)
         tolerance = max(usual, tolerance_for(doubts[source], ours))
         passed: bool | None = comparison.relative <= tolerance
         note = f"the tolerance is ten times {source}" if tolerance > usual else ""
