@@ -72,7 +72,9 @@ def arena_overhead(network: object) -> float:
     schedule = lower(list(graph), evaluation, ["input"], list(map(name_of, graph.outputs)))
     plan = make_plan(schedule, [evaluation.facts["input"]], target, 1)
     stages = [stage for step in schedule.steps for stage in getattr(step, "stages", ())]
-    packed = sum(stage.kernel.packed_bytes(target) for stage in stages)
+    packed = sum(
+        each.kernel.packed_bytes(target) + each.kernel.reserve_bytes(target) for each in stages
+    )
     source = sum(4 * prod(value.const_value.shape.numpy()) for value in graph.initializers.values())
     print(
         f"{network.name}: arena {plan.arena_bytes / 2**20:.1f} MiB, "

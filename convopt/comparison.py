@@ -11,7 +11,6 @@ import numpy as np
 from convopt.arithmetic.primitives import Array
 
 DEFAULT_TOLERANCE = 1e-4
-PIXEL_TOLERANCE = 2e-5  # of a product, over sum |w||x| + |bias| on the pixel's own window
 SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
 WIDEST_TOLERANCE = 0.1  # beyond it, hardly any fault would show
 FLOAT16_ROUNDING = 2.0**-11

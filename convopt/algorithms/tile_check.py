@@ -105,8 +105,8 @@ class TileCheck:
         groups, phases, taps = self.convolution.groups, self.convolution.phases, self.transform.taps
         sizes = np.abs(weights).reshape(groups, phases, -1, weights[0].size)
         bias = np.abs(bias).reshape(sizes.shape[:3])
-        shares = channel_shares(sizes.sum(-1), axis=(0, 2))
-        means = (shares[:, :, None] @ sizes).min(1).reshape(-1, prod(taps)).astype(np.float64)
+        shares = channel_shares(np.einsum("gpok->gpo", sizes), axis=(0, 2))
+        means = np.einsum("gpo,gpok->gpk", shares, sizes).min(1).reshape(-1, prod(taps))
         profiles = np.nan_to_num(means / means.max(1, keepdims=True))[means.any(1)]
         factors = np.zeros(prod(taps))
         if len(profiles):

@@ -1,15 +1,15 @@
 """The accuracy that every algorithm keeps unless it is forced or lossy.
 
 A pixel's scale is the largest, over a layer's output channels, of sum |w||x| + |bias| on that
-pixel's own window. No value of the pixel errs by more than `TOLERANCE` times its scale.
+pixel's own window. No value of the pixel errs by more than `PIXEL_TOLERANCE` times its scale.
 """
 
 import numpy as np
 
 from convopt.arithmetic.primitives import Array
 
-TOLERANCE = 2e-5
-ROUNDINGS_ALLOWED = TOLERANCE / 2.0**-24  # float32 roundings of a value as large as the scale
+PIXEL_TOLERANCE = 2e-5
+ROUNDINGS_ALLOWED = PIXEL_TOLERANCE / 2.0**-24  # float32 roundings of a value as large as the scale
 _EVEN_SHARE = 0.1
 _SMALL_INTEGER_BITS = 12
 

@@ -28,8 +28,8 @@ class PairedRows:
 
         def load(at: Index, count: int = LANES) -> Vector:
             mask = code.first_lanes(count)
-            factors: Vector = (self.factors + at).load(LANES, mask)
-            return factors * (source + at).load(LANES, mask)
+            values: Vector = (source + at).load(LANES, mask) * (self.factors + at).load(LANES, mask)
+            return values
 
         def vectors(carry: list[Lanes] | None = None) -> Iterator[tuple[Index, list[Vector]]]:
             for at in code.range(0, pairing.whole, TRIPLE, carry):

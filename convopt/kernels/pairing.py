@@ -56,6 +56,7 @@ _LONGEST_CHUNK = 48  # triples
 _OTHER_ROUNDINGS = 12
 _MARGIN = 0.98  # It covers errors of errors, and the rounding of the bound's own terms.
 _QUIETEST, _LOUDEST = 2.0**-40, 2.0**50  # Within these, x0 x1 neither underflows nor overflows.
+_DEALT_CHANNELS = 64
 _TINY = np.finfo(np.float32).tiny
 _ROW_SLOTS, _VALUE_SLOTS, _RESULT_SLOTS = 28, 6, 3  # to scale a row, its vectors, and a result
 
@@ -121,43 +122,47 @@ class Pairing:
 
     def scaled_weights(self, weights: Array, phases: int) -> ScaledWeights:
         """From [k, channel]. Each of the `phases` runs of channels is a pixel, with its own S."""
+        matrix = np.empty((self.packed_depth, weights.shape[1]), np.float32)
+        values = self._deal(weights, matrix[:-2])
         with np.errstate(all="ignore"):
             factors, quietest_phase = _input_factors(weights, phases)
-            scaled = self._matrix(weights * np.where(factors != 0, 1 / factors, 0)[:, None])
-            limits = self._limits(scaled[-2].max() / quietest_phase)
-        if np.isfinite(factors).all() and np.isfinite(scaled[-2:]).all():
-            return ScaledWeights(factors, limits, scaled)
-        scaled[:-2] = self._dealt(weights).reshape(-1, weights.shape[1])
-        scaled[-2:] = [[1], [0]]
-        return ScaledWeights(np.ones_like(factors), np.array([inf, 0], np.float32), scaled)
+            values *= self._deal(np.where(factors != 0, 1 / factors, 0)[:, None])
+            matrix[-2] = self._scale_channels(values)
+            matrix[-1] = -np.einsum("ko,ko->o", values[:, 0], values[:, 1], dtype=np.float64)
+            limits = self._limits(matrix[-2].max() / quietest_phase)
+        if np.isfinite(factors).all() and np.isfinite(matrix[-2:]).all():
+            return ScaledWeights(factors, limits, matrix)
+        self._deal(weights, matrix[:-2])
+        matrix[-2:] = [[1], [0]]
+        return ScaledWeights(np.ones_like(factors), np.array([inf, 0], np.float32), matrix)
 
-    def _matrix(self, weights: Array) -> Array:
-        values = self._dealt(weights)
-        sizes = np.maximum(weights.max(0), -weights.min(0))
+    def _scale_channels(self, values: Array) -> Array:
+        """Divide each channel of dealt weights by its r, and return those."""
+        sizes = np.maximum(values.max((0, 1)), -values.min((0, 1)))
         # Powers of two come first, so that the products of a faint channel do not underflow.
         coarse = np.ldexp(np.float32(1), np.frexp(sizes)[1].clip(-125, 125))
-        pairs = (values[:, 0] / coarse) * (values[:, 1] / coarse)
-        scales = np.maximum(np.sqrt(self._rounded_magnitudes(pairs), dtype=np.float32), 2.0**-10)
-        scales = np.maximum(scales * coarse, _TINY)
+        count, chunk = self.summation.count, self.summation.chunk
+        pairs = np.zeros((count * chunk, len(sizes)), np.float32)
+        np.divide(values[:, 0], coarse, out=pairs[: self.third])
+        pairs[: self.third] *= values[:, 1] / coarse
+        magnitudes = self._rounded_magnitudes(pairs.reshape(count, chunk, -1))
+        scales = np.maximum(np.maximum(np.sqrt(magnitudes), 2.0**-10) * coarse, _TINY)
         values *= 1 / scales
-        start = -np.einsum("ko,ko->o", values[:, 0], values[:, 1], dtype=np.float64)
-        rows = values.reshape(-1, len(scales)), [scales * (sizes != 0)], [start]
-        return np.concatenate(rows, dtype=np.float32)
+        return np.asarray(scales * (sizes != 0))
 
     def _rounded_magnitudes(self, pairs: Array) -> Array:
-        """For each channel, the magnitudes of the w0 w1 part at every rounding, added up."""
-        total = -pairs.sum(0, np.float64)
-        # Both factors of a pair are rounded. So is the start, before and after x0 x1 joins it.
-        magnitudes = 2 * np.abs(pairs).sum(0, np.float64) + 2 * np.abs(total)
-        for chunk in self.summation.chunks():
-            partial = pairs[chunk.begin : chunk.end].cumsum(0)
-            if self.summation.is_chunked:
-                total += partial[-1]
-                magnitudes += np.abs(total)
-            else:
-                partial += total
-            magnitudes += 2 * np.abs(partial).sum(0)  # Each triple has two multiply-adds.
-        return np.asarray(magnitudes)
+        """From each w0 w1 as [chunk, k, channel]: that part's magnitudes at every rounding."""
+        parts = pairs.sum(1)
+        start = -parts.sum(0)
+        # The start is rounded before and after x0 x1 joins it, and so is each chunk's total.
+        magnitudes = 2 * np.abs(start) + np.abs(start + parts.cumsum(0)).sum(0)
+        partial, sums = np.zeros_like(parts), np.zeros_like(parts)
+        partial += 0 if self.summation.is_chunked else start
+        for pair in pairs.swapaxes(0, 1):
+            partial += pair
+            sums += np.abs(pair) + np.abs(partial)
+        # A triple rounds both factors of its pair, and has two multiply-adds.
+        return np.asarray(magnitudes + 2 * sums.sum(0))
 
     def _limits(self, largest_scale: Array) -> Array:
         chunks = min(self.summation.count, MOST_NARROW_CHUNKS)
@@ -172,12 +177,16 @@ class Pairing:
         least, most = limits.tolist()
         return float(most * 3 * self.depth / least) if least > 0 else inf
 
-    def _dealt(self, matrix: Array) -> Array:
-        """[depth, n] as [k, which third, n]."""
-        whole, count = self.whole // 3, matrix.shape[1]
-        dealt = np.empty((self.third, 3, count), np.float32)
-        vectors = matrix[: self.whole].reshape(-1, 3, LANES, count)
-        dealt[:whole].reshape(-1, LANES, 3, count, copy=False)[...] = vectors.swapaxes(1, 2)
+    def _deal(self, matrix: Array, out: Array | None = None) -> Array:
+        """[depth, n] as [k, which third, n], in the memory of `out` if that is given."""
+        shape, whole = (self.third, 3, matrix.shape[1]), self.whole // 3
+        dealt = np.empty(shape, np.float32) if out is None else out.reshape(shape, copy=False)
+        vectors = matrix[: self.whole].reshape(-1, 3, LANES, shape[2]).swapaxes(1, 2)
+        places = dealt[:whole].reshape(vectors.shape, copy=False)
+        # Weights lie channel by channel, and a few of those at a time stay in cache.
+        for first in range(0, shape[2], _DEALT_CHANNELS):
+            some = slice(first, first + _DEALT_CHANNELS)
+            places[..., some] = vectors[..., some]
         dealt[whole:] = 0
         for index, piece in enumerate(self.tail):
             dealt[whole : whole + len(piece), index] = matrix[piece.start : piece.stop]
@@ -215,7 +224,7 @@ class Pairing:
 
     def matmul(self, math: Math, rows: Array, weights: ScaledWeights, bias: Array) -> Array:
         """bias + rows @ weights, in the order of the generated code."""
-        x = self._dealt((rows * weights.factors).T)
+        x = self._deal((rows * weights.factors).T)
         padded = np.pad(x, ((0, self.scaled_size // 3 - self.third), (0, 0), (0, 0)))
         vectors = np.moveaxis(padded.reshape(-1, LANES, 3, len(rows)), 1, -1)
         scale, inverse, cross = (
@@ -244,8 +253,8 @@ class Pairing:
 
 def _input_factors(weights: Array, phases: int) -> tuple[Array, Array]:
     """The factors, and the least share of L that any phase's S is sure to reach."""
-    sizes = np.abs(weights).reshape(len(weights), phases, -1).swapaxes(0, 1)
-    means = (sizes @ channel_shares(sizes.sum(1), axis=1)[..., None])[..., 0]
+    sizes = np.abs(weights).reshape(len(weights), phases, -1)
+    means = np.einsum("kpo,po->pk", sizes, channel_shares(np.einsum("kpo->po", sizes), axis=1))
     mean = means.mean(0)
     quietest = np.min(means.min(0) / mean, initial=1, where=mean > 0)
     k = np.arange(len(weights), dtype=np.uint32)

@@ -13,8 +13,9 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from convopt.arithmetic.contract import PIXEL_TOLERANCE
 from convopt.arithmetic.primitives import Array
-from convopt.comparison import DEFAULT_TOLERANCE, PIXEL_TOLERANCE, SMALLEST_NORMAL, largest
+from convopt.comparison import DEFAULT_TOLERANCE, SMALLEST_NORMAL, largest
 from convopt.graph.nodes import is_standard, name_of, operation_of
 from convopt.operators.normalisation import scale_and_shift
 from convopt.schedule.epilogues import is_elementwise

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from convopt.algorithms import ALGORITHMS
-from convopt.comparison import PIXEL_TOLERANCE
+from convopt.arithmetic.contract import PIXEL_TOLERANCE
 from convopt.compiled import CompiledModel
 from convopt.compiler.context import Bans
 from convopt.compiler.records import Layer

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from convopt.arithmetic.contract import PIXEL_TOLERANCE
 from convopt.comparison import (
     DEFAULT_TOLERANCE,
-    PIXEL_TOLERANCE,
     Comparison,
     compare,
     says_nothing,
