@@ -30,6 +30,8 @@ from convopt.verification.steps import StepJudge
 # Rounding leaves few values, those near zero, off by this many tolerances of their own size.
 _LOOSENESS, _MOST_LOOSE = 100, 0.1
 _USUAL_ERROR = 1e-6  # of a tensor in the real run, over its largest value
+_BFLOAT16_ROUNDING = 2.0**-8
+_NEAR_DENORMAL = 1e-34
 _SELECTING = (*REARRANGING, "Gather", "Slice", "Split")
 
 
@@ -114,7 +116,7 @@ class OutputJudge:
         doubts = {"onnxruntime's own spread": spread}
         if comparison.relative > usual:
             doubts["onnxruntime's error against float64"] = self._reference_error(value)
-            doubts["the rounding of a float16 tensor before it"] = self._float16_rounding(value)
+            doubts["the rounding of a 16-bit float tensor before it"] = self._half_rounding(value)
             doubts["the rounding of terms that cancel"] = self._cancelling_error(value)
         source = max(doubts, key=lambda each: doubts[each] if isfinite(doubts[each]) else -1)
         tolerance = max(usual, tolerance_for(doubts[source], ours))
@@ -124,7 +126,29 @@ class OutputJudge:
             passed, note = None, f"{source} is too large to judge by"
         elif passed and says_nothing(theirs):
             passed = None
+        elif not passed and (flaw := self._flaw_in_reference(value, ours, theirs)):
+            passed, note = None, flaw
         return OutputRow(name, passed, comparison, spread, tolerance, note)
+
+    def _flaw_in_reference(self, value: ir.Value, ours: Any, theirs: Any) -> str | None:
+        """Why the reference says nothing of this value, so that only the steps can be judged."""
+        if not self._session_follows_steps:
+            return None
+        if self._reference_error(value) >= WIDEST_TOLERANCE:
+            return "onnxruntime is far from float64 in a step before it"
+        is_float = all(getattr(side, "dtype", None) == np.float32 for side in (ours, theirs))
+        if is_float and all((np.abs(side) < _NEAR_DENORMAL).all() for side in (ours, theirs)):
+            return "its values are sums of denormals, which native code takes for zero"
+        return None
+
+    @cached_property
+    def _session_follows_steps(self) -> bool:
+        """Whether the session gave what the steps that were judged gave."""
+        return all(
+            compare(array, self.runs.ours[name]).relative <= DEFAULT_TOLERANCE
+            for name, array in self.runs.outputs.items()
+            if name in self.runs.ours
+        )
 
     def _reference_error(self, value: ir.Value) -> float:
         """In those of its steps where onnxruntime was the one to depart from float64."""
@@ -138,9 +162,11 @@ class OutputJudge:
         )
         return max(departures, default=0)
 
-    def _float16_rounding(self, value: ir.Value) -> float:
-        """convopt rounds each float16 tensor, where onnxruntime may carry on in float32."""
-        names = (name_of(each) for node in _ancestors(value) for each in node.outputs)
+    def _half_rounding(self, value: ir.Value) -> float:
+        """convopt rounds each 16-bit float tensor, where onnxruntime may carry on in float32."""
+        names = [name_of(each) for node in _ancestors(value) for each in node.outputs]
+        if any(self.runs.element_type(name) == ir.DataType.BFLOAT16 for name in names):
+            return _BFLOAT16_ROUNDING
         forms = filter(None, map(self.runs.forms.get, names))
         return FLOAT16_ROUNDING if any(form.dtype == np.float16 for form in forms) else 0
 
@@ -149,12 +175,7 @@ class OutputJudge:
 
         It does if every step from there on departs, and the session gave what those steps gave.
         """
-        runs = self.runs
-        if any(
-            compare(array, runs.ours[name]).relative > DEFAULT_TOLERANCE
-            for name, array in runs.outputs.items()
-            if name in runs.ours
-        ):
+        if not self._session_follows_steps:
             return 0
 
         def departs(node: ir.Node) -> bool:

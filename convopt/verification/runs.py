@@ -140,6 +140,16 @@ class Runs:
             twin, "QuantizeLinear"
         )
 
+    def element_type(self, name: str) -> ir.DataType | None:
+        """Of a value that onnxruntime makes. It is UNDEFINED for one that is no tensor."""
+        kind = self.compiled.evaluation.types.get(name)
+        return None if kind is None else ir.DataType(kind.tensor_type.elem_type)
+
+    def fits_numpy(self, name: str) -> bool:
+        """onnxruntime cannot return a bfloat16 or a float8 tensor."""
+        element = self.element_type(name)
+        return not element or element == ir.DataType.STRING or is_plain(element.numpy())
+
     def _is_usable(self, name: str) -> bool:
         """Another model's tensor of the same name may be of another shape or type."""
         theirs = self.theirs[name]
@@ -150,6 +160,7 @@ class Runs:
 
     def _piecewise(self, wanted: Iterable[str], *, optimise: bool) -> PiecewiseRun:
         types = self.compiled.evaluation.types
+        wanted = filter(self.fits_numpy, wanted)
         return PiecewiseRun(self.reference, self._feeds, wanted, types, optimise=optimise)
 
     def _measure_spreads(self, optimised: PiecewiseRun, steps: Sequence[list[Group]]) -> bool:
@@ -166,7 +177,7 @@ class Runs:
             value
             for step in steps
             for value in results_of(step[-1])
-            if value.uses() or value.is_graph_output()
+            if (value.uses() and self.fits_numpy(name_of(value))) or value.is_graph_output()
         ]
         self.program([node for step in steps for node in nodes_of(step)], stored).run(self.ours)
         self.stored.update(self.ours)
@@ -188,8 +199,7 @@ class Runs:
                 start, size = index, 0
             size += own
             for name in names:
-                element = evaluation.types[name].tensor_type if name in evaluation.types else None
-                if element is not None and not _is_plain_element(element.elem_type):
+                if not _is_plain_element(self.element_type(name)):
                     open_until = max(open_until, self._last_readers.get(name, 0))
         yield range(start, len(self.steps))
 
@@ -204,8 +214,8 @@ class Runs:
         return max(ratios, default=1.0)
 
 
-def _is_plain_element(element: int) -> bool:
-    return bool(element) and is_plain(ir.DataType(element).numpy())
+def _is_plain_element(element: ir.DataType | None) -> bool:
+    return element is None or (bool(element) and is_plain(element.numpy()))
 
 
 def _judged(steps: Iterable[list[Group]]) -> list[str]:

@@ -23,7 +23,7 @@ from convopt.schedule.integer_layers import IntegerLayer, integer_layer
 from convopt.verification.floats import Findings, FloatStep, can_be_bounded, only_copies
 from convopt.verification.integers import judge_integers
 from convopt.verification.report import StepRow
-from convopt.verification.runs import Runs, float_twin, nodes_of, results_of
+from convopt.verification.runs import Runs, float_twin, inputs_of, nodes_of, results_of
 
 _SATURATED_SLOPE = 1e-3
 # A result that is so many times smaller than its terms is too coarsely rounded to judge errors by.
@@ -74,7 +74,9 @@ class StepJudge:
         result = max(comparisons, key=lambda value: comparisons[value].relative)
         name = name_of(result)
         row = replace(row, tensor=name, accumulated=comparisons[result])
-        if comparisons[result].relative <= DEFAULT_TOLERANCE:
+        computed = (value for value in inputs_of(group.nodes) if value.producer())
+        is_fed = all(runs.fits_numpy(name_of(value)) for value in computed)
+        if comparisons[result].relative <= DEFAULT_TOLERANCE or not is_fed:
             return row
         values = runs.run(group.nodes, [result], alone=True)
         alone, spread = self._against_reference(values, result), runs.spreads.get(name, 0)

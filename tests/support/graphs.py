@@ -157,3 +157,12 @@ class Indifferent:
 
     def cost(self, candidate, target):
         return 1.0
+
+
+def with_wrong_weight(model, layer):
+    name = next(node.input[1] for node in model.graph.node if node.name == layer)
+    tensor = next(tensor for tensor in model.graph.initializer if tensor.name == name)
+    weights = numpy_helper.to_array(tensor).copy()
+    weights.flat[4] += 0.05
+    tensor.CopyFrom(numpy_helper.from_array(weights, name))
+    return model

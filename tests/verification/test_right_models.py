@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from support.graphs import Graph
+from support.graphs import Graph, noise, with_wrong_weight
 
 import convopt
 from convopt.session import Session
@@ -118,3 +118,49 @@ def test_a_wrong_mean_fails_although_its_true_value_is_zero():
 
     assert convopt.verify(model(1)).passed
     assert convopt.verify(model(1.001), against=model(1)).first_failure == "mean"
+
+
+def through_bfloat16():
+    graph = Graph()
+    x = graph.Cast(graph.conv(graph.input(1, 16, 20, 20), 16, 32), to=onnx.TensorProto.BFLOAT16)
+    graph.conv(graph.Cast(x, to=onnx.TensorProto.FLOAT), 32, 8, name="last")
+    return graph.model(), None
+
+
+def a_nan_that_onnxruntimes_pool_drops():
+    graph = Graph()
+    x = graph.MaxPool(graph.conv(graph.input(1, 16, 20, 20), 16, 16), kernel_shape=[2, 2])
+    graph.conv(x, 16, 8, 1, name="last")
+    feeds = noise(graph.model())
+    feeds["x"][0, 2, 7, 9] = np.nan
+    return graph.model(), feeds
+
+
+def a_variance_that_overflows():
+    graph, ones = Graph(), np.ones(4, np.float32)
+    x = graph.InstanceNormalization(graph.input(1, 4, 20, 20), ones, ones)
+    graph.conv(x, 4, 8, name="last")
+    return graph.model(), {"x": noise(graph.model())["x"] * 1e30}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        through_bfloat16,
+        a_nan_that_onnxruntimes_pool_drops,
+        a_variance_that_overflows,
+    ],
+)
+def test_where_the_reference_is_of_little_use_the_steps_still_are(make):
+    model, feeds = make()
+    assert convopt.verify(model, feeds).passed
+    wrong = with_wrong_weight(make()[0], "last")
+    assert convopt.verify(wrong, feeds, against=model).first_failure == "last"
+
+
+def test_results_that_are_all_denormal_are_not_judged():
+    graph = Graph()
+    graph.conv(graph.input(1, 16, 9, 9), 16, 8, bias=False)
+    report = convopt.verify(graph.model(), {"x": noise(graph.model())["x"] * np.float32(1e-40)})
+    assert report.passed
+    assert "denormal" in report.outputs[0].note

@@ -3,20 +3,10 @@ from dataclasses import astuple
 import numpy as np
 import onnx
 import pytest
-from onnx import numpy_helper
-from support.graphs import BACKENDS, MOBILENET, RESNET, Graph, noise
+from support.graphs import BACKENDS, MOBILENET, RESNET, Graph, noise, with_wrong_weight
 
 import convopt
 from convopt.comparison import compare, tolerance_for
-
-
-def with_wrong_weight(model, layer):
-    name = next(node.input[1] for node in model.graph.node if node.name == layer)
-    tensor = next(tensor for tensor in model.graph.initializer if tensor.name == name)
-    weights = numpy_helper.to_array(tensor).copy()
-    weights.flat[4] += 0.05
-    tensor.CopyFrom(numpy_helper.from_array(weights, name))
-    return model
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
