@@ -16,7 +16,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from convopt.arithmetic.contract import are_small_integers
+from convopt.arithmetic.contract import are_all_small_integers
 from convopt.arithmetic.primitives import Array
 from convopt.compiler.context import Context
 from convopt.graph.decisions import decision_of
@@ -92,18 +92,12 @@ def _fold_for(node: ir.Node) -> Fold | None:
         value = reader.outputs[0]
     if not run:
         return None
-    if _are_small_integers(weights):
+    if are_all_small_integers(weights):
         decision_of(node).notes.append(f"{run[0].op_type} not folded: {_EXACT_SUMS}")
         return None
     scale = np.broadcast_to(np.asarray(total.scale, np.float64), channels)
     shift = np.asarray(total.shift + 0 * scale, weights.dtype)
     return Fold(node, run, weights, scale[channel_of], shift)
-
-
-def _are_small_integers(weights: Array) -> bool:
-    """Times one power of two. The first few settle it for trained weights, which may be many."""
-    is_whole = are_small_integers(weights.flat[:64]) and are_small_integers(weights.ravel())
-    return bool(is_whole and weights.any() and np.isfinite(weights).all())
 
 
 def _scaled_weights(fold: Fold) -> Array | None:

@@ -5,22 +5,25 @@ whole number, that a mean of squares is not negative, or that an input with no w
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from convopt.algorithms.algorithm import Convolution
-from convopt.arithmetic.contract import are_small_integers
+from convopt.arithmetic.contract import are_all_small_integers, are_small_integers
 from convopt.arithmetic.primitives import Array
 from convopt.kernels.kernel import Parameters
 
 _GLANCE = 24  # So many weights of a trained channel nearly always show that it is not designed.
 _DEAD_SHARE_OF_LAYER, _DEAD_SHARE_OF_BIAS = 2.0**-20, 2.0**-12
+_CHANNEL_BITS = 12  # With more, a channel of weights that were stored in 16 bits could pass.
+_LEAST_REPEATS = 8
 
 
 def design_of(convolution: Convolution, parameters: Parameters) -> str | None:
-    """What marks some output channel as designed, if anything does."""
+    """What marks the layer, or one of its output channels, as designed, if anything does."""
     rows = parameters.weights.reshape(len(parameters.bias), -1)
-    size = rows.shape[1]
+    filters, size = rows.reshape(*parameters.weights.shape[:2], -1), rows.shape[1]
     zeros = (rows == 0).sum(1, np.int32) if not rows.all() else np.zeros(len(rows), np.int32)
     gaps = (np.signbit(rows) & (rows == 0)).sum(1) if convolution.has_gaps else 0
     is_live = zeros < size  # Any algorithm gives a channel of zeros exactly its bias.
@@ -28,13 +31,18 @@ def design_of(convolution: Convolution, parameters: Parameters) -> str | None:
         "half or more of an output channel's weights are zero": 2 * (zeros - gaps) >= size - gaps,
         "an output channel's weights all have one sign": _by_row(_have_one_sign, rows),
         "an output channel's weights are small integers times a power of two": _by_row(
-            are_small_integers, rows
+            partial(are_small_integers, bits=_CHANNEL_BITS), rows
         ),
+        "an output channel repeats its filters over the input channels": _repeat(filters),
     }
     for mark, is_marked in marks.items():
         suspects = np.flatnonzero(is_marked & is_live)
         if len(suspects) and not _are_dead(rows, parameters.bias, suspects).all():
             return mark
+    if are_all_small_integers(rows):
+        return "the weights are small integers times a power of two"
+    if is_live.any() and (zeros > gaps).any() and zeros.all() and not filters.any((0, 1)).all():
+        return "a tap is masked out of every filter"
     return None
 
 
@@ -53,3 +61,14 @@ def _are_dead(rows: Array, bias: Array, channels: Array) -> Array:
 
 def _have_one_sign(rows: Array) -> Array:
     return np.asarray((rows >= 0).all(1) | (rows <= 0).all(1))
+
+
+def _repeat(filters: Array) -> Array:
+    """Equal filters on equal inputs round alike, so their errors add up instead of cancelling."""
+    outputs, inputs, taps = filters.shape
+    if taps == 1:
+        return np.zeros(outputs, bool)
+    with np.errstate(all="ignore"):
+        prints = np.sort(np.abs(filters @ np.sqrt(np.arange(2, 2 + taps, dtype=np.float32))))
+    distinct = 1 + (prints[:, 1:] != prints[:, :-1]).sum(1)
+    return np.asarray(distinct * _LEAST_REPEATS <= inputs)

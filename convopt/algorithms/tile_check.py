@@ -5,17 +5,18 @@ pixel may only err by 2e-5 of its own scale: the largest, over the output channe
 sum |w||x| + |bias| on its window. Two figures settle that, and both come from the inputs alone, so
 that threads which share the output channels come to the same verdict.
 
-- The tile's noise is an estimate from above of any output's error, divided by 2e-5. It is the root
-  of the sum of squares of the transformed inputs, each times a gain. The gain has the largest
+- The tile's noise is several standard deviations of any output's error, divided by 2e-5. It is the
+  root of the sum of squares of the transformed inputs, each times a gain. The gain has the largest
   transformed weight that the value meets, the most that the transform back magnifies its plane,
-  and the number of roundings on the way. Roundings are taken to be independent.
+  and the number of roundings on the way. Roundings are taken to be independent, so an input that
+  is computed to make them all fall one way can err by more.
 - A pixel's floor is a bound from below on its scale. No scale is less than a weighted mean over the
   output channels, and the mean weight of a tap and an input channel is at least the product of a
   factor for the tap and a gain for the channel. So the floor is a small window over one number for
   each input pixel, its loudness.
 
-A pixel is in doubt if its floor is under the noise, if either is not finite, or if its window is
-silent, where only a plain sum gives exactly the bias. A tile that is all silent is exact.
+A pixel is in doubt if its floor is under the noise, or if either is not finite. So it is if its
+window may be all zeros, where only a plain sum gives exactly the bias. A tile of zeros is exact.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -42,11 +43,13 @@ _MOST_CELLS = 16
 _ROUNDING = 0.43  # This is the standard deviation of one rounding, in units of 2**-24.
 _DEVIATIONS = 4.5  # The noise allows for this many standard deviations of the error.
 # An input can be matched to an output channel, so that its products all have one sign. That takes
-# contrivance, and gets fewer deviations, unless the channels are so alike that one input matches
-# them all. Each likeness here has the deviations that it gets.
+# contrivance, so it is allowed fewer deviations, unless the output channels are so alike that one
+# input matches them all. Likeness is a channel's mean squared weight, where each weight is divided
+# by the largest that its input has. The deviations are interpolated between these two points.
 _LIKENESSES, _MATCHED_DEVIATIONS = (0.4, 1.0), (2.5, 4.0)
 # These keep values that are flushed to zero, or whose squares are, from going unnoticed.
-_LEAST_GAIN, _LEAST_NOISE, _LEAST_LOUDNESS_SHARE = 2.0**-100, 2.0**-45, 2.0**-16
+_LEAST_GAIN, _LEAST_NOISE, _LEAST_LOUDNESS_SHARE = 2.0**-100, 2.0**-45, 2.0**-24
+_SILENT_SHARE = 2.0**-12  # A window of zeros has a floor under this share of the noise.
 _LOSSY_SHARE = 2.0**-30  # A lossy variant keeps this much noise, so that it still finds a NaN.
 
 
@@ -176,7 +179,7 @@ class TileCheck:
         noise = math.sqrt(reduce(add, map(mul, cells, cycle(shares)))) + _LEAST_NOISE
         mean_bias, largest_bias = biases
         margin = math.at_least(floor[0] + mean_bias, largest_bias) - noise
-        return (floor[0] > 0) & (margin >= 0)
+        return (floor[0] > noise * _SILENT_SHARE) & (margin >= 0)
 
     # The NumPy form
 

@@ -11,14 +11,19 @@ from convopt.arithmetic.primitives import Array
 PIXEL_TOLERANCE = 2e-5
 ROUNDINGS_ALLOWED = PIXEL_TOLERANCE / 2.0**-24  # float32 roundings of a value as large as the scale
 _EVEN_SHARE = 0.1
-_SMALL_INTEGER_BITS = 12
 
 
-def are_small_integers(rows: Array) -> Array:
+def are_small_integers(rows: Array, bits: int = 16) -> Array:
     """Whether each row is small integers times one power of two, which keep whole sums exact."""
     peaks = np.abs(rows).max(-1, keepdims=True, initial=0)
-    steps = np.ldexp(rows, _SMALL_INTEGER_BITS - np.frexp(peaks)[1])
+    steps = np.ldexp(rows, bits - np.frexp(peaks)[1])
     return np.asarray((steps == np.rint(steps)).all(-1))
+
+
+def are_all_small_integers(weights: Array) -> bool:
+    """The first few settle it for trained weights, which may be many."""
+    is_whole = are_small_integers(weights.flat[:64]) and are_small_integers(weights.ravel())
+    return bool(is_whole and weights.any() and np.isfinite(weights).all())
 
 
 def channel_shares(sizes: Array, axis: int | tuple[int, ...]) -> Array:

@@ -15,7 +15,7 @@ from convopt.kernels.slab import Slab
 from convopt.kernels.window import Frame, Span
 from convopt.operators import Fact
 from convopt.operators.array_steps import ArraySteps
-from convopt.schedule.layout import with_rank
+from convopt.schedule.layout import Layout, with_rank
 from convopt.schedule.plan import Plan, make_plan
 from convopt.schedule.steps import Call, Chain, Schedule, Stage, Step, Tensor
 from convopt.schedule.strips import NOTHING, Move, walk
@@ -100,8 +100,8 @@ class NumpySteps:
             output[held.begin : held.end] = data
 
     def _compute(self, stage: Stage, slab: Slab, operands: Sequence[Array]) -> Array:
-        rows_are_images = stage.rank == 2 and type(self._math) is ArrayMath
-        math = RowByRowMath() if rows_are_images else self._math
+        may_mix_images = stage.rank == 2 or stage.view is Layout.ROWS
+        math = RowByRowMath() if may_mix_images and type(self._math) is ArrayMath else self._math
         values = stage.kernel.compute(math, slab, self._prepared.get(stage))
         kinds = zip(stage.epilogue.operands, operands, strict=True)
         strips = [array[slice(*slab.rows)] if kind.per_pixel else array for kind, array in kinds]

@@ -50,9 +50,10 @@ from convopt.targets import Target
 
 LANES = 16  # of a row's own sums, on every target, so that their bits are the same
 TRIPLE = 3 * LANES
-PLAIN = -1.0  # A row that is summed plainly has this in place of its scale.
+PLAIN = -1.0  # A row that is summed plainly has this in place of 1 / t.
 _LONGEST_CHUNK = 48  # triples
-# Scaling and unscaling round an x w part this often, and an x0 x1 part, beside their sums.
+# Beside those of its sums, a part meets these roundings: two that scale x, four that scale w, the
+# two factors of its pair, the start of the sum, and three that scale the result back.
 _OTHER_ROUNDINGS = 12
 _MARGIN = 0.98  # It covers errors of errors, and the rounding of the bound's own terms.
 _QUIETEST, _LOUDEST = 2.0**-40, 2.0**50  # Within these, x0 x1 neither underflows nor overflows.

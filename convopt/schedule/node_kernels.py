@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from convopt.algorithms import Convolution, plainest
-from convopt.arithmetic.contract import are_small_integers
+from convopt.arithmetic.contract import are_all_small_integers
 from convopt.arithmetic.epilogue import Epilogue
 from convopt.arithmetic.primitives import Array
 from convopt.graph.nodes import is_standard, name_of, operation_of
@@ -131,7 +131,7 @@ def with_alpha(node: ir.Node, parameters: Parameters) -> tuple[Parameters, dict[
     alpha, weights = operation_of(node).attributes.get("alpha", 1.0), parameters.weights
     if alpha == 1:
         return parameters, {}
-    if not are_small_integers(weights.ravel()):
+    if not are_all_small_integers(weights):
         return Parameters(weights * alpha, parameters.bias), {}
     unbiased = Parameters(weights, np.zeros_like(parameters.bias))
     return unbiased, {"Mul": np.array([alpha]), "Add": parameters.bias}

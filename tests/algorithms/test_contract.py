@@ -150,6 +150,19 @@ def test_at_every_contrast_on_inputs_matched_to_the_weights(
     check_layer({"native": compiled.session()}, case.convolve, np.float32(x), weights)
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "taps", "stride"), [("decomposed", 29, 1), ("decomposed", 39, 8), ("fft", 79, 16)]
+)
+def test_silence_just_past_a_filter_that_is_cut_into_pieces(algorithm, taps, stride):
+    """The last piece is padded with zeros, so it meets inputs that are outside the window."""
+    random, case = np.random.default_rng(0), Case(1, 16, 32, (taps,), (stride,), (1,), (0, 0))
+    weights, bias = weights_of("normal", random, case.weight_shape), np.float32(random.random(32))
+    x = np.float32(random.standard_normal((1, 16, 4000)) * (random.random(4000) < 1 / taps))
+    compiled = compile_preferring(one_layer(case, weights, bias), x.shape, algorithm)
+    assert chosen(compiled) == (algorithm, None)
+    check_layer(fast_sessions(compiled), case.convolve, x, weights, bias)
+
+
 @pytest.mark.parametrize("algorithm", ["winograd_f2", "winograd_f4", "decomposed", "fft"])
 @pytest.mark.parametrize("backend", ["native", "numpy"])
 def test_a_transform_repairs_only_what_it_must(algorithm, backend):

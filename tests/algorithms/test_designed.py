@@ -103,6 +103,28 @@ def test_one_designed_channel_is_enough_and_the_reason_says_so(kind, reason, sca
     assert reason in reasons_against(weights)
 
 
+def test_a_filter_that_repeats_over_the_inputs_is_designed():
+    weights = weights_of("normal", RANDOM, (16, 16, 3, 3))
+    weights[5] = weights[5, 0] * RANDOM.choice([-1, 1], (16, 1, 1))
+    assert "repeats its filters" in reasons_against(weights)
+
+
+def test_a_causal_mask_is_designed():
+    weights = weights_of("normal", RANDOM, (16, 16, 3, 3))
+    weights.reshape(16, 16, 9)[..., 5:] = 0
+    assert "masked" in reasons_against(weights)
+
+
+def test_a_filter_bank_in_16_bit_fixed_point_is_exact():
+    case, time = Case(1, 1, 8, (255,), (1,), (1,), (0, 0)), np.arange(-127, 128)
+    cutoffs = np.linspace(0.3, 0.6, 8)[:, None, None]
+    bank = np.float32(np.round(32768 * cutoffs * np.sinc(cutoffs * time) * np.hamming(255)))
+    graph, x = Graph(), np.float32(RANDOM.integers(-128, 128, (1, 1, 2000)))
+    graph.Conv(graph.input(*x.shape), bank)
+    for y in outputs_of(graph, x, ("fft",), ("decomposed",), ("im2col", "paired")):
+        np.testing.assert_array_equal(y, case.convolve(x, bank))
+
+
 def test_the_dead_channels_of_a_trained_layer_are_not_designed():
     weights = weights_of("normal", RANDOM, (16, 16, 3, 3))
     weights[3], weights[5] = 0, np.abs(weights[5]) * 1e-8

@@ -88,3 +88,13 @@ def test_not_on_the_vector_width(compiled, images):
         assert_same(
             compiled_for(target).session().run(None, feeds), compiled.session().run(None, feeds)
         )
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_not_on_a_batch_that_is_an_inner_axis(backend):
+    graph = Graph()
+    by_time = graph.Transpose(graph.input("n", 7, 300), perm=[1, 0, 2])
+    graph.Transpose(graph.MatMul(by_time, graph.normal(300, 50)), perm=[1, 0, 2])
+    session = convopt.compile(graph.model(), {"x": (1, 7, 300)}).session(backend)
+    x = graph.normal(2, 7, 300)
+    assert_same([session.run(None, {"x": x})[0][:1]], session.run(None, {"x": x[:1]}))
