@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
 
 from convopt.arithmetic.primitives import Array
 from convopt.errors import InputError, OptionError
@@ -43,7 +42,7 @@ def read_feeds(specs: Iterable[str], names: Sequence[str]) -> dict[str, Array]:
             if (
                 name is not None
                 or key in names
-                or (Path(path).suffix == ".npz" and not key.startswith("arr_"))
+                or (Path(path).suffix.lower() == ".npz" and not key.startswith("arr_"))
             ):
                 feeds[name or key] = array
             else:
@@ -108,7 +107,15 @@ def _check_guess(compiled: "CompiledModel", value: ir.Value) -> None:
         )
 
 
+def output_format(path: Path) -> str:
+    """The extension in lower case. A name without one, such as a pipe's, gets .npz."""
+    if (suffix := path.suffix.lower() or ".npz") not in (".npz", ".npy", ".pb"):
+        raise OptionError(f"cannot write {path}: outputs are saved as .npz, .npy or .pb")
+    return suffix
+
+
 def write_outputs(path: Path, arrays: Mapping[str, Any]) -> None:
+    suffix = output_format(path)
     for name, array in arrays.items():
         if not isinstance(array, np.ndarray):
             raise OptionError(f"output {name!r} is no tensor, so cannot be saved")
@@ -116,15 +123,15 @@ def write_outputs(path: Path, arrays: Mapping[str, Any]) -> None:
         name: array.astype(str) if array.dtype == object else array
         for name, array in arrays.items()
     }
-    if path.suffix in (".npy", ".pb") and len(tensors) > 1:
+    if suffix in (".npy", ".pb") and len(tensors) > 1:
         raise OptionError(
             f"{path} can hold one array, but there are {len(tensors)} outputs: use .npz"
         )
     with replacing(path) as file:
-        if path.suffix == ".npy":
+        if suffix == ".npy":
             np.save(file, *tensors.values())
             return
-        if path.suffix == ".pb":
+        if suffix == ".pb":
             ((name, array),) = arrays.items()
             file.write(onnx.numpy_helper.from_array(array, name).SerializeToString())
             return
@@ -137,23 +144,21 @@ def write_outputs(path: Path, arrays: Mapping[str, Any]) -> None:
 
 def read_arrays(path: Path) -> dict[str, Array]:
     try:
-        if path.suffix == ".pb":
+        if path.suffix.lower() == ".pb":
             tensor = onnx.load_tensor(path, "protobuf")
             return {tensor.name: onnx.numpy_helper.to_array(tensor, str(path.parent))}
-        loaded = np.load(path, allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return {"": loaded}
-        with loaded:
-            return dict(loaded)
+        with path.open("rb") as file:
+            loaded = np.load(file, allow_pickle=False)
+            if isinstance(loaded, np.ndarray):
+                return {"": loaded}
+            arrays = dict(loaded)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from error
-    except (
-        DecodeError,
-        EOFError,
-        KeyError,
-        TypeError,
-        ValueError,
-        zipfile.BadZipFile,
-        onnx.checker.ValidationError,
-    ) as error:
+    except MemoryError as error:
+        raise InputError(f"cannot read {path}: {error}") from error
+    except Exception as error:  # The header's parser, zipfile and zlib share no narrower class.
         raise InputError(f"{path} is not a whole .npy, .npz or ONNX .pb file of numbers") from error
+    for name, array in arrays.items():
+        if not isinstance(array, np.ndarray):  # NumPy gives any other member as bytes.
+            raise InputError(f"{path} holds {name!r}, which is not a .npy array")
+    return arrays

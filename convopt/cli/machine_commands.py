@@ -38,7 +38,7 @@ def calibrate(output: Path, target: str) -> None:
     from convopt.targets import find_target
     from convopt.targets.files import as_toml
 
-    if output.suffix != ".toml":
+    if output.suffix.lower() != ".toml":
         raise OptionError(f"{output}: a target's file name must end in .toml")
     with replacing(output) as file:
         fitted, error = calibration.calibrate(find_target(target))

@@ -1,8 +1,12 @@
 """The entry point: progress on stderr, and one message for each error that a user can cause."""
 
+import errno
+import io
+import os
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, NoReturn, TextIO
 
 import click
 
@@ -11,16 +15,43 @@ from convopt.cli import machine_commands, model_commands
 from convopt.errors import ConvoptError
 from convopt.text import printable
 
+_FAILED_WRITES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
+
 
 class _Commands(click.Group):
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            # A name that the console cannot encode is escaped. Lines are written at once, so that
+            # a full disk is met here and not as Python exits.
+            sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+        try:
+            return super().main(*arguments, **options)
+        except (ConvoptError, MemoryError) as error:
+            _fail(str(error))
+        except OSError as error:
+            is_stdout = error.errno in _FAILED_WRITES and error.filename is None
+            _fail(f"cannot write the output: {error.strerror}" if is_stdout else str(error))
+
     def invoke(self, context: click.Context) -> Any:
         if sys.stderr.isatty():
             progress.tracker.set(_progress_bar)
-        try:
-            return super().invoke(context)
-        except (ConvoptError, MemoryError) as error:
-            click.echo(f"convopt: {printable(str(error))}", err=True)
-            context.exit(2)
+        return super().invoke(context)
+
+
+def _fail(message: str) -> NoReturn:
+    with suppress(OSError):  # stderr may be on the full disk too.
+        click.echo(f"convopt: {printable(message)}", err=True)
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        _flush_or_discard(stream)
+    sys.exit(2)
+
+
+def _flush_or_discard(stream: TextIO) -> None:
+    """Python would try a failed write again as it exits, and then change the exit code."""
+    try:
+        stream.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _progress_bar(items: Sequence[Any], description: str) -> Iterable[Any]:

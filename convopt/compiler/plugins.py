@@ -14,7 +14,7 @@ _KINDS = {PASSES: ("pass", "run"), COST_MODELS: ("cost model", "cost")}
 def plugin(group: str, choice: Any) -> Any:
     """An instance, given a registered name, "file.py:Name", a class or an instance."""
     kind, method = _KINDS[group]
-    if isinstance(choice, str) and ".py:" in choice:
+    if isinstance(choice, str) and ".py:" in choice.lower():
         choice = _from_file(kind, *choice.rsplit(":", 1))
     elif isinstance(choice, str):
         if choice not in _registered(group):

@@ -20,7 +20,7 @@ def find_target(target: str | os.PathLike[str] | Target) -> Target:
         return host_target()
     if target in target_names():
         return built_in(str(target))
-    if isinstance(target, str | os.PathLike) and Path(target).suffix == ".toml":
+    if isinstance(target, str | os.PathLike) and Path(target).suffix.lower() == ".toml":
         return read_target(Path(target))
     raise OptionError(
         f"unknown target {str(target)!r}: give a .toml file or one of {', '.join(target_names())}"
