@@ -14,9 +14,10 @@ from convopt.compiler.pipeline import decide
 from convopt.compiler.records import CostModel
 from convopt.errors import ModelError, OptionError, naming
 from convopt.graph.decisions import read_annotations, was_edited
-from convopt.graph.importer import ModelSource, borrow_model, import_model, source_name
+from convopt.graph.importer import borrow_model, import_model
 from convopt.graph.raw_weights import own_weights
-from convopt.targets import Target
+from convopt.graph.snapshot import ModelSource, snapshot_of, source_name
+from convopt.targets import Target, find_target
 
 
 def compile(
@@ -79,7 +80,7 @@ def open_to_run(
 
 def open_to_export(source: ModelSource, **compile_options: Any) -> CompiledModel:
     """Like `compile`, but deciding a compiled file again does not lose its target or its budget."""
-    options = Options.of(**compile_options)
+    options, source = Options.of(**compile_options), snapshot_of(source)
     with naming(source_name(source)):
         if options.any_given and (earlier := read_annotations(borrow_model(source))):
             if earlier.budget and options.max_error is None:
@@ -91,9 +92,24 @@ def open_to_export(source: ModelSource, **compile_options: Any) -> CompiledModel
     return _open(source, options, options.any_given, verify=False)
 
 
+def with_files_read(options: Options) -> Options:
+    """The same options, holding what is in the target's and the calibration's files."""
+    if options.target:
+        options = replace(options, target=find_target(options.target))
+    if isinstance(options.calibration, str | os.PathLike):
+        from convopt.budget.inputs import CalibrationFile
+
+        options = replace(options, calibration=CalibrationFile(options.calibration))
+    return options
+
+
 def _open(
     source: ModelSource, options: Options, decide_again: bool, verify: bool | Mapping[str, Any]
 ) -> CompiledModel:
+    # Verifying and keeping to a budget compile several times, from files that are read once.
+    source = snapshot_of(source)
+    with naming(source.name):
+        options = with_files_read(options)
     compile_with = partial(_compile_within_budget, source, options, decide_again)
     if verify is False or verify is None:
         return compile_with({})

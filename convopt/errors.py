@@ -12,6 +12,10 @@ class ModelError(ConvoptError):
     """A model cannot be read, or contradicts itself."""
 
 
+class UnreadableError(ModelError):
+    """convopt cannot make a graph of a model, though onnxruntime may be able to."""
+
+
 class NeedsShapeError(ModelError):
     """No shape that convopt guessed for a dynamic input works."""
 

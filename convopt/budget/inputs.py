@@ -19,10 +19,18 @@ from convopt.graph.nodes import name_of
 from convopt.graph.shapes import declared_shape
 
 
+class CalibrationFile:
+    """A file's arrays, which only the model can divide into feeds."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self.arrays = read_arrays(self.path)
+
+
 def calibration_feeds(compiled: CompiledModel, given: Any) -> list[dict[str, Any]]:
     """Checked, and each only once: a copy that was held back would prove nothing."""
-    if isinstance(given, str | os.PathLike):
-        given = _from_file(compiled, Path(given))
+    if isinstance(given, CalibrationFile):
+        given = _from_file(compiled, given)
     if isinstance(given, Mapping) or not isinstance(given, Iterable):
         raise InputError(
             f"calibration must be a list of feeds or a file, not a {type(given).__name__}"
@@ -36,16 +44,16 @@ def calibration_feeds(compiled: CompiledModel, given: Any) -> list[dict[str, Any
     return list(distinct.values())
 
 
-def _from_file(compiled: CompiledModel, path: Path) -> list[dict[str, Array]]:
+def _from_file(compiled: CompiledModel, file: CalibrationFile) -> list[dict[str, Array]]:
     """Arrays go by their names, unless the model has one input: then they are all that one's."""
-    arrays, inputs = read_arrays(path), required_inputs(compiled.model.graph)
+    arrays, inputs = file.arrays, required_inputs(compiled.model.graph)
     shapes = {name_of(value): declared_shape(value) for value in compiled.model.graph.inputs}
     if len(inputs) == 1 and not arrays.keys() <= shapes.keys():
         name = name_of(inputs[0])
         return [{name: x} for stack in arrays.values() for x in _unstacked(stack, shapes[name])]
     columns = {name: _unstacked(stack, shapes.get(name)) for name, stack in arrays.items()}
     if len(set(map(len, columns.values()))) > 1:
-        raise InputError(f"{path} holds more values for some inputs than for others")
+        raise InputError(f"{file.path} holds more values for some inputs than for others")
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 

@@ -25,8 +25,8 @@ from convopt.compiler.options import Options
 from convopt.errors import InputError, OptionError
 from convopt.executors.handover import OnnxRuntime
 from convopt.graph.decisions import Budget, write_annotations
-from convopt.graph.importer import ModelSource
 from convopt.graph.nodes import is_quantised, name_of, squashed
+from convopt.graph.snapshot import ModelSource
 from convopt.progress import track
 
 MARGIN = 0.6  # the share of the budget that calibration inputs may use; fresh ones need the rest

@@ -1,5 +1,6 @@
 """The commands that take a model, plain or compiled."""
 
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -17,6 +18,7 @@ from convopt.text import printable
 
 if TYPE_CHECKING:
     from convopt.compiled import CompiledModel
+    from convopt.graph.snapshot import ModelSource
 
 COMMANDS: list[click.Command] = []
 
@@ -57,10 +59,11 @@ def compile(
     if inputs and not verify:
         raise OptionError("--input is for --verify")
     exactly: dict[str, Any] = options | dict.fromkeys(["max_error", "calibration"])
-    feeds = _feeds(convopt.compile(model, **exactly), inputs) if inputs else None
-    compiled = convopt.compile(model, verify=feeds or verify, **options)
+    source = _read_once(model)
+    feeds = _feeds(convopt.compile(source, **exactly), inputs) if inputs else None
+    compiled = convopt.compile(source, verify=feeds or verify, **options)
     report = compiled.verification
-    output = output or model.with_name(model.stem.removesuffix(".convopt") + ".convopt.onnx")
+    output = output or model.with_name(re.sub(r"(?i)\.convopt$", "", model.stem) + ".convopt.onnx")
     if report is None or report.passed:
         compiled.save(output, fused)
     click.echo(f"{layer_table(compiled.layers)}\n\n{summary(compiled)}")
@@ -140,10 +143,11 @@ def verify(
     from convopt.reports.data import verification_json
     from convopt.reports.verification import verification_text
 
-    compiled = _open_to_run(model, options)
+    source = _read_once(model)
+    compiled = _open_to_run(source, options)
     feeds = _feeds(compiled, inputs)
     report = convopt.verify(
-        compiled, feeds, against or model, backend=backend, threads=options["threads"], seed=seed
+        compiled, feeds, against or source, backend=backend, threads=options["threads"], seed=seed
     )
     click.echo(verification_json(report) if as_json else verification_text(report))
     sys.exit(0 if report.passed else 1)
@@ -162,9 +166,11 @@ def run(
     model: Path, inputs: Sequence[str], output: Path | None, backend: str, **options: Any
 ) -> None:
     """Run the model once."""
-    from convopt.feeds import write_outputs
+    from convopt.feeds import output_format, write_outputs
     from convopt.reports.text import shape_text
 
+    if output:
+        output_format(output)  # A wrong extension is refused before the work is done.
     compiled = _open_to_run(model, options)
     feeds, session = _feeds(compiled, inputs), compiled.session(backend, options["threads"])
     arrays = dict(
@@ -231,11 +237,16 @@ def bench(
     from convopt.timing import time_alternately
     from convopt.verification.reference import reference_model
 
-    compiled = _open_to_run(model, options)
+    source = _read_once(model)
+    compiled = _open_to_run(source, options)
     feeds = completed_feeds(compiled, _feeds(compiled, inputs))
     ours = compiled.session(backend, options["threads"])
     threads = ours.backend.threads
-    theirs = OnnxRuntime(to_proto(reference_model(model, compiled)), threads)
+    theirs = OnnxRuntime(
+        to_proto(reference_model(source, compiled)),
+        threads,
+        optimise=compiled.evaluation.may_optimise,
+    )
     calls = {
         "convopt": partial(ours.run, None, feeds),
         "onnxruntime": partial(theirs.run, None, feeds),
@@ -268,7 +279,13 @@ def bench(
         )
 
 
-def _open_to_run(model: Path, options: dict[str, Any]) -> "CompiledModel":
+def _read_once(model: Path) -> "ModelSource":
+    from convopt.graph.snapshot import snapshot_of
+
+    return snapshot_of(model)
+
+
+def _open_to_run(model: "ModelSource", options: dict[str, Any]) -> "CompiledModel":
     from convopt.api import open_to_run
 
     return open_to_run(model, **options)

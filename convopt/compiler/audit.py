@@ -7,9 +7,9 @@ import onnx_ir as ir
 from convopt.algorithms import ALGORITHMS, KINDS, Algorithm
 from convopt.compiler.safety import drop_retired_variant, make_safe
 from convopt.errors import OptionError
-from convopt.graph.decisions import CONVOPT, ONNXRUNTIME, Provenance, damaged
+from convopt.graph.decisions import CONVOPT, ONNXRUNTIME, Provenance, damaged, decision_of
 from convopt.graph.groups import Group, groups_of, steps_of
-from convopt.graph.shapes import Evaluation, evaluate_graph, sample_shapes
+from convopt.graph.shapes import Evaluation, evaluate_graph, sample_shapes, tolerate_refusals
 from convopt.schedule.patterns import pattern_of
 from convopt.schedule.stages import algorithm_refusal, link_refusal, stage_for
 from convopt.schedule.steps import Stage
@@ -17,12 +17,16 @@ from convopt.schedule.steps import Stage
 
 def audit(graph: ir.Graph, provenance: Provenance) -> Evaluation:
     """Returns the shapes that the decisions were made for. Unsafe decisions are replaced."""
+    tolerate_refusals(graph)
     try:
         evaluation = evaluate_graph(
             graph, sample_shapes(graph, provenance.input_shapes), provenance.samples
         )
     except OptionError as error:
         raise damaged("the model", str(error)) from error
+    for node in evaluation.refused:
+        if decision_of(node).engine != ONNXRUNTIME:
+            raise damaged(f"node {node.name!r}", evaluation.foreign[node])
     steps = steps_of(groups_of(graph))
     in_order = (node for step in steps for group in step for node in group.nodes)
     for expected, node in zip(in_order, graph, strict=True):

@@ -1,7 +1,8 @@
 """Deciding how to run a model: the passes, in the order that they run."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import islice, takewhile
 from typing import Protocol
 
@@ -14,10 +15,12 @@ from convopt.compiler.options import Options
 from convopt.compiler.partition import in_the_way, unprofitable
 from convopt.compiler.plugins import COST_MODELS, PASSES, plugin
 from convopt.compiler.preparation import prepare, shape_failure
+from convopt.compiler.refusals import hand_over_refusals
 from convopt.compiler.running_order import settle
 from convopt.errors import OptionError, ShapeError
 from convopt.graph.decisions import Provenance, forced_in, forget_decisions, write_annotations
 from convopt.graph.nodes import name_nodes
+from convopt.graph.opsets import opset_refusal
 from convopt.graph.raw_weights import own_weights
 from convopt.graph.shapes import Evaluation
 from convopt.targets import checked_threads, find_target, runs_here
@@ -61,7 +64,9 @@ def decide(
     cost_model = plugin(COST_MODELS, options.cost_model or "latency")
     threads = checked_threads(options.threads, target)
     passes, source_nodes = _passes(options), earlier.source_nodes if earlier else len(graph)
-    prepared = prepare(graph, options, earlier)
+    if opset_refusal(graph.opset_imports):  # The passes would guess at what its operators mean.
+        passes = [entry for entry in passes if entry.name not in _REWRITES]
+    prepared = prepare(model, options, earlier)
     forced = {} if "select_algorithms" in options.disable else forced_in(graph)
     context = Context(
         model, options, prepared.input_shapes, target, threads, cost_model, bans, admitted, forced
@@ -71,9 +76,10 @@ def decide(
     try:
         rewrites = list(takewhile(lambda entry: entry.name in _REWRITES, passes))
         for entry in rewrites:
-            entry.run(graph, context)
+            _with_hand_over(partial(entry.run, graph, context), context)
         own_weights(model)  # only now, since folding replaces most of them
         context.graph_changed()
+        _with_hand_over(lambda: context.evaluation, context)
         for entry in passes[len(rewrites) :]:
             entry.run(graph, context)
             if entry.name not in PIPELINE:
@@ -100,6 +106,16 @@ def decide(
     )
     write_annotations(model, provenance)
     return context.evaluation, provenance
+
+
+def _with_hand_over(work: Callable[[], object], context: Context) -> None:
+    """Rewriting a graph reveals and changes shapes, so convopt may refuse one only now."""
+    try:
+        work()
+    except ShapeError:
+        if not hand_over_refusals(context.model, context.input_shapes, context.options):
+            raise
+        work()
 
 
 def _hand_over(graph: ir.Graph, context: Context) -> None:

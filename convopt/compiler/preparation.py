@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from convopt.compiler.options import Options
+from convopt.compiler.refusals import hand_over_refusals
 from convopt.errors import ConvoptError, ModelError, NeedsShapeError, OptionError, ShapeError
 from convopt.graph.decisions import Provenance
 from convopt.graph.interface import TO_NCHW, TO_NHWC, fix_inputs, freeze_overridable, make_nhwc
@@ -36,8 +37,9 @@ class Prepared:
     nhwc: list[str] = field(default_factory=list)
 
 
-def prepare(graph: ir.Graph, options: Options, earlier: Provenance | None) -> Prepared:
+def prepare(model: ir.Model, options: Options, earlier: Provenance | None) -> Prepared:
     """What an earlier compilation did to the interface is done, and its shapes are the default."""
+    graph = model.graph
     fixed = fix_inputs(graph, options.fix_input or {})
     frozen = 0 if options.keep_overridable else freeze_overridable(graph)
     inputs = {name_of(value): value for value in graph.inputs}
@@ -51,7 +53,7 @@ def prepare(graph: ir.Graph, options: Options, earlier: Provenance | None) -> Pr
     if options.io_layout == "nchw" and earlier and earlier.nhwc:
         raise OptionError("takes NHWC already: for NCHW, compile its source again")
     try:
-        shapes, evaluation = _working_shapes(graph, given)
+        shapes, evaluation = _working_shapes(model, given, options)
     except ConvoptError:
         if not (to_nhwc and given):
             raise
@@ -60,7 +62,7 @@ def prepare(graph: ir.Graph, options: Options, earlier: Provenance | None) -> Pr
             name: np.take(shape, TO_NCHW).tolist() if np.shape(shape) == (4,) else shape
             for name, shape in given.items()
         }
-        shapes, evaluation = _working_shapes(graph, turned)
+        shapes, evaluation = _working_shapes(model, turned, options)
     stated = {*(options.input_shapes or ()), *(earlier.stated_inputs if earlier else ())}
     prepared = Prepared(shapes, sorted(stated), frozen, fixed)
     if to_nhwc:
@@ -95,15 +97,17 @@ def _is_image(value: ir.Value, evaluation: Evaluation) -> bool:
 
 
 def _working_shapes(
-    graph: ir.Graph, given: Mapping[str, Any]
+    model: ir.Model, given: Mapping[str, Any], options: Options
 ) -> tuple[dict[str, Shape], Evaluation]:
-    failures = []
+    graph, failures = model.graph, []
     for shapes in _attempts(graph, given):
         try:
             return shapes, evaluate_graph(graph, shapes)
         except ShapeError as failure:
             failures.append((shapes, failure))
     shapes, error = failures[0]
+    if hand_over_refusals(model, shapes, options):
+        return shapes, evaluate_graph(graph, shapes)
     raise shape_failure(error, graph, shapes, given) from error
 
 

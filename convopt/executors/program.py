@@ -50,7 +50,7 @@ class Program:
         nodes: Iterable[ir.Node],
         outputs: Iterable[ir.Value],
     ) -> None:
-        self._model, self._threads = model, backend.threads
+        self._model, self._evaluation, self._threads = model, evaluation, backend.threads
         self.parts: list[OwnPart | HandedOverPart] = []
         for part in parts_of(nodes, outputs, evaluation):
             handed_over = HandedOverPart(model, part, evaluation, backend.threads)
@@ -68,7 +68,9 @@ class Program:
         """A session of the model as it is, if convopt runs none of it, to be called directly."""
         if not self.parts or any(isinstance(part, OwnPart) for part in self.parts):
             return None
-        return OnnxRuntime(to_proto(self._model), self._threads)
+        return OnnxRuntime(
+            to_proto(self._model), self._threads, optimise=self._evaluation.may_optimise
+        )
 
     def run(self, values: dict[str, Any]) -> dict[str, Any]:
         """Add to `values`, which holds checked inputs, whatever the parts make."""

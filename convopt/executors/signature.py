@@ -93,7 +93,8 @@ class FeedChecker:
                 array = arrays[name] = _as_array(name, array, dtype)
             if array.dtype != dtype:
                 raise InputError(f"input {name!r} must be {dtype}, not {array.dtype}")
-            if not fits(array.shape, shape):
+            # onnxruntime takes one number of any rank for a scalar, and computes at that rank.
+            if not fits(array.shape, shape) and not (shape == [] and array.size == 1):
                 raise InputError(
                     f"input {name!r} must have the shape {shape}, not {list(array.shape)}"
                 )

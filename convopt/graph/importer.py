@@ -1,25 +1,23 @@
 """Reading an ONNX model into the graph IR, or saying why it cannot be read."""
 
-import os
-from pathlib import Path
-from typing import Any, TypeAlias
+from copy import deepcopy
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from convopt.errors import ModelError
+from convopt.errors import ModelError, UnreadableError
 from convopt.graph.fused_form import unfuse
 from convopt.graph.interface import freeze_overridable
 from convopt.graph.limits import check_limits
 from convopt.graph.nodes import Names, name_nodes, name_of, values_read
+from convopt.graph.opsets import opset_refusal, opsets_of, plain_domain
 from convopt.graph.proto_text import with_valid_text
 from convopt.graph.protos import from_proto
 from convopt.graph.raw_weights import borrow_weights, own_weights, parse
+from convopt.graph.snapshot import ModelSource, snapshot_of
+from convopt.graph.tensors import Decoder
 from convopt.operators import OPERATORS
-
-ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 HAD_EXTERNAL_DATA = "convopt.had_external_data"
 _OTHER_FORMATS = {
@@ -31,10 +29,6 @@ _OTHER_FORMATS = {
 }
 
 
-def source_name(source: ModelSource) -> str:
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else "the model"
-
-
 def import_model(source: ModelSource) -> ir.Model:
     """A sorted graph of its own, with named nodes and with its weights in memory."""
     own_weights(model := borrow_model(source))
@@ -42,17 +36,20 @@ def import_model(source: ModelSource) -> ir.Model:
 
 
 def borrow_model(source: ModelSource) -> ir.Model:
-    """The same, but until `own_weights` is called, its large weights may lie in the source."""
-    proto, left_out = (source, {}) if isinstance(source, onnx.ModelProto) else _parse(source)
+    """The same, but until `own_weights` is called, it keeps all the file's bytes in memory."""
+    snapshot = snapshot_of(source)
+    content, decoder = snapshot.content, Decoder(snapshot)
+    proto, left_out = _parse(content) if isinstance(content, bytes) else (content, {})
     proto = unfuse(with_valid_text(_complete(proto)))
     check_limits(proto)
     _check_nodes(proto)
     try:
-        model = from_proto(proto)
+        model = from_proto(proto, decoder.array)
         borrow_weights(model, left_out)
-        model.meta[HAD_EXTERNAL_DATA] = _load_weights(model.graph, source)
-    except (ir.serde.SerdeError, IndexError, OSError, TypeError, ValueError) as error:
-        raise ModelError(f"is not a valid ONNX model: {_root_cause(error)}") from error
+        decoder.decode_all(model)
+    except (ir.serde.SerdeError, IndexError, TypeError, ValueError) as error:
+        raise UnreadableError(f"is not a valid ONNX model: {_root_cause(error)}") from error
+    model.meta[HAD_EXTERNAL_DATA] = decoder.met_external_data
     if model.ir_version < 4:  # when every weight had to be an input, and none could be overridden
         model.ir_version = 4
         freeze_overridable(model.graph)
@@ -62,26 +59,12 @@ def borrow_model(source: ModelSource) -> ir.Model:
     return model
 
 
-def _parse(source: object) -> tuple[onnx.ModelProto, dict[str, memoryview]]:
-    if isinstance(source, str | os.PathLike):
-        try:
-            # Mapping saves a copy, but needs a size, which a pipe lacks.
-            path = Path(source)
-            has_size = path.is_file() and path.stat().st_size
-            data: Any = np.memmap(path, mode="r").data if has_size else path.read_bytes()
-        except OSError as error:
-            raise ModelError(f"cannot be read: {error.strerror}") from error
-    elif isinstance(source, bytes):
-        data = source
-    else:
-        raise ModelError(
-            f"must be a path, bytes or an onnx.ModelProto, not {type(source).__name__}"
-        )
+def _parse(data: bytes) -> tuple[onnx.ModelProto, dict[str, memoryview]]:
     if not data:
         raise ModelError("is empty")
     for (offset, magic), explanation in _OTHER_FORMATS.items():
         if data[offset : offset + len(magic)] == magic:
-            raise ModelError(explanation)
+            raise UnreadableError(explanation)
     try:
         return parse(memoryview(data))
     except DecodeError as error:
@@ -99,68 +82,35 @@ def _check_nodes(proto: onnx.ModelProto) -> None:
     """Hold the nodes that convopt may run to their schemas. onnxruntime judges the others."""
     context = onnx.checker.C.CheckerContext()
     context.ir_version = proto.ir_version
-    context.opset_imports = {
-        entry.domain.removeprefix("ai.onnx")
-        if entry.domain == "ai.onnx"
-        else entry.domain: entry.version
-        for entry in proto.opset_import
-    }
+    context.opset_imports = opsets = opsets_of(proto.opset_import)
+    # The checker would look for a Constant's external data in the wrong folder.
+    checked = set() if opset_refusal(opsets) else OPERATORS.keys() - {"Constant"}
     for node in proto.graph.node:
-        # The checker would look for a Constant's external data in the wrong folder.
-        if node.domain == "" and node.op_type in OPERATORS and node.op_type != "Constant":
+        if not plain_domain(node.domain) and node.op_type in checked:
+            if node.domain:  # The checker knows the standard domain by its empty name only.
+                (node := deepcopy(node)).domain = ""
             try:
                 onnx.checker.check_node(node, context)
             except onnx.checker.ValidationError as error:
                 problem = str(error).splitlines()[0]
                 if "is deprecated" in problem or "No Op registered" in problem:
                     continue  # onnxruntime runs some of these, and its optimiser writes them
-                raise ModelError(
+                raise UnreadableError(
                     f"node {node.name!r} ({node.op_type}) is not valid: {problem}"
                 ) from error
-
-
-def _load_weights(graph: ir.Graph, source: ModelSource) -> bool:
-    """Decode each tensor once, and let go of any data file, which may be about to be replaced.
-
-    Returns whether there was one.
-    """
-    external = []
-    # With a bare file name, onnx-ir would skip its check that data lies in the model's folder.
-    folder = Path(source).absolute().parent if isinstance(source, str | os.PathLike) else None
-
-    def loaded(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        if tensor.dtype == ir.DataType.STRING:
-            return tensor
-        if not isinstance(tensor, ir.ExternalTensor):
-            return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)
-        if folder is None:
-            raise ModelError("keeps its weights in other files, so it must be given as a path")
-        tensor.base_dir = folder
-        external.append(tensor)
-        if not Path(tensor.path).exists():
-            raise ModelError(f"its weights are in {os.fspath(tensor.location)!r}, which is missing")
-        return ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=tensor.name)
-
-    for scope in (graph, *graph.subgraphs()):
-        for value in scope.initializers.values():
-            assert value.const_value is not None
-            value.const_value = loaded(value.const_value)
-    for node in graph.all_nodes():
-        for name, attribute in list(node.attributes.items()):
-            if attribute.type == ir.AttributeType.TENSOR:
-                node.attributes[name] = ir.AttrTensor(name, loaded(attribute.value))
-    return bool(external)
 
 
 def _check_and_sort(graph: ir.Graph) -> None:
     for value in graph.inputs:
         if isinstance(value.type, ir.TensorType) and value.dtype == ir.DataType.UNDEFINED:
-            raise ModelError(f"its input {value.name!r} has no element type")
+            raise UnreadableError(f"its input {value.name!r} has no element type")
     defined, is_sorted = {*graph.inputs, *graph.initializers.values()}, True
     for node in graph:
         for value in values_read(node):
             if value not in defined and value.producer() is None:
-                raise ModelError(f"node {node.name!r} reads {value.name!r}, which nothing makes")
+                raise UnreadableError(
+                    f"node {node.name!r} reads {value.name!r}, which nothing makes"
+                )
             is_sorted &= value in defined
         defined.update(node.outputs)
     for value in graph.outputs:

@@ -1,27 +1,37 @@
 """Between ONNX protos and the graph IR, including maps and sparse weights."""
 
 import base64
+from collections.abc import Callable, Iterable, Iterator
+from copy import deepcopy
 from math import prod
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
+from convopt.arithmetic.primitives import Array
 from convopt.errors import ModelError
+from convopt.graph.opsets import opsets_of, plain_domain
 
 _MAP_TYPE = "convopt.map_type"
 _LARGEST_DENSE = 1 << 30  # elements
 
+Decode = Callable[[onnx.TensorProto], Array]
 
-def from_proto(proto: onnx.ModelProto) -> ir.Model:
+
+def from_proto(proto: onnx.ModelProto, decode: Decode) -> ir.Model:
     graph = proto.graph
-    if graph.sparse_initializer or any(
+    if any(_sparse_holders(proto)) or any(
         _has_map(info.type) for info in (*graph.input, *graph.output, *graph.value_info)
     ):
-        original, proto = proto, onnx.ModelProto()
-        proto.CopyFrom(original)
-        _simplify_types(proto.graph)
+        proto = deepcopy(proto)
+        _hide_maps(proto.graph)
+        _make_dense(proto, decode)
     model = ir.serde.deserialize_model(proto)
+    _set_opsets(model.opset_imports, proto.opset_import)
+    for each in proto.functions:
+        if (key := (each.domain, each.name, each.overload)) in model.functions:
+            _set_opsets(model.functions[key].opset_imports, each.opset_import)
     # An input that is an output too has been given that one's type, which may be left out.
     for info, value in zip(proto.graph.input, model.graph.inputs, strict=True):
         ir.serde.deserialize_value_info_proto(info, value)
@@ -48,25 +58,61 @@ def _has_map(kind: onnx.TypeProto) -> bool:
     )
 
 
-def _simplify_types(graph: onnx.GraphProto) -> None:
+def _hide_maps(graph: onnx.GraphProto) -> None:
     for info in (*graph.input, *graph.output, *graph.value_info):
         if _has_map(info.type):
             info.metadata_props.add(
                 key=_MAP_TYPE, value=base64.b64encode(info.type.SerializeToString()).decode()
             )
             info.ClearField("type")
-    for sparse in graph.sparse_initializer:
-        if prod(sparse.dims) > _LARGEST_DENSE:
-            raise ModelError(
-                f"its sparse weight {sparse.values.name!r} has over {_LARGEST_DENSE} elements"
-            )
-        values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
-        dense = np.zeros(sparse.dims, values.dtype)
-        dense.flat[
-            np.ravel_multi_index(tuple(indices.T), dense.shape) if indices.ndim > 1 else indices
-        ] = values
-        graph.initializer.append(onnx.numpy_helper.from_array(dense, sparse.values.name))
-    graph.ClearField("sparse_initializer")
+
+
+def _set_opsets(opsets: dict[str, int], imports: Iterable[onnx.OperatorSetIdProto]) -> None:
+    opsets.clear()
+    opsets.update(opsets_of(imports))
+
+
+def _sparse_holders(model: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.AttributeProto]:
+    """Graphs with sparse initializers and the sparse values of Constants, at any depth."""
+    scopes: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
+    while scopes:
+        scope = scopes.pop()
+        if isinstance(scope, onnx.GraphProto) and scope.sparse_initializer:
+            yield scope
+        for node in scope.node:
+            for attribute in node.attribute:
+                if attribute.type in (attribute.GRAPH, attribute.GRAPHS):
+                    scopes += [attribute.g, *attribute.graphs]
+                elif attribute.HasField("sparse_tensor") and _is_constant(node):
+                    yield attribute
+
+
+def _is_constant(node: onnx.NodeProto) -> bool:
+    return node.op_type == "Constant" and not plain_domain(node.domain)
+
+
+def _make_dense(model: onnx.ModelProto, decode: Decode) -> None:
+    for holder in list(_sparse_holders(model)):
+        if isinstance(holder, onnx.GraphProto):
+            holder.initializer.extend(_dense(each, decode) for each in holder.sparse_initializer)
+            holder.ClearField("sparse_initializer")
+        else:
+            dense = _dense(holder.sparse_tensor, decode)
+            holder.CopyFrom(onnx.helper.make_attribute("value", dense))
+
+
+def _dense(sparse: onnx.SparseTensorProto, decode: Decode) -> onnx.TensorProto:
+    if prod(sparse.dims) > _LARGEST_DENSE:
+        raise ModelError(
+            f"its sparse weight {sparse.values.name!r} has over {_LARGEST_DENSE} elements"
+        )
+    values = decode(sparse.values)
+    dense = np.zeros(sparse.dims, values.dtype)
+    if values.size:  # With no values, the indices may be left out.
+        indices = decode(sparse.indices)
+        places = tuple(indices.T) if indices.ndim > 1 else np.unravel_index(indices, dense.shape)
+        dense[places] = values
+    return onnx.numpy_helper.from_array(dense, sparse.values.name)
 
 
 def _restore_map(info: onnx.ValueInfoProto) -> None:

@@ -1,4 +1,4 @@
-"""Large float32 weights, read where they lie in the file.
+"""Large float32 weights, used where they lie among the file's bytes.
 
 Protobuf would copy each twice, and folding makes most of them anew anyway. So the parser is given
 all but their `raw_data`, and the graph borrows that until it has been rewritten.
@@ -49,7 +49,7 @@ def borrow_weights(model: ir.Model, left_out: dict[str, memoryview]) -> None:
 
 
 def own_weights(model: ir.Model) -> None:
-    """Copy what is still borrowed, since the file may be overwritten while the model is in use."""
+    """Copy what is still borrowed, so that the rest of the file's bytes can be freed."""
     if (source := model.meta.pop(_BORROWED_FROM, None)) is not None:
         file = np.frombuffer(source, np.uint8)
         for value in model.graph.initializers.values():

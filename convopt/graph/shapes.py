@@ -16,9 +16,12 @@ import onnx_ir as ir
 from convopt.arithmetic.primitives import Array
 from convopt.errors import OptionError, ShapeError
 from convopt.graph.nodes import constant_of, name_of, operation_of, values_read
+from convopt.graph.opsets import opset_refusal
 from convopt.graph.protos import declared_type
 from convopt.operators import Fact, Shape, Unsupported
 from convopt.operators.operation import SMALL
+
+_TOLERATES_REFUSALS = "convopt.tolerates_refusals"
 
 # The type and a shape of each tensor whose real shape is known only once it has been computed.
 Samples = Mapping[str, tuple[str, Shape]]
@@ -29,7 +32,13 @@ class Evaluation:
     facts: dict[str, Fact]  # a tensor whose shape depends on the data has none
     foreign: dict[ir.Node, str] = field(default_factory=dict)  # why onnxruntime must run a node
     types: dict[str, onnx.TypeProto] = field(default_factory=dict)  # of those nodes' outputs
+    refused: list[ir.Node] = field(default_factory=list)  # those whose shapes convopt refuses
     memo: dict[Hashable, Any] = field(default_factory=dict)  # of what is slow to derive from these
+
+    @property
+    def may_optimise(self) -> bool:
+        """Whether onnxruntime may. Its optimised pools crash on shapes that convopt refuses."""
+        return not self.refused
 
     def of(self, value: ir.Value | None) -> Fact:
         return self.facts[name_of(value)]
@@ -106,6 +115,11 @@ def sample_shapes(
     return {name: shapes[name] for name in inputs}
 
 
+def tolerate_refusals(graph: ir.Graph) -> None:
+    """From now on, `evaluate_graph` takes a node whose shapes convopt refuses for a foreign one."""
+    graph.meta[_TOLERATES_REFUSALS] = True
+
+
 def evaluate_graph(
     graph: ir.Graph, input_shapes: Mapping[str, Shape], samples: Samples | None = None
 ) -> Evaluation:
@@ -114,7 +128,7 @@ def evaluate_graph(
         if value.name in input_shapes and value.dtype is not None:
             shape = input_shapes[name_of(value)]
             facts[name_of(value)] = Fact(shape, value.dtype.numpy(), None, is_static(value))
-    return evaluate(graph, facts, samples)
+    return evaluate(graph, facts, samples, graph.meta.get(_TOLERATES_REFUSALS, False))
 
 
 def constant_facts(graph: ir.Graph) -> dict[str, Fact]:
@@ -127,12 +141,18 @@ def constant_facts(graph: ir.Graph) -> dict[str, Fact]:
 
 
 def evaluate(
-    nodes: Iterable[ir.Node], known: Mapping[str, Fact], samples: Samples | None = None
+    nodes: Iterable[ir.Node],
+    known: Mapping[str, Fact],
+    samples: Samples | None = None,
+    is_tolerant: bool = False,
 ) -> Evaluation:
     evaluation = Evaluation(dict(known))
     facts = evaluation.facts
     for node in nodes:
+        assert node.graph is not None
         try:
+            if refusal := opset_refusal(node.graph.opset_imports, node.domain):
+                raise Unsupported(refusal)
             operation = operation_of(node)
             operation.operator  # noqa: B018 - a missing operator is the more useful reason
             if any(value is not None and value.name not in facts for value in node.inputs):
@@ -140,14 +160,16 @@ def evaluate(
             results = operation.evaluate([facts.get(name_of(value)) for value in node.inputs])
             facts.update(zip(map(name_of, node.outputs), results, strict=True))
             facts.pop("", None)
-        except Unsupported as reason:
+        except (Unsupported, ShapeError) as reason:
+            if isinstance(reason, ShapeError):
+                if not is_tolerant:
+                    raise ShapeError(f"node {node.name!r} ({node.op_type}): {reason}") from reason
+                evaluation.refused.append(node)
             evaluation.foreign[node] = str(reason)
             _infer_with_onnx(node, evaluation)
             for name in map(name_of, node.outputs):
                 if samples and name in samples:
                     facts[name] = Fact(samples[name][1], np.dtype(samples[name][0]))
-        except ShapeError as error:
-            raise ShapeError(f"node {node.name!r} ({node.op_type}): {error}") from error
     return evaluation
 
 

@@ -1,0 +1,21 @@
+"""Telling a model that contradicts itself from one that only convopt cannot plan."""
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from convopt.compiler.options import Options
+from convopt.compiler.probe import probe
+from convopt.graph.nodes import name_of
+from convopt.graph.shapes import tolerate_refusals
+from convopt.operators import Shape
+
+
+def hand_over_refusals(model: ir.Model, shapes: Mapping[str, Shape], options: Options) -> bool:
+    """If onnxruntime can run the model, it gets the nodes whose shapes convopt refuses."""
+    # The inputs are asked for too, since the probe reports only tensors of numbers.
+    names = list(dict.fromkeys([*map(name_of, model.graph.outputs), *shapes]))
+    if options.strict or not probe(model, shapes, names):
+        return False
+    tolerate_refusals(model.graph)
+    return True
