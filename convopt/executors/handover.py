@@ -93,7 +93,7 @@ class HandedOverPart:
                 cut_out(self._model, self._part, self._evaluation, types),
                 self._threads,
                 # convopt's own parts come here at odd shapes, on which optimised pools can crash.
-                optimise=self._part.engine == ONNXRUNTIME,
+                optimise=self._part.engine == ONNXRUNTIME and self._evaluation.may_optimise,
                 spin=False,  # while convopt's threads are at work
             )
         feeds = {
