@@ -8,7 +8,7 @@ from convopt.arithmetic.contract import PIXEL_TOLERANCE
 from convopt.compiled import CompiledModel
 from convopt.compiler.context import Bans
 from convopt.compiler.records import Layer
-from convopt.graph.importer import ModelSource
+from convopt.graph.snapshot import ModelSource
 from convopt.verification.report import Report, StepRow
 from convopt.verification.verify import verify
 

@@ -15,26 +15,33 @@ from convopt.compiled import CompiledModel
 from convopt.errors import ConvoptError, ModelError
 from convopt.executors.handover import OnnxRuntime, type_of
 from convopt.graph.decisions import ONNXRUNTIME, read_annotations, was_edited
-from convopt.graph.importer import ModelSource, import_model
+from convopt.graph.importer import import_model
 from convopt.graph.interface import fix_inputs, make_nhwc, required_inputs
 from convopt.graph.nodes import is_quantised, name_of, seed_random_nodes, values_read
 from convopt.graph.parts import Part, cut_out
 from convopt.graph.protos import declared_type, to_proto
 from convopt.graph.shapes import Evaluation
+from convopt.graph.snapshot import ModelSource
 
 
 class Reference:
     """What onnxruntime gives for the model as it is, and how that compares with our outputs."""
 
-    def __init__(self, model: ir.Model, feeds: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
-        self.model = model
+    def __init__(
+        self,
+        model: ir.Model,
+        feeds: Mapping[str, Any],
+        ours: Mapping[str, Any],
+        may_optimise: bool = True,
+    ) -> None:
+        self.model, self.may_optimise = model, may_optimise
         self.tensors = {
             name_of(value): value for node in model.graph for value in node.outputs if value.name
         }
         proto = to_proto(model)
         self.outputs = optimised = _run(proto, feeds, optimise=False)
         with suppress(ConvoptError):  # Its optimiser rejects some valid models.
-            optimised = _run(proto, feeds, optimise=True)
+            optimised = _run(proto, feeds, optimise=may_optimise)
         self.spreads: dict[str, float] = {}
         if is_quantised(model.graph):  # Visible inner tensors keep it from its integer kernels.
             self.spreads = {
@@ -58,7 +65,7 @@ class PiecewiseRun:
     ) -> None:
         """`types` are needed for tensors whose arrays do not show them, such as sequences."""
         self._model, self._tensors = reference.model, reference.tensors
-        self._types, self._optimise = types, optimise
+        self._types, self._optimise = types, optimise and reference.may_optimise
         self._held, self._wanted = dict(feeds), set(wanted)
         self._to_run = {node: place for place, node in enumerate(self._model.graph)}
         self._readers = Counter(_names_read(self._to_run))

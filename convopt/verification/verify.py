@@ -10,8 +10,8 @@ from convopt.compiled import CompiledModel
 from convopt.errors import InputError, naming
 from convopt.feeds import completed_feeds
 from convopt.graph.decisions import ONNXRUNTIME, was_edited
-from convopt.graph.importer import ModelSource, source_name
 from convopt.graph.nodes import is_quantised, is_random, name_of, seed_random_nodes
+from convopt.graph.snapshot import ModelSource, snapshot_of, source_name
 from convopt.progress import track
 from convopt.verification.outputs import OutputJudge, needed_for_outputs
 from convopt.verification.reference import Reference, reference_model
@@ -31,6 +31,8 @@ def verify(
     **compile_options: Any,
 ) -> Report:
     """Compare `model` with itself, or with `against`. Inputs left out of `feeds` are noise."""
+    if not isinstance(model, CompiledModel):
+        model = snapshot_of(model)  # It may be read again, as the reference.
     if isinstance(model, CompiledModel) and not compile_options:
         compiled = model
     else:
@@ -51,7 +53,9 @@ def verify(
     arrays = compiled.session(backend, threads).run(None, feeds)
     outputs = dict(zip(map(name_of, graph.outputs), arrays, strict=True))
     with naming(source_name(source)):
-        reference = Reference(reference_model(source, compiled), feeds, outputs)
+        reference = Reference(
+            reference_model(source, compiled), feeds, outputs, compiled.evaluation.may_optimise
+        )
     for name in outputs:
         if len(given or ()) < len(feeds) and says_nothing(reference.outputs[name]):
             raise InputError(
