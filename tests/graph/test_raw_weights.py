@@ -1,7 +1,7 @@
 """Weights that are read in place are protobuf's, and do not stay in the file."""
 
 import gc
-import weakref
+import sys
 
 import numpy as np
 import onnx
@@ -58,11 +58,11 @@ def test_it_reads_and_refuses_what_protobuf_does():
 @pytest.mark.parametrize("is_compiled", [False, True])
 @pytest.mark.parametrize("options", [{}, {"disable": ["simplify", "fold_scale_shift"]}])
 def test_the_file_may_be_overwritten_afterwards(is_compiled, options, tmp_path, monkeypatch):
-    model, path, mappings = large_weights(), tmp_path / "model.onnx", []
+    model, path, contents = large_weights(), tmp_path / "model.onnx", []
     onnx.save(convopt.compile(model).to_onnx() if is_compiled else model, path)
 
     def spy(data):
-        mappings.append(weakref.ref(data.obj))
+        contents.append(data.obj)
         return parse(data)
 
     monkeypatch.setattr("convopt.graph.importer.parse", spy)
@@ -73,7 +73,9 @@ def test_the_file_may_be_overwritten_afterwards(is_compiled, options, tmp_path, 
     assert_close(compiled.session().run(None, feeds), run_reference(model, feeds))
     assert_close(run_reference(compiled.to_onnx(), feeds), run_reference(model, feeds))
     gc.collect()
-    assert [mapping() is None for mapping in mappings] == [True]
+    contents.append(bytes(100))  # Only the list refers to this.
+    counts = list(map(sys.getrefcount, contents))
+    assert counts == [counts[-1]] * 2
 
 
 def test_weights_of_the_wrong_size_are_refused():

@@ -1,0 +1,109 @@
+"""Files that are damaged or oddly named, and a stdout that is full or cannot take every letter."""
+
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from click.testing import CliRunner
+from support.graphs import Graph, assert_close, noise, run_reference
+
+from convopt.cli.main import main
+from convopt.errors import InputError
+from convopt.feeds import read_arrays
+from convopt.targets import host_target
+from convopt.targets.files import as_toml
+
+
+@pytest.fixture(autouse=True)
+def model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    graph = Graph()
+    graph.conv(graph.input(1, 4, 5, 5), 4, 4, name="卷积")
+    graph.nodes[0].output[0] = "卷积"
+    onnx.save(graph.model(), "model.onnx")
+    return graph.model()
+
+
+def convopt(line, exit_code=0, charset="utf-8"):
+    result = CliRunner(charset).invoke(main, line.split(), catch_exceptions=False)
+    assert result.exit_code == exit_code, result.output
+    return result
+
+
+@pytest.mark.parametrize("name", ["x.npy", "x.npz"])
+def test_every_damaged_byte_gives_an_array_or_one_message(name, model):
+    np.save("x.npy", noise(model)["x"])
+    np.savez_compressed("x.npz", **noise(model))
+    data, refused = Path(name).read_bytes(), []
+    for place in {*range(128), *range(len(data) - 80, len(data))}:
+        for byte in (b"(", b"\xff", b"\x01"):
+            Path(name).write_bytes(damaged := data[:place] + byte + data[place + 1 :])
+            try:
+                assert all(type(each) is np.ndarray for each in read_arrays(Path(name)).values())
+            except InputError:
+                refused.append(damaged)
+    Path(name).write_bytes(refused[len(refused) // 2])
+    (line,) = convopt(f"run model.onnx --input {name}", 2).stderr.splitlines()
+    assert name in line
+
+
+def test_an_archive_of_other_files_is_refused():
+    with zipfile.ZipFile("x.npz", "w") as archive:
+        archive.writestr("x", "1,2,3")
+    assert "not a .npy array" in convopt("run model.onnx --input x.npz", 2).stderr
+
+
+def test_extensions_in_upper_case(model):
+    feeds = noise(model)
+    Path("model.onnx").rename("M.CONVOPT.ONNX")
+    onnx.save_tensor(onnx.numpy_helper.from_array(feeds["x"]), "X.PB", "protobuf")
+    Path("T.TOML").write_text(as_toml(host_target()))
+    Path("C.PY").write_text("class Flat:\n name = 'flat'\n def cost(self, *_): return 1.0")
+    for name, read in (("Y.NPY", np.load), ("Y.PB", onnx.load_tensor)):
+        convopt(f"run M.CONVOPT.ONNX --input X.PB --target T.TOML --cost-model C.PY:Flat -o {name}")
+        output = read(name) if name == "Y.NPY" else onnx.numpy_helper.to_array(read(name))
+        assert_close([output], run_reference(model, feeds))
+    convopt("run M.CONVOPT.ONNX -o Y.NPZ --input X.PB")
+    assert "no input '卷积'" in convopt("run M.CONVOPT.ONNX --input Y.NPZ", 2).stderr
+    assert "M.convopt.onnx" in convopt("compile M.CONVOPT.ONNX").stdout
+
+
+def test_an_output_of_another_format_is_refused():
+    assert ".npz, .npy or .pb" in convopt("run model.onnx -o y.csv", 2).stderr
+    assert not Path("y.csv").exists()
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "compile",
+        "inspect --csv",
+        "inspect --layer *",
+        "inspect --json --dump-after simplify",
+        "verify",
+        "run --input x.npz",
+        "bench --profile --seconds 0.01",
+        "export -o 卷积",
+    ],
+)
+def test_a_name_that_the_console_cannot_encode_is_escaped(command, model):
+    np.savez("x.npz", **noise(model))
+    assert r"\u5377\u79ef" in convopt(f"{command} model.onnx", charset="cp1252").stdout
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@pytest.mark.parametrize("line", ["--help", "inspect model.onnx --dump-after simplify"])
+def test_stdout_on_a_full_disk(line):
+    with Path("/dev/full").open("w") as full:
+        result = subprocess.run(
+            [sys.executable, "-m", "convopt", *line.split()],
+            stdout=full,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+    assert result.stderr == "convopt: cannot write the output: No space left on device\n"
+    assert result.returncode == 2
