@@ -39,6 +39,9 @@ def cases_by_operator():
     found = {}
     for case in cases:
         if len(case.model.graph.node) == 1 and case.name not in DISPUTED:
+            # A case has the first opset of its operator's definition, which for Not is 1.
+            for opset in case.model.opset_import:
+                opset.version = opset.version if opset.domain else max(opset.version, 7)
             found.setdefault(case.model.graph.node[0].op_type, []).append(case)
     return found
 
