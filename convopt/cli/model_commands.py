@@ -62,6 +62,7 @@ def compile(
     source = _read_once(model)
     feeds = _feeds(convopt.compile(source, **exactly), inputs) if inputs else None
     compiled = convopt.compile(source, verify=feeds or verify, **options)
+    del source  # The file's bytes make room for saving.
     report = compiled.verification
     output = output or model.with_name(re.sub(r"(?i)\.convopt$", "", model.stem) + ".convopt.onnx")
     if report is None or report.passed:
