@@ -11,10 +11,11 @@ import onnx
 from convopt.api import open_to_run, with_files_read
 from convopt.compiled import CompiledModel
 from convopt.compiler.options import Options
+from convopt.compiler.preparation import nchw_images
 from convopt.errors import NeedsShapeError, OptionError, UnreadableError, naming
 from convopt.graph.importer import borrow_model
-from convopt.graph.interface import fix_inputs, freeze_overridable
-from convopt.graph.shapes import is_static
+from convopt.graph.interface import fix_inputs, freeze_overridable, make_nhwc
+from convopt.graph.shapes import Evaluation, is_static
 from convopt.graph.snapshot import ModelSource, Snapshot, snapshot_of
 from convopt.session import PROVIDER, Session
 
@@ -92,6 +93,8 @@ class InferenceSession(Session):
         fix_inputs(model.graph, options.get("fix_input") or {})
         if not options.get("keep_overridable"):
             freeze_overridable(model.graph)
+        if options.get("io_layout") == "nhwc":
+            make_nhwc(model.graph, nchw_images(model.graph, Evaluation({})))
         self._describe(model)
 
     def _delegate(self, source: Snapshot, threads: int | None) -> bool:

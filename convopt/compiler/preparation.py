@@ -66,11 +66,7 @@ def prepare(model: ir.Model, options: Options, earlier: Provenance | None) -> Pr
     stated = {*(options.input_shapes or ()), *(earlier.stated_inputs if earlier else ())}
     prepared = Prepared(shapes, sorted(stated), frozen, fixed)
     if to_nhwc:
-        prepared.nhwc = [
-            name_of(value)
-            for value in (*graph.inputs, *graph.outputs)
-            if _is_image(value, evaluation)
-        ]
+        prepared.nhwc = nchw_images(graph, evaluation)
         make_nhwc(graph, prepared.nhwc)
         shapes |= {
             name: tuple(shapes[name][axis] for axis in TO_NHWC)
@@ -82,6 +78,12 @@ def prepare(model: ir.Model, options: Options, earlier: Provenance | None) -> Pr
         prepared.fixed_inputs |= earlier.fixed_inputs
         prepared.nhwc += earlier.nhwc
     return prepared
+
+
+def nchw_images(graph: ir.Graph, evaluation: Evaluation) -> list[str]:
+    """The inputs and outputs that an NHWC interface transposes."""
+    values = (*graph.inputs, *graph.outputs)
+    return [name_of(value) for value in values if _is_image(value, evaluation)]
 
 
 def _is_image(value: ir.Value, evaluation: Evaluation) -> bool:

@@ -15,6 +15,7 @@ import onnx_ir as ir
 
 from convopt.arithmetic.primitives import Array
 from convopt.errors import OptionError, ShapeError
+from convopt.graph.decisions import CONVOPT, decision_of
 from convopt.graph.nodes import constant_of, name_of, operation_of, values_read
 from convopt.graph.opsets import opset_refusal
 from convopt.graph.protos import declared_type
@@ -149,9 +150,8 @@ def evaluate(
     evaluation = Evaluation(dict(known))
     facts = evaluation.facts
     for node in nodes:
-        assert node.graph is not None
         try:
-            if refusal := opset_refusal(node.graph.opset_imports, node.domain):
+            if refusal := _opset_refusal(node):
                 raise Unsupported(refusal)
             operation = operation_of(node)
             operation.operator  # noqa: B018 - a missing operator is the more useful reason
@@ -171,6 +171,16 @@ def evaluate(
                 if samples and name in samples:
                     facts[name] = Fact(samples[name][1], np.dtype(samples[name][0]))
     return evaluation
+
+
+def _opset_refusal(node: ir.Node) -> str | None:
+    """A compiled file's decision to run the node in convopt stands, whatever its opset."""
+    assert node.graph is not None
+    if refusal := opset_refusal(node.graph.opset_imports, node.domain):
+        decision = decision_of(node)
+        if decision.engine == CONVOPT or decision.prologue_of or decision.epilogue_of:
+            return None
+    return refusal
 
 
 def _infer_with_onnx(node: ir.Node, evaluation: Evaluation) -> None:

@@ -53,3 +53,11 @@ def test_unsafe_decisions_are_replaced_unless_they_were_forced():
     mask = np.float32(np.random.default_rng(0).random((1, 24, 12, 12)) < 0.01)
     counts = compiled.session().run(None, {"x": mask})[0]
     np.testing.assert_array_equal(counts, run_reference(compiled.to_onnx(), {"x": mask})[0])
+
+
+def test_decisions_stand_at_an_opset_that_is_now_handed_over():
+    model = onnx.load(Path(__file__).parent / "released/format4_float_opset6.onnx")
+    compiled = convopt.load(model)
+    assert [layer.algorithm for layer in compiled.layers] == ["winograd_f2"]
+    model.opset_import[0].version = 7  # These operators mean the same there.
+    assert_close(compiled.session().run(None, noise(model)), run_reference(model, noise(model)))

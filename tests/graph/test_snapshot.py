@@ -162,6 +162,16 @@ def test_a_waiting_session_does_not_ask_for_a_fixed_input():
     assert_close(session.run(None, {"x": feeds["x"]}), run_reference(graph.model(), feeds))
 
 
+def test_a_waiting_session_takes_nhwc_if_asked():
+    graph = Graph()
+    graph.Gemm(graph.Flatten(graph.conv(graph.input(1, 3, "h", "w"), 3, 4)), graph.normal(988, 5))
+    feeds = noise(graph.model(), x=(1, 3, 13, 19))
+    session = convopt.InferenceSession(graph.model(), io_layout="nhwc")
+    assert not hasattr(session, "compiled")
+    outputs = session.run(None, {"x": feeds["x"].transpose(0, 2, 3, 1)})
+    assert_close(outputs, run_reference(graph.model(), feeds))
+
+
 def with_a_function():
     body = [
         helper.make_node("Constant", [], ["c"], value=numpy_helper.from_array(np.ones(300, "f"))),
