@@ -159,5 +159,6 @@ def _guess(value: ir.Value, extents: tuple[int, int]) -> Shape:
     guess = (1, channels, *extents[-(rank - 2) :]) if rank > 2 else (1, extents[1])
     # Each further axis multiplies the size, so the more there are, the shorter they get.
     further = max(0, rank - len(guess))
-    size = next((size for size in (8, 4, 2) if size**further <= _MOST_GROWTH), 1)
+    width = declared[1] if declared and further > 1 and isinstance(declared[1], int) else 1
+    size = next((size for size in (8, 4, 2) if width * size**further <= _MOST_GROWTH), 1)
     return (*guess, *[size] * further)[:rank]

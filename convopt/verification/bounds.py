@@ -1,7 +1,7 @@
 """How far each value of a step may be from the truth, found by following its nodes in float64.
 
 Each node may err by a tolerance of the terms that it reads for that value, and passes on the errors
-of the nodes before it. So a value's bound owes nothing to larger values elsewhere in the tensor.
+of the nodes before it. So a value's bound owes nothing to larger values at other pixels.
 """
 
 from collections import Counter
@@ -16,7 +16,7 @@ import onnx_ir as ir
 from convopt.arithmetic.contract import PIXEL_TOLERANCE
 from convopt.arithmetic.primitives import Array
 from convopt.comparison import DEFAULT_TOLERANCE, SMALLEST_NORMAL, largest
-from convopt.graph.nodes import is_standard, name_of, operation_of
+from convopt.graph.nodes import constant_of, is_standard, name_of, operation_of
 from convopt.operators.normalisation import scale_and_shift
 from convopt.schedule.epilogues import is_elementwise
 from convopt.verification.float64 import run_node, widened
@@ -33,6 +33,7 @@ _ROUNDED_ONCE = ("Ceil", "Div", "Floor", "LeakyRelu", "Mul", "PRelu", "Reciproca
 _TAIL_ERROR = 1e-6
 _TAILED, _GATED = ("Sigmoid", "Softplus"), ("Gelu", "Mish", "Swish")
 _POLES = {"Div": 1, "Pow": 0, "Reciprocal": 0}  # the operand at whose zero each may be unbounded
+_STEEP = ("Ceil", "Floor", "Log", "Reciprocal", "Round", "Sqrt")
 _RESIZE_REACH = {"nearest": 0, "linear": 1, "cubic": 2}
 _POSITION_ERROR = 2.0**-22  # of a sample, over the length of its axis
 _MOST_VARIED = 3  # operands whose errors are tried in every combination of signs
@@ -52,6 +53,13 @@ def is_bounded(node: ir.Node) -> bool:
     others = ("MaxPool", *_AVERAGING, *_RESIZING, *_CONVERTING, *_STANDARDISING)
     has_rule = is_product(node) or is_elementwise(node) or is_standard(node, *others)
     return has_rule and len(node.outputs) == 1
+
+
+def magnifies(node: ir.Node) -> bool:
+    """Whether its slope has no limit, so that it can make a large error of any rounding."""
+    if is_standard(node, "Div"):
+        return constant_of(node.inputs[1]) is None
+    return is_standard(node, *_STEEP)
 
 
 def is_resize(node: ir.Node) -> bool:

@@ -196,7 +196,7 @@ class FloatStep:
             )
         if is_standard(node, "InstanceNormalization", "LayerNormalization"):
             return has_one_source and node.attributes.get_int("axis", -1) % rank > 0
-        if is_resize(node):  # One that is given sizes is given the batch's.
+        if is_resize(node):  # Integer sizes include the batch's, so would not fit a slice.
             return has_one_source and all(array.dtype.kind == "f" for array in constants)
         facts = self._runs.compiled.evaluation.facts
         return has_one_source and (is_standard(node, *_SLIDING) or averages_pixels(node, facts))

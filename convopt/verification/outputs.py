@@ -21,15 +21,19 @@ from convopt.comparison import (
     says_nothing,
     tolerance_for,
 )
+from convopt.graph.decisions import ONNXRUNTIME
 from convopt.graph.nodes import REARRANGING, is_standard, name_of, squashed, values_read
+from convopt.verification.bounds import magnifies
+from convopt.verification.floats import only_copies
 from convopt.verification.joined import joined_parts, part_masks
 from convopt.verification.report import OutputRow, StepRow
 from convopt.verification.runs import Runs, inputs_of, nodes_of
 from convopt.verification.steps import StepJudge
 
-# Rounding leaves few values, those near zero, off by this many tolerances of their own size.
+# Only values near zero are off by this many tolerances of their own size, so at most this share.
 _LOOSENESS, _MOST_LOOSE = 100, 0.1
 _USUAL_ERROR = 1e-6  # of a tensor in the real run, over its largest value
+_MERE_ROUNDING = 2e-5  # No more of an error counts as rounding, where a later step magnifies it.
 _BFLOAT16_ROUNDING = 2.0**-8
 _NEAR_DENORMAL = 1e-34
 _SELECTING = (*REARRANGING, "Gather", "Slice", "Split")
@@ -48,8 +52,38 @@ def needed_for_outputs(runs: Runs) -> Iterator[ir.Value]:
 class OutputJudge:
     runs: Runs
     rows: Sequence[StepRow]
+    by_steps_alone: bool
 
     def row(self, output: ir.Value) -> OutputRow:
+        row = self._against_reference(output)
+        if self.by_steps_alone:
+            row = replace(row, passed=None, note="")
+        # The row may rest on the steps' values, which the session's own output must then match.
+        if row.passed is not False and self._departs_from_steps(output):
+            note = "the session does not give what its steps give one after another"
+            return replace(self._as_run(output), passed=False, note=note)
+        return row
+
+    def _departs_from_steps(self, output: ir.Value) -> bool:
+        name, runs = name_of(output), self.runs
+        ours = runs.outputs[name]
+        if name not in runs.ours or runs.reference.to_optimised[name].identical == 1:
+            return False
+        comparison = compare(ours, runs.ours[name])
+        if comparison.relative <= tolerance_for(0, ours) or self._as_run(output).passed:
+            return False
+        if any(map(self._rounds_in_onnxruntime, _ancestors(output))):
+            # Its fusions, and so its roundings, change when the tensors between are asked for.
+            is_alike = getattr(ours, "shape", None) == getattr(runs.ours[name], "shape", ())
+            return is_alike and not isfinite(comparison.absolute)
+        return True
+
+    def _rounds_in_onnxruntime(self, node: ir.Node) -> bool:
+        is_handed_over = node in self._rows and self._rows[node].engine == ONNXRUNTIME
+        is_exact = only_copies([node]) or all(self._kind(each) in "biu" for each in node.outputs)
+        return is_handed_over and not is_exact
+
+    def _against_reference(self, output: ir.Value) -> OutputRow:
         name, row = name_of(output), self._as_run(output)
         to_optimised = self.runs.reference.to_optimised[name]
         is_identical = 1 in (row.comparison.identical, to_optimised.identical)
@@ -67,7 +101,7 @@ class OutputJudge:
     def _before_saturation(self, node: ir.Node | None) -> OutputRow | None:
         if node is None or (before := StepJudge(self.runs).saturated_input(node)) is None:
             return None
-        nodes = next(nodes for nodes in self._nodes if node in nodes)
+        nodes = self._steps[node]
         name, values = name_of(before), self.runs.run(nodes[:-1], [before], alone=False)
         row = self._compared(before, {**self.runs.ours, **values}[name], self.runs.theirs[name])
         return _noted(row, f"judged before its saturated {node.op_type}")
@@ -136,10 +170,30 @@ class OutputJudge:
             return None
         if self._reference_error(value) >= WIDEST_TOLERANCE:
             return "onnxruntime is far from float64 in a step before it"
+        if node := next(filter(self._magnified, _ancestors(value, self._departs)), None):
+            steep = next(filter(magnifies, self._steps[node]))
+            return f"a {steep.op_type} before it magnifies rounding"
         is_float = all(getattr(side, "dtype", None) == np.float32 for side in (ours, theirs))
         if is_float and all((np.abs(side) < _NEAR_DENORMAL).all() for side in (ours, theirs)):
             return "its values are sums of denormals, which native code takes for zero"
         return None
+
+    def _magnified(self, last: ir.Node) -> bool:
+        """Whether the step that ends in this node made a large error of mere rounding."""
+        row = self._rows.get(last)
+        if not row or not row.accumulated or row.passed is False:
+            return False
+        nodes = self._steps[last]
+        earlier = (self._rows.get(node) for each in inputs_of(nodes) if (node := each.producer()))
+        return any(map(magnifies, nodes)) and all(
+            each and each.accumulated and each.accumulated.relative <= _MERE_ROUNDING
+            for each in earlier
+        )
+
+    def _departs(self, node: ir.Node) -> bool:
+        """Whether the real run is not known to be within the tolerance after this node."""
+        row = self._rows.get(node)
+        return not (row and row.accumulated and row.accumulated.relative <= DEFAULT_TOLERANCE)
 
     @cached_property
     def _session_follows_steps(self) -> bool:
@@ -151,7 +205,7 @@ class OutputJudge:
         )
 
     def _reference_error(self, value: ir.Value) -> float:
-        """In those of its steps where onnxruntime was the one to depart from float64."""
+        """onnxruntime's largest error in an earlier step where only it departs from float64."""
         rows = filter(None, map(self._rows.get, _ancestors(value)))
         departures = (
             row.reference_error_to_float64 or 0
@@ -177,12 +231,7 @@ class OutputJudge:
         """
         if not self._session_follows_steps:
             return 0
-
-        def departs(node: ir.Node) -> bool:
-            row = self._rows.get(node)
-            return not (row and row.accumulated and row.accumulated.relative <= DEFAULT_TOLERANCE)
-
-        rows = filter(None, map(self._rows.get, _ancestors(value, departs)))
+        rows = filter(None, map(self._rows.get, _ancestors(value, self._departs)))
         return _USUAL_ERROR * max((row.cancellation or 0 for row in rows if row.passed), default=0)
 
     def _around_ties(self, output: ir.Value) -> OutputRow | None:
@@ -229,16 +278,20 @@ class OutputJudge:
 
     def _decides(self, node: ir.Node) -> bool:
         """Whether it makes whole numbers, truth values or text of computed floats."""
-
-        def kind(value: ir.Value) -> str:
-            form = self.runs.forms.get(name_of(value))
-            return form.dtype.kind if form else ""
-
         return (
             not is_standard(node, "Shape", "Size")
-            and any(kind(value) == "f" for value in values_read(node))
-            and any(kind(value) not in ("f", "") for value in node.outputs)
+            and any(self._kind(value) == "f" for value in values_read(node))
+            and any(self._kind(value) not in "f?" for value in node.outputs)
         )
+
+    def _kind(self, value: ir.Value) -> str:
+        """NumPy's letter for its type, or "?" if it was never held as an array."""
+        form = self.runs.forms.get(name_of(value))
+        return form.dtype.kind if form else "?"
+
+    @cached_property
+    def _steps(self) -> dict[ir.Node, list[ir.Node]]:
+        return {node: nodes for nodes in self._nodes for node in nodes}
 
     @cached_property
     def _nodes(self) -> list[list[ir.Node]]:

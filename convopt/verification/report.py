@@ -31,7 +31,7 @@ class StepRow:
 @dataclass(frozen=True)
 class OutputRow:
     name: str
-    passed: bool | None  # None in a quantised model, which is judged by its steps
+    passed: bool | None  # None where only the steps can be judged, as in a quantised model
     comparison: Comparison
     spread: float
     tolerance: float

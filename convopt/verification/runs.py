@@ -75,18 +75,18 @@ class Runs:
             for index, step in enumerate(self.steps)
             for value in inputs_of(nodes_of(step))
         }
+        self._measure_spreads()
 
     def walk(self, kept: Iterable[ir.Value]) -> Iterator[list[Group]]:
         """Each step, while both sides' tensors around it are held. Those `kept` stay to the end."""
         self._kept.update(map(name_of, kept))
         self.ours, self.theirs = FeedChecker(self.compiled.model.graph).checked(self._feeds), {}
         plain = self._piecewise(_watched(self.steps), optimise=False)
-        optimised: PiecewiseRun | None = self._piecewise(_judged(self.steps), optimise=True)
         for segment in self._segments():
             steps = self.steps[segment.start : segment.stop]
             self.theirs |= plain.take(_watched(steps))
-            optimised = optimised if optimised and self._measure_spreads(optimised, steps) else None
             self._advance(steps)
+            self._share_outputs(steps)
             yield from steps
             for held in (self.ours, self.theirs):
                 for name in held.keys() - self._kept:
@@ -163,14 +163,21 @@ class Runs:
         wanted = filter(self.fits_numpy, wanted)
         return PiecewiseRun(self.reference, self._feeds, wanted, types, optimise=optimise)
 
-    def _measure_spreads(self, optimised: PiecewiseRun, steps: Sequence[list[Group]]) -> bool:
-        """False if onnxruntime's optimiser rejects these steps, which shows no fault of ours."""
-        with suppress(ConvoptError):
-            for name, array in optimised.take(_judged(steps)).items():
-                if name in self.theirs:
-                    self.spreads[name] = compare(array, self.theirs[name]).relative
-            return True
-        return False
+    def _measure_spreads(self) -> None:
+        """This is a walk of its own, so that no more than two runs hold tensors at once."""
+        names = _judged(self.steps)
+        plain, optimised = (self._piecewise(names, optimise=each) for each in (False, True))
+        with suppress(ConvoptError):  # Its optimiser rejects some valid models.
+            for segment in self._segments():
+                names = _judged(self.steps[segment.start : segment.stop])
+                self.spreads |= _differences(optimised.take(names), plain.take(names))
+
+    def _share_outputs(self, steps: Sequence[list[Group]]) -> None:
+        """Each side has given the model's outputs before, and need not hold them twice."""
+        for held, earlier in ((self.ours, self.outputs), (self.theirs, self.reference.outputs)):
+            for name in held.keys() & earlier.keys() & {*_judged(steps)}:
+                if compare(held[name], earlier[name]).identical == 1:
+                    held[name] = earlier[name]
 
     def _advance(self, steps: Sequence[list[Group]]) -> None:
         stored = [
@@ -212,6 +219,10 @@ class Runs:
             if name in facts
         )
         return max(ratios, default=1.0)
+
+
+def _differences(arrays: Mapping[str, Any], references: Mapping[str, Any]) -> dict[str, float]:
+    return {name: compare(array, references[name]).relative for name, array in arrays.items()}
 
 
 def _is_plain_element(element: ir.DataType | None) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -20,12 +21,14 @@ from convopt.graph.groups import Group
 from convopt.graph.nodes import SQUASHING, is_standard, name_of
 from convopt.operators import Operation
 from convopt.schedule.integer_layers import IntegerLayer, integer_layer
+from convopt.verification.bounds import is_bounded, magnifies
 from convopt.verification.floats import Findings, FloatStep, can_be_bounded, only_copies
 from convopt.verification.integers import judge_integers
+from convopt.verification.products import is_product
 from convopt.verification.report import StepRow
 from convopt.verification.runs import Runs, float_twin, inputs_of, nodes_of, results_of
 
-_SATURATED_SLOPE = 1e-3
+_SATURATED = 1e-3  # A probability so near to 0 or 1 hardly moves with its input.
 # A result that is so many times smaller than its terms is too coarsely rounded to judge errors by.
 _GREAT_CANCELLATION = 1e3
 _ROUNDING_SHARE = 0.05  # of a value's bound, that rounding alone stays within
@@ -57,8 +60,11 @@ class StepJudge:
         y, source = self.runs.theirs.get(name_of(node.outputs[0])), (*node.inputs, None)[0]
         if not is_standard(node, *SQUASHING) or y is None or not y.size:
             return None
-        slopes = y * (1 - y) if node.op_type == "Sigmoid" else (y * (1 - y)).max(keepdims=True)
-        is_flat = np.median(slopes, overwrite_input=True) < _SATURATED_SLOPE
+        is_steep = (y > _SATURATED) & (y < 1 - _SATURATED)
+        if node.op_type == "Sigmoid":
+            is_flat = is_steep.mean() < 0.5
+        else:  # A wide Softmax has only small values, without being saturated.
+            is_flat = not is_steep.any() and y.max() > 0.5
         return source if is_flat and self.runs.matches(source) else None
 
     def _handed_over(self, row: StepRow, group: Group) -> StepRow:
@@ -142,6 +148,10 @@ class StepJudge:
         if row.cancellation and row.bound_used is not None and row.bound_used <= _ROUNDING_SHARE:
             note = "its terms cancel, so it is judged on their scale"
             return replace(row, passed=True, note=note)
+        is_measured = None not in (row.bound_used, row.error_to_float64) and alone.absolute < inf
+        if is_measured and (node := _magnifier_after_product(nodes)):
+            note = f"its {node.op_type} magnifies rounding, so each value is judged by its bound"
+            return replace(row, passed=True, note=note)
         return replace(row, passed=False)
 
     def _as_integers(self, row: StepRow, step: Sequence[Group], values: dict[str, Any]) -> StepRow:
@@ -199,6 +209,12 @@ class StepJudge:
         name = name_of(value)
         is_known = name in values and self.runs.matches(value)
         return compare(values[name], self.runs.theirs[name]) if is_known else None
+
+
+def _magnifier_after_product(nodes: Sequence[ir.Node]) -> ir.Node | None:
+    if not (any(map(is_product, nodes)) and all(map(is_bounded, nodes))):
+        return None
+    return next(filter(magnifies, nodes), None)
 
 
 def _with_findings(row: StepRow, findings: Findings) -> StepRow:

@@ -1,7 +1,6 @@
 """convopt.verify: the schedule as it really runs, against unoptimised onnxruntime."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from convopt.api import load, open_to_run
@@ -68,10 +67,8 @@ def verify(
     progress = track(runs.steps, "Verifying")
     with naming(source_name(source)):
         rows = [judge.row(step) for step, _ in zip(steps, progress, strict=True)]
-    output_rows = list(map(OutputJudge(runs, rows).row, graph.outputs))
     by_steps_alone = is_quantised(graph) and is_quantised(reference.model.graph)
-    if by_steps_alone:
-        output_rows = [replace(row, passed=None, note="") for row in output_rows]
+    output_rows = list(map(OutputJudge(runs, rows, by_steps_alone).row, graph.outputs))
     notes = []
     if not was_edited(reference.model.graph):
         notes.append(

@@ -164,3 +164,55 @@ def test_results_that_are_all_denormal_are_not_judged():
     report = convopt.verify(graph.model(), {"x": noise(graph.model())["x"] * np.float32(1e-40)})
     assert report.passed
     assert "denormal" in report.outputs[0].note
+
+
+STEEP_ENDINGS = {
+    "log magnitude": lambda graph, x: graph.Log(graph.Add(graph.Abs(x), 1e-6)),
+    "inverse depth": lambda graph, x: graph.Div(1.0, graph.Add(graph.Relu(x), 1e-4)),
+    "8-bit image": lambda graph, x: graph.Cast(
+        graph.Round(graph.Clip(graph.Mul(x, 50.0), 0.0, 255.0)), to=onnx.TensorProto.UINT8
+    ),
+}
+# Each of these outputs is judged by a value before it, or by the steps alone.
+HIDING_ENDINGS = {
+    "saturated": lambda graph, x: graph.Sigmoid(graph.Add(x, -15.0)),
+    "classes": lambda graph, x: graph.ArgMax(x, axis=1),
+    "mask": lambda graph, x: graph.Where(graph.Greater(x, 0.0), x, graph.Mul(x, 0.1)),
+    "quantised": lambda graph, x: graph.DequantizeLinear(
+        graph.QuantizeLinear(x, 0.05, np.uint8(128)), 0.05, np.uint8(128)
+    ),
+}
+
+
+def ending_in(ending):
+    graph = Graph()
+    ending(graph, graph.conv(graph.input(1, 16, 96, 96), 16, 16, name="last"))
+    return graph.model()
+
+
+@pytest.mark.parametrize("ending", STEEP_ENDINGS.values(), ids=STEEP_ENDINGS)
+def test_magnified_rounding_passes_and_a_wrong_weight_does_not(ending):
+    model = ending_in(ending)
+    report = convopt.verify(model, algorithm="winograd_f4")
+    assert report.passed
+    assert report.rows[0].alone.relative > 1e-4 or report.outputs[0].comparison.relative > 1e-4
+    assert not convopt.verify(with_wrong_weight(model, "last"), against=ending_in(ending)).passed
+
+
+@pytest.mark.parametrize("name", STEEP_ENDINGS | HIDING_ENDINGS)
+def test_the_sessions_own_output_is_always_looked_at(name, monkeypatch):
+    model, run = ending_in((STEEP_ENDINGS | HIDING_ENDINGS)[name]), Session.run
+    compiled = convopt.compile(model, algorithm="direct")
+    assert convopt.verify(compiled).passed
+    monkeypatch.setattr(Session, "run", lambda *arguments: [np.roll(*run(*arguments), 1)])
+    assert not convopt.verify(compiled).passed
+
+
+def test_a_wide_softmax_over_the_wrong_axes_fails():
+    def heatmaps(axis):
+        graph = Graph(opset=11)
+        graph.Softmax(graph.conv(graph.Mul(graph.input(1, 3, 256, 256), 0.2), 3, 4), axis=axis)
+        return graph.model()
+
+    assert convopt.verify(heatmaps(2)).passed
+    assert not convopt.verify(heatmaps(1), against=heatmaps(2)).passed
