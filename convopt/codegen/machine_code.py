@@ -1,6 +1,7 @@
 """From a generated module to object code, and from object code to callable addresses."""
 
 import os
+import sys
 import threading
 from collections.abc import Mapping
 from functools import cache
@@ -8,6 +9,7 @@ from functools import cache
 from llvmlite import binding as llvm
 from llvmlite import ir
 
+from convopt.codegen.sections import in_one_section
 from convopt.targets import Target
 
 # LLVM is used by one thread at a time, and never across a fork: a child would inherit its locks.
@@ -18,21 +20,43 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def compile_module(module: ir.Module, target: Target) -> bytes:
-    """Object code for this process. The caller has checked that `target` runs here."""
-    return _compile(module, llvm.get_process_triple(), target)
+def compile_module(module: ir.Module, target: Target, system: str = sys.platform) -> bytes:
+    """Object code for a `Library`. The caller has checked that `target` runs here.
+
+    It is ELF on every system, since LLVM loads that everywhere, but keeps the system's conventions.
+    """
+    if system == "win32":
+        _follow_windows_conventions(module, target)
+    keeps_x18 = target.architecture == "aarch64" and system != "linux"  # the system's register
+    return in_one_section(_compile(module, target, ("reserve-x18",) * keeps_x18))
 
 
 def cross_compile(module: ir.Module, target: Target, *, as_assembly: bool = False) -> bytes:
     """An ELF object for Linux on `target`, whatever this process runs on."""
-    return _compile(module, f"{target.architecture}-unknown-linux-gnu", target, as_assembly)
+    return _compile(module, target, as_assembly=as_assembly)
 
 
-def _compile(module: ir.Module, triple: str, target: Target, as_assembly: bool = False) -> bytes:
+def _follow_windows_conventions(module: ir.Module, target: Target) -> None:
+    """LLVM's own Windows target would call a library to grow the stack for a large frame."""
+    convention = "win64cc" if target.architecture == "x86_64" else ""
+    for function in module.functions:
+        if not function.is_declaration:
+            function.calling_convention = convention
+            set.add(function.attributes, '"probe-stack"="inline-asm"')
+        for call in (
+            instruction for block in function.blocks for instruction in block.instructions
+        ):
+            if isinstance(call, ir.CallInstr) and not call.callee.name.startswith("llvm."):
+                call.cconv = convention
+
+
+def _compile(
+    module: ir.Module, target: Target, features: tuple[str, ...] = (), *, as_assembly: bool = False
+) -> bytes:
     with _lock:
         # An in-order core stalls on a load of two vectors, but can overlap two loads of one.
         tuning = ("slow-paired-128",) if target.architecture == "aarch64" else ()
-        machine = _target_machine(triple, target.features + tuning)
+        machine = _target_machine(target.architecture, target.features + tuning + features)
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         with llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
             parsed.verify()  # LLVM aborts the process on invalid code that gets past this point
@@ -55,9 +79,8 @@ class Library:
     def __init__(self, objects: Mapping[str, bytes], *more_symbols: str) -> None:
         """`objects` are keyed by the symbol that each defines."""
         with _lock:
-            _initialise()
             # One engine a library: a shared engine keeps some memory of each, for ever.
-            self._engine = llvm.create_lljit_compiler()
+            self._engine = llvm.create_lljit_compiler(_engine_machine())
             builder = llvm.JITLibraryBuilder().add_current_process()
             for image in objects.values():
                 builder.add_object_img(image)
@@ -76,11 +99,21 @@ def _initialise() -> None:
 
 
 @cache
-def _target_machine(triple: str, features: tuple[str, ...]) -> llvm.TargetMachine:
+def _target_machine(architecture: str, features: tuple[str, ...]) -> llvm.TargetMachine:
     _initialise()
-    return llvm.Target.from_triple(triple).create_target_machine(
+    return llvm.Target.from_triple(f"{architecture}-unknown-linux-gnu").create_target_machine(
         features=",".join(f"+{feature}" for feature in features),
         opt=2,
         reloc="pic",
         codemodel="small",
+    )
+
+
+@cache
+def _engine_machine() -> llvm.TargetMachine:
+    """An engine generates a few functions of its own. These get 64-bit references, in ELF."""
+    _initialise()
+    triple = llvm.get_process_triple() + "-elf" * (sys.platform in ("win32", "darwin"))
+    return llvm.Target.from_triple(triple).create_target_machine(
+        reloc="static", codemodel="large", jit=True
     )

@@ -4,7 +4,8 @@
              struct timespec *clock)
     void work(int64 *team, int64 seat)
 
-A table is the address of some steps, their count, and the bytes of scratch for each thread.
+A table is the address of some steps, their count, the bytes of scratch for each thread, and the
+address of C's `timespec_get`, which is read only when there is a clock.
 A step is (function, arguments, tasks). Its tasks are dealt to the threads in runs, so that a
 thread meets the same rows step after step and finds them in its own cache; a thread that has
 finished takes from the others. A step cannot end while a claimed task is unreported, so whoever
@@ -62,7 +63,7 @@ def _emit_run(code: Code, with_clock: bool) -> None:
             (team + field).write(value)
         running.write(threads)
     with denormals_flushed(code):
-        _stamp(code, clock, 0)
+        _stamp(code, table, clock, 0)
         for index in code.range(0, count):
             step = steps.to(I64) + index * STEP_FIELDS
             tasks = (step + 2).read()
@@ -72,21 +73,19 @@ def _emit_run(code: Code, with_clock: bool) -> None:
                     _call(code, step, task, context, scratch)
             with code.when(shared):
                 _share(code, team, step, tasks, threads)
-            _stamp(code, clock, index + 1)
+            _stamp(code, table, clock, index + 1)
     with code.when(threads > 1):
         running.write(0)
     code.finish()
 
 
-def _stamp(code: Code, clock: Int | None, index: Index) -> None:
+def _stamp(code: Code, table: Pointer, clock: Int | None, index: Index) -> None:
     """When profiling, note the time before the first step and after each."""
     if clock is None:
         return
-    module = code.builder.module
-    timespec_get = module.globals.get("timespec_get") or ir.Function(
-        module, ir.FunctionType(I32, [I64, I32]), "timespec_get"
-    )
     with code.when(clock > 0):
+        kind = ir.FunctionType(I32, [I64, I32]).as_pointer()
+        timespec_get = code.builder.load((table.to(I64) + 3).llvm, typ=kind)
         code.builder.call(timespec_get, [(clock + index * TIMESPEC.itemsize).llvm, I32(_TIME_UTC)])
 
 

@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import os
+import sys
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +16,12 @@ from convopt.targets import host_target
 from convopt.targets.host import MOST_THREADS
 
 _Address, _Number = ctypes.c_void_p, ctypes.c_int64
+_TIMESPEC_GET = ctypes.cast(
+    ctypes.cdll.ucrtbase._timespec64_get
+    if sys.platform == "win32"
+    else ctypes.CDLL(None).timespec_get,
+    _Address,
+).value
 
 
 class ThreadPool:
@@ -35,7 +42,7 @@ class ThreadPool:
 
     def bound(self, steps: int, count: int, stride: int, threads: int) -> Callable[..., None]:
         """What runs some steps, given the context, the scratch and perhaps a clock."""
-        table = (_Number * 3)(steps, count, stride)
+        table = (_Number * 4)(steps, count, stride, _TIMESPEC_GET)
         return partial(
             self._run_alone if threads == 1 else partial(self._run_shared, threads), table
         )
