@@ -1,13 +1,20 @@
 """Writing a file so that readers see the old one or the new one, never a part."""
 
+import os
 import shutil
+import sys
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from convopt.errors import ConvoptError
+
+_DRAFTS = f".{'[0-9a-f]' * 32}.part"
+_ABANDONED_SECONDS = 3600  # since a draft was last written to
+_DESCRIPTORS = Path("/proc/self/fd")
 
 
 @contextmanager
@@ -22,8 +29,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         final = path.resolve()
         draft = final.with_name(f".{uuid.uuid4().hex}.part")
         try:
-            with draft.open("xb") as file:
+            nameless = _open_nameless(final.parent)
+            with nameless or _open_named(draft) as file:
                 yield file
+                if nameless:
+                    _give_name(nameless, draft)
             if final.exists():
                 shutil.copymode(final, draft)
             draft.replace(final)
@@ -31,3 +41,26 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise ConvoptError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _open_nameless(folder: Path) -> BinaryIO | None:
+    """A file that vanishes however the process ends, if the system has such files."""
+    if sys.platform == "linux" and _DESCRIPTORS.is_dir():
+        with suppress(OSError):
+            return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+    return None
+
+
+def _give_name(file: BinaryIO, path: Path) -> None:
+    file.flush()
+    # Python follows the link only if it is given a descriptor, which an absolute path ignores.
+    os.link(_DESCRIPTORS / str(file.fileno()), path, src_dir_fd=file.fileno())
+
+
+def _open_named(draft: Path) -> BinaryIO:
+    """A process that is killed leaves its draft behind, so old ones are removed first."""
+    for other in draft.parent.glob(_DRAFTS):
+        with suppress(OSError):
+            if time.time() - other.stat().st_mtime > _ABANDONED_SECONDS:
+                other.unlink()
+    return draft.open("xb")
