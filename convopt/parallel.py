@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
+from convopt.interrupts import uninterrupted
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -18,6 +20,14 @@ def map_weights(
     layers = list(layers)
     if threads > 1 and total_bytes > _FEWEST_SHARED_BYTES:
         # Python starts no pool once the main thread has ended, though a service's may go on.
-        with suppress(RuntimeError), ThreadPoolExecutor(min(threads, _MOST_THREADS)) as pool:
-            return list(pool.map(function, layers))
+        with suppress(RuntimeError):
+            return _map_in_pool(function, layers, min(threads, _MOST_THREADS))
     return list(map(function, layers))
+
+
+@uninterrupted
+def _map_in_pool(
+    function: Callable[[Item], Result], layers: list[Item], threads: int
+) -> list[Result]:
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(function, layers))

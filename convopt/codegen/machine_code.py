@@ -1,23 +1,22 @@
 """From a generated module to object code, and from object code to callable addresses."""
 
-import os
 import sys
-import threading
+import weakref
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 
 from llvmlite import binding as llvm
 from llvmlite import ir
 
 from convopt.codegen.sections import in_one_section
+from convopt.interrupts import uninterrupted
 from convopt.targets import Target
 
-# LLVM is used by one thread at a time, and never across a fork: a child would inherit its locks.
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
+# By library, its tracker and its engine. The garbage collector would free these in any thread at
+# any moment, so they are kept until the next library is loaded.
+_loaded: dict["weakref.ref[Library]", tuple[llvm.ResourceTracker, llvm.LLJIT]] = {}
+_dropped: list["weakref.ref[Library]"] = []
 
 
 def compile_module(module: ir.Module, target: Target, system: str = sys.platform) -> bytes:
@@ -50,46 +49,54 @@ def _follow_windows_conventions(module: ir.Module, target: Target) -> None:
                 call.cconv = convention
 
 
+@uninterrupted
 def _compile(
     module: ir.Module, target: Target, features: tuple[str, ...] = (), *, as_assembly: bool = False
 ) -> bytes:
-    with _lock:
-        # An in-order core stalls on a load of two vectors, but can overlap two loads of one.
-        tuning = ("slow-paired-128",) if target.architecture == "aarch64" else ()
-        machine = _target_machine(target.architecture, target.features + tuning + features)
-        module.triple, module.data_layout = machine.triple, str(machine.target_data)
-        with llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
-            parsed.verify()  # LLVM aborts the process on invalid code that gets past this point
-            # Kernels arrive vectorised and unrolled, so the full pipeline would only cost time.
-            passes = llvm.create_new_module_pass_manager()
-            passes.add_instruction_combine_pass()
-            passes.add_simplify_cfg_pass()
-            options = llvm.create_pipeline_tuning_options(speed_level=2)
-            passes.run(parsed, llvm.create_pass_builder(machine, options))
-            return bytes(
-                machine.emit_assembly(parsed).encode()
-                if as_assembly
-                else machine.emit_object(parsed)
-            )
+    # An in-order core stalls on a load of two vectors, but can overlap two loads of one.
+    tuning = ("slow-paired-128",) if target.architecture == "aarch64" else ()
+    machine = _target_machine(target.architecture, target.features + tuning + features)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    with llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
+        parsed.verify()  # LLVM aborts the process on invalid code that gets past this point
+        # Kernels arrive vectorised and unrolled, so the full pipeline would only cost time.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        options = llvm.create_pipeline_tuning_options(speed_level=2)
+        passes.run(parsed, llvm.create_pass_builder(machine, options))
+        return bytes(
+            machine.emit_assembly(parsed).encode() if as_assembly else machine.emit_object(parsed)
+        )
 
 
 class Library:
     """Loaded object code. Its addresses are valid for as long as it lives."""
 
+    @uninterrupted
     def __init__(self, objects: Mapping[str, bytes], *more_symbols: str) -> None:
         """`objects` are keyed by the symbol that each defines."""
-        with _lock:
-            # One engine a library: a shared engine keeps some memory of each, for ever.
-            self._engine = llvm.create_lljit_compiler(_engine_machine())
-            builder = llvm.JITLibraryBuilder().add_current_process()
-            for image in objects.values():
-                builder.add_object_img(image)
-            for symbol in (*objects, *more_symbols):
-                builder.export_symbol(symbol)
-            self._tracker = builder.link(self._engine, "convopt")
+        _unload_dropped()
+        symbols, builder = (*objects, *more_symbols), llvm.JITLibraryBuilder().add_current_process()
+        for image in objects.values():
+            builder.add_object_img(image)
+        for symbol in symbols:
+            builder.export_symbol(symbol)
+        # One engine a library: a shared engine keeps some memory of each, for ever.
+        engine = llvm.create_lljit_compiler(_engine_machine())
+        tracker = builder.link(engine, "convopt")
+        _loaded[weakref.ref(self, _dropped.append)] = tracker, engine
+        self._addresses = {symbol: int(tracker[symbol]) for symbol in symbols}
 
     def address(self, symbol: str) -> int:
-        return int(self._tracker[symbol])
+        return self._addresses[symbol]
+
+
+def _unload_dropped() -> None:
+    with suppress(IndexError):
+        while True:
+            for resource in _loaded.pop(_dropped.pop()):
+                resource.close()
 
 
 @cache

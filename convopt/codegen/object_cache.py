@@ -8,7 +8,6 @@ from functools import cache
 from pathlib import Path
 
 import llvmlite
-from llvmlite import binding as llvm
 from llvmlite import ir
 from platformdirs import user_cache_path
 
@@ -17,6 +16,7 @@ from convopt.errors import ConvoptError
 from convopt.files import replacing
 from convopt.progress import track
 from convopt.targets import Target
+from convopt.targets.host import process_triple
 
 Generator = Callable[[ir.Module], None]
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -79,7 +79,7 @@ def _checksum(symbol: str, image: bytes) -> bytes:
 @cache
 def _generator_version() -> str:
     """A digest of the source itself, since a version number is easily left unchanged."""
-    digest = hashlib.sha256(f"{llvmlite.__version__} {llvm.get_process_triple()}".encode())
+    digest = hashlib.sha256(f"{llvmlite.__version__} {process_triple()}".encode())
     package = Path(__file__).parents[1]
     for folder in (
         "algorithms",

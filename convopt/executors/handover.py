@@ -1,6 +1,10 @@
 """Running in onnxruntime: the parts that convopt hands over, and the reference for comparisons."""
 
+import ctypes
+import os
+import shutil
 import tempfile
+import weakref
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -13,6 +17,7 @@ import onnx_ir as ir
 from convopt.arithmetic.primitives import Array
 from convopt.errors import ConvoptError, InputError, ModelError
 from convopt.executors.profiling import StepTime, recording, timed
+from convopt.forks import delays_forks
 from convopt.graph.decisions import ONNXRUNTIME
 from convopt.graph.nodes import name_of
 from convopt.graph.parts import Part, cut_out
@@ -24,6 +29,7 @@ from convopt.graph.writer import is_too_large_to_inline, write_model
 class OnnxRuntime:
     """A session whose failures are convopt's errors. Its own exceptions share no base class."""
 
+    @delays_forks
     def __init__(
         self,
         model: onnx.ModelProto | Path,
@@ -36,7 +42,8 @@ class OnnxRuntime:
         """Results keep the whole of an `arena` alive, even when the session has gone."""
         import onnxruntime
 
-        options, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel
+        self._options = options = onnxruntime.SessionOptions()
+        levels = onnxruntime.GraphOptimizationLevel
         options.graph_optimization_level = (
             levels.ORT_ENABLE_ALL if optimise else levels.ORT_DISABLE_ALL
         )
@@ -46,29 +53,63 @@ class OnnxRuntime:
         options.add_session_config_entry("session.force_spinning_stop", "0" if spin else "1")
         if isinstance(model, onnx.ModelProto) and is_too_large_to_inline(model):
             # The session may map its weights from here.
-            self._folder = tempfile.TemporaryDirectory()
-            write_model(model, path := Path(self._folder.name, "model.onnx"))
+            folder = tempfile.mkdtemp()
+            weakref.finalize(self, _remove_folder, folder, os.getpid())
+            write_model(model, path := Path(folder, "model.onnx"))
             model = path
-        source = str(model) if isinstance(model, Path) else model.SerializeToString()
+        self._source = str(model) if isinstance(model, Path) else model.SerializeToString()
+        self._session: Any = None
+        self._open()
+
+    @delays_forks
+    def _open(self) -> Any:
+        import onnxruntime
+
         try:
-            self._session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+            session = onnxruntime.InferenceSession(
+                self._source, self._options, ["CPUExecutionProvider"]
+            )
         except Exception as error:
             raise ModelError(
                 f"onnxruntime cannot load it: {' '.join(str(error).split())}"
             ) from error
+        _open_sessions.add(self)
+        self._session = session
+        return session
 
     def run(self, names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
         arrays = {
             name: np.asarray(value) if isinstance(value, np.generic) else value
             for name, value in feeds.items()
         }
+        session = self._session or self._open()
         try:
-            outputs: list[Any] = self._session.run(names, arrays)
+            outputs: list[Any] = session.run(names, arrays)
         except Exception as error:
             raise InputError(
                 f"onnxruntime cannot run it: {' '.join(str(error).split())}"
             ) from error
         return outputs
+
+
+_open_sessions: weakref.WeakSet[OnnxRuntime] = weakref.WeakSet()
+
+
+def _abandon_sessions() -> None:
+    """A forked child opens its own. Running or freeing these would wait for threads it lacks."""
+    for owner in _open_sessions:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner._session))
+        owner._session = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_sessions)
+
+
+def _remove_folder(folder: str, owner: int) -> None:
+    """A forked child must leave its parent's folder alone."""
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 class HandedOverPart:
@@ -81,30 +122,34 @@ class HandedOverPart:
         self._session: OnnxRuntime | None = None
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
-        if self._session is None:
-            declared = {value.name: value for value in self._model.graph.inputs}
-            types = [
-                declared_type(declared[name])
-                if name in declared
-                else type_of(array, self._evaluation.types.get(name))
-                for name, array in zip(self.inputs, arrays, strict=True)
-            ]
-            self._session = OnnxRuntime(
-                cut_out(self._model, self._part, self._evaluation, types),
-                self._threads,
-                # convopt's own parts come here at odd shapes, on which optimised pools can crash.
-                optimise=self._part.engine == ONNXRUNTIME,
-                spin=False,  # while convopt's threads are at work
-            )
+        session = self._session or self._open(arrays)
         feeds = {
             name: array
             for name, array in zip(self.inputs, arrays, strict=True)
             if array is not None
         }
         if recording.get() is None:
-            return self._session.run(self.outputs, feeds)
+            return session.run(self.outputs, feeds)
         with timed(self._describe):
-            return self._session.run(self.outputs, feeds)
+            return session.run(self.outputs, feeds)
+
+    @delays_forks
+    def _open(self, arrays: Sequence[Any]) -> OnnxRuntime:
+        declared = {value.name: value for value in self._model.graph.inputs}
+        types = [
+            declared_type(declared[name])
+            if name in declared
+            else type_of(array, self._evaluation.types.get(name))
+            for name, array in zip(self.inputs, arrays, strict=True)
+        ]
+        self._session = OnnxRuntime(
+            cut_out(self._model, self._part, self._evaluation, types),
+            self._threads,
+            # convopt's own parts come here at odd shapes, on which optimised pools can crash.
+            optimise=self._part.engine == ONNXRUNTIME,
+            spin=False,  # while convopt's threads are at work
+        )
+        return self._session
 
 
 def run_on_constants(model: ir.Model, node: ir.Node) -> list[Array]:

@@ -9,6 +9,7 @@ from convopt.arithmetic.primitives import Array
 from convopt.errors import ConvoptError, ShapeError
 from convopt.executors.executor import Executor, Runner
 from convopt.executors.handover import HandedOverPart
+from convopt.forks import delays_forks
 from convopt.graph.nodes import name_of
 from convopt.graph.parts import Part
 from convopt.graph.shapes import Evaluation, evaluate
@@ -41,6 +42,7 @@ class OwnPart:
         self._runners: dict[Hashable, Runner] = {}
         self._lock = threading.Lock()
 
+    @delays_forks
     def warm_up(self) -> None:
         """Generate code and pack weights now, so that the first run is as quick as any."""
         self._runner_for(self._samples)
@@ -53,25 +55,28 @@ class OwnPart:
             *[array.shape for array in arrays],
             *[arrays[index].tobytes() for index in self._steering],
         )
-        runner = self._runners.get(key)
-        if runner is None:
-            facts = [
-                Fact(
-                    array.shape,
-                    array.dtype,
-                    None if sample.value is None else array.copy(),
-                    sample.fixed,
-                )
-                for array, sample in zip(arrays, self._samples, strict=True)
-            ]
-            with self._lock:
-                try:
-                    runner = self._runner_for(facts)
-                except ShapeError as error:
-                    runner = self._handed_over(error)
-                if len(self._runners) >= _MOST_PLANS:
-                    del self._runners[next(iter(self._runners))]
-                self._runners[key] = runner
+        return self._runners.get(key) or self._plan(key, arrays)
+
+    @delays_forks
+    def _plan(self, key: Hashable, arrays: Sequence[Array]) -> Runner:
+        """Only what is finished is stored, so an interrupt leaves nothing half made."""
+        facts = [
+            Fact(
+                array.shape,
+                array.dtype,
+                None if sample.value is None else array.copy(),
+                sample.fixed,
+            )
+            for array, sample in zip(arrays, self._samples, strict=True)
+        ]
+        with self._lock:
+            try:
+                runner = self._runners.get(key) or self._runner_for(facts)
+            except ShapeError as error:
+                runner = self._handed_over(error)
+            if len(self._runners) >= _MOST_PLANS:
+                del self._runners[next(iter(self._runners))]
+            self._runners[key] = runner
         return runner
 
     def _handed_over(self, error: ShapeError) -> Runner:

@@ -12,6 +12,7 @@ from typing import Any
 from llvmlite import binding as llvm
 
 from convopt.errors import OptionError
+from convopt.interrupts import uninterrupted
 from convopt.targets.files import built_in
 from convopt.targets.target import Target
 
@@ -29,8 +30,14 @@ def host_target() -> Target:
 
 
 def runs_here(target: Target) -> bool:
-    architecture = llvm.get_process_triple().split("-")[0].replace("arm64", "aarch64")
+    architecture = process_triple().split("-")[0].replace("arm64", "aarch64")
     return target.architecture == architecture and _host_features().issuperset(target.features)
+
+
+@cache
+@uninterrupted
+def process_triple() -> str:
+    return str(llvm.get_process_triple())
 
 
 def checked_threads(threads: Any, target: Target) -> int:
@@ -82,10 +89,11 @@ def _host_processor() -> Target:
             return replace(
                 base, name="host", description=f"This machine, as {name}", sources=sources, **found
             )
-    raise OptionError(f"no built-in target runs on this CPU ({llvm.get_process_triple()})")
+    raise OptionError(f"no built-in target runs on this CPU ({process_triple()})")
 
 
 @cache
+@uninterrupted
 def _host_features() -> frozenset[str]:
     # Every AArch64 CPU has NEON, though not every system lists it.
     present = {name for name, on in llvm.get_host_cpu_features().items() if on}

@@ -9,7 +9,8 @@ address of C's `timespec_get`, which is read only when there is a clock.
 A step is (function, arguments, tasks). Its tasks are dealt to the threads in runs, so that a
 thread meets the same rows step after step and finds them in its own cache; a thread that has
 finished takes from the others. A step cannot end while a claimed task is unreported, so whoever
-has claimed one can trust the team's fields.
+has claimed one can trust the team's fields. A run that finds the team in use goes alone, since
+the cores are busy anyway. It takes and frees the team here, where no interrupt can come between.
 """
 
 import numpy as np
@@ -53,6 +54,10 @@ def _emit_run(code: Code, with_clock: bool) -> None:
     steps, (count, stride) = table.to(ADDRESS).read(), ((table.to(I64) + n).read() for n in (1, 2))
     clock = clock if with_clock else None
     team, running = team.to(I64), Counter(code, team.to(I64) + _RUNNING)
+    granted = [code.integer(1)]
+    for _ in code.once_if(threads > 1, granted):
+        granted[0] = running.replace(code.integer(0), threads).select(threads, 1)
+    (threads,) = granted
     with code.when(threads > 1):
         for field, value in (
             (_CONTEXT, context),
@@ -61,7 +66,6 @@ def _emit_run(code: Code, with_clock: bool) -> None:
             (_THREADS, threads),
         ):
             (team + field).write(value)
-        running.write(threads)
     with denormals_flushed(code):
         _stamp(code, table, clock, 0)
         for index in code.range(0, count):

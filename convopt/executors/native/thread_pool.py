@@ -6,12 +6,16 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from queue import SimpleQueue
+from typing import NamedTuple
 
 from convopt.codegen.machine_code import Library
 from convopt.codegen.object_cache import object_code, symbol_for
 from convopt.executors.executor import aligned_bytes
 from convopt.executors.native.runtime_code import emit_runtime, team_words, worker_symbol
+from convopt.interrupts import uninterrupted
 from convopt.targets import host_target
 from convopt.targets.host import MOST_THREADS
 
@@ -22,6 +26,11 @@ _TIMESPEC_GET = ctypes.cast(
     else ctypes.CDLL(None).timespec_get,
     _Address,
 ).value
+
+
+class _Worker(NamedTuple):
+    thread: threading.Thread
+    bell: SimpleQueue[None]  # an entry wakes the thread
 
 
 class ThreadPool:
@@ -53,47 +62,42 @@ class ThreadPool:
     def _run_shared(
         self, threads: int, table: object, context: object, scratch: int, clock: int = 0
     ) -> None:
-        # While another run has the workers, the cores are busy anyway: this one goes alone.
-        if self._stopping or not self._in_use.acquire(blocking=False):
-            self._run_alone(table, context, scratch, clock)
-            return
-        try:
-            while len(self._workers) < threads - 1:
-                self._add_worker()
-            for _, bell in self._workers[: threads - 1]:
-                if bell.locked():
-                    bell.release()
-            self._run(self._team_address, threads, table, context, scratch, clock)
-        finally:
-            self._in_use.release()
+        if not self._stopping:
+            for seat in range(1, threads):
+                _, bell = self._workers.get(seat) or self._add_worker(seat)
+                if bell.empty():
+                    bell.put(None)
+        self._run(self._team_address, threads, table, context, scratch, clock)
 
     def _start_afresh(self) -> None:
         """A forked child has no workers, and may have copied the team in the middle of a run."""
         self._team = aligned_bytes(8 * team_words(MOST_THREADS))
         self._team[:] = 0
         self._team_address = self._team.ctypes.data
-        self._workers: list[tuple[threading.Thread, threading.Lock]] = []
-        self._in_use, self._stopping = threading.Lock(), False
+        self._workers: dict[int, _Worker] = {}  # by seat
+        self._stopping = False
 
-    def _add_worker(self) -> None:
-        seat, bell = len(self._workers) + 1, threading.Lock()
-        thread = threading.Thread(
-            target=self._serve, args=(seat, bell), name="convopt", daemon=True
-        )
-        thread.start()
-        self._workers.append((thread, bell))
+    @uninterrupted
+    def _add_worker(self, seat: int) -> _Worker:
+        bell: SimpleQueue[None] = SimpleQueue()
+        thread = threading.Thread(None, self._serve, "convopt", (seat, bell), daemon=True)
+        worker = self._workers.setdefault(seat, _Worker(thread, bell))
+        if worker.thread is thread:  # else another caller was quicker
+            # If the process has no threads left, the others take this seat's tasks.
+            with suppress(RuntimeError):
+                thread.start()
+        return worker
 
-    def _serve(self, seat: int, bell: threading.Lock) -> None:
-        while bell.acquire() and not self._stopping:
+    def _serve(self, seat: int, bell: SimpleQueue[None]) -> None:
+        while bell.get() is None and not self._stopping:
             self._work(self._team_address, seat)
 
     def _stop(self) -> None:
-        """A worker still spinning at exit would be running code that is being freed."""
-        with self._in_use:
-            self._stopping = True
-            for thread, bell in self._workers:
-                if bell.locked():
-                    bell.release()
+        """A worker still spinning at exit would be reading memory that is being freed."""
+        self._stopping = True
+        for thread, bell in self._workers.copy().values():
+            bell.put(None)
+            if thread.is_alive():
                 thread.join()
 
 

@@ -1,0 +1,55 @@
+"""Calling libraries that an interrupt would leave with a lock held, or with memory freed twice."""
+
+import _thread
+import threading
+from collections.abc import Callable
+from functools import wraps
+
+from convopt.forks import Parameters, Result, delays_forks
+
+
+def uninterrupted(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """KeyboardInterrupt, or any error from a signal's handler, waits until it has returned.
+
+    Python runs handlers only in the main thread, so that thread hands the call to another.
+    Forks wait too. The function must not call another that delays them.
+    """
+
+    @wraps(function)
+    def call(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
+        if threading.get_ident() != threading.main_thread().ident:
+            return function(*arguments, **keywords)
+        return _in_another_thread(lambda: function(*arguments, **keywords))
+
+    return delays_forks(call)
+
+
+def _in_another_thread(function: Callable[[], Result]) -> Result:
+    """On bare locks, since `threading`'s threads and events are themselves unsafe to interrupt."""
+    results: list[Result] = []
+    errors: list[BaseException] = []
+    running, unfinished, is_wanted = threading.Lock(), threading.Lock(), True
+
+    def serve() -> None:
+        with running:
+            try:
+                if is_wanted:
+                    results.append(function())
+            except BaseException as error:
+                errors.append(error)
+        unfinished.release()
+
+    unfinished.acquire()
+    try:
+        _thread.start_new_thread(serve, ())
+    except RuntimeError:  # the process has no threads left, or is ending
+        return function()
+    else:
+        unfinished.acquire()
+    finally:
+        is_wanted = False
+        with running:
+            pass
+    if errors:
+        raise errors.pop()
+    return results[0]
