@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from convopt.errors import ConvoptError
+from convopt.forks import delays_forks
 
 if TYPE_CHECKING:
     from convopt.api import compile, load
@@ -58,6 +59,7 @@ _LENT = (
 )
 
 
+@delays_forks
 def __getattr__(name: str) -> Any:
     if name in _LENT:
         return getattr(import_module("onnxruntime"), name)

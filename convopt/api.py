@@ -13,6 +13,7 @@ from convopt.compiler.options import Options
 from convopt.compiler.pipeline import decide
 from convopt.compiler.records import CostModel
 from convopt.errors import ModelError, OptionError, naming
+from convopt.forks import delays_forks
 from convopt.graph.decisions import read_annotations, was_edited
 from convopt.graph.importer import ModelSource, borrow_model, import_model, source_name
 from convopt.graph.raw_weights import own_weights
@@ -54,6 +55,7 @@ def compile(
     return _open(model, options, options.any_given, verify)
 
 
+@delays_forks
 def load(model: ModelSource) -> CompiledModel:
     """Read a compiled model's decisions back, in either form. Nothing is decided again."""
     with naming(source_name(model)):
@@ -77,6 +79,7 @@ def open_to_run(
     return _open(source, replace(options, threads=threads), options.any_given, verify)
 
 
+@delays_forks
 def open_to_export(source: ModelSource, **compile_options: Any) -> CompiledModel:
     """Like `compile`, but deciding a compiled file again does not lose its target or its budget."""
     options = Options.of(**compile_options)
@@ -91,6 +94,7 @@ def open_to_export(source: ModelSource, **compile_options: Any) -> CompiledModel
     return _open(source, options, options.any_given, verify=False)
 
 
+@delays_forks
 def _open(
     source: ModelSource, options: Options, decide_again: bool, verify: bool | Mapping[str, Any]
 ) -> CompiledModel:

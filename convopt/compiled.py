@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +13,7 @@ from convopt.compiler.records import Layer, layer_record
 from convopt.executors.program import Backend
 from convopt.executors.signature import FeedChecker
 from convopt.feeds import completed_feeds
+from convopt.forks import delays_forks
 from convopt.graph.decisions import CONVOPT, Provenance
 from convopt.graph.fused_form import fuse
 from convopt.graph.groups import groups_of
@@ -42,12 +42,14 @@ class CompiledModel:
         self.provenance = provenance
         self.verification: Report | None = None  # when compiled with `verify`
         self.model, self.evaluation, self._is_fresh = model, evaluation, is_fresh
+        self._layers: list[Layer] = []
 
-    @cached_property
+    @property
+    @delays_forks
     def layers(self) -> list[Layer]:
         """In running order."""
         evaluation = self.evaluation
-        return [
+        self._layers = self._layers or [
             layer_record(
                 group,
                 stage_for(group, evaluation) if group.decision.engine == CONVOPT else None,
@@ -55,11 +57,13 @@ class CompiledModel:
             )
             for group in groups_of(self.model.graph)
         ]
+        return self._layers
 
     @property
     def node_count(self) -> int:
         return len(self.model.graph)
 
+    @delays_forks
     def to_onnx(self, fused: bool = False) -> onnx.ModelProto:
         if not fused:
             return to_proto(self.model)
@@ -69,10 +73,12 @@ class CompiledModel:
             {name: len(fact.shape) for name, fact in facts.items() if fact.constant is None},
         )
 
+    @delays_forks
     def save(self, path: str | os.PathLike[str], fused: bool = False) -> None:
         """Weights go into a second file if the source's did, or if they exceed 2 GB."""
         write_model(self.to_onnx(fused), Path(path), self.model.meta.get(HAD_EXTERNAL_DATA, False))
 
+    @delays_forks
     def export(
         self,
         folder: str | os.PathLike[str],

@@ -7,6 +7,7 @@ from typing import Any
 from convopt.api import open_to_run
 from convopt.compiled import CompiledModel
 from convopt.errors import NeedsShapeError, OptionError
+from convopt.forks import delays_forks
 from convopt.graph.importer import ModelSource, import_model
 from convopt.graph.interface import freeze_overridable
 from convopt.session import PROVIDER, Session
@@ -23,6 +24,7 @@ def get_device() -> str:
 class InferenceSession(Session):
     """Stands in for onnxruntime's, on a plain or a compiled model. Providers are ignored."""
 
+    @delays_forks
     def __init__(
         self,
         path_or_bytes: ModelSource | CompiledModel,
@@ -73,6 +75,7 @@ class InferenceSession(Session):
             self._waiting = None
         return super()._run_checked(output_names, input_feed)
 
+    @delays_forks
     def get_session_options(self) -> Any:
         import onnxruntime
 

@@ -11,6 +11,7 @@ from convopt.executors.executor import Runner
 from convopt.executors.own_part import OwnPart
 from convopt.executors.program import Program
 from convopt.executors.signature import FeedChecker, ModelMetadata, NodeArg, describe, metadata_of
+from convopt.forks import delays_forks
 from convopt.graph.interface import required_inputs
 from convopt.graph.nodes import name_of
 
@@ -104,6 +105,7 @@ class Session:
         self._model, self._checker = model, FeedChecker(model.graph)
         self._output_names = [name_of(value) for value in model.graph.outputs]
 
+    @delays_forks
     def _prepare(self, compiled: "CompiledModel", backend: str, threads: int | None) -> None:
         graph = compiled.model.graph
         self.compiled = compiled

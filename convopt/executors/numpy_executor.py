@@ -10,6 +10,7 @@ from convopt.arithmetic.primitives import Array, ArrayMath, RowByRowMath
 from convopt.codegen.values import round_up
 from convopt.executors.executor import Executor, Memory, Runner, aligned_bytes, new_results
 from convopt.executors.profiling import step_time, timed
+from convopt.forks import delays_forks
 from convopt.kernels.kernel import Kernel
 from convopt.kernels.slab import Slab
 from convopt.kernels.window import Frame, Span
@@ -57,6 +58,7 @@ class NumpySteps:
         }
         self._math = math
 
+    @delays_forks
     def run(self, step: TiledChain | Call, memory: Memory) -> None:
         with timed(partial(step_time, unsized(step))):
             self._run(step, memory)

@@ -9,6 +9,7 @@ from convopt.comparison import says_nothing
 from convopt.compiled import CompiledModel
 from convopt.errors import InputError, naming
 from convopt.feeds import completed_feeds
+from convopt.forks import delays_forks
 from convopt.graph.decisions import ONNXRUNTIME, was_edited
 from convopt.graph.importer import ModelSource, source_name
 from convopt.graph.nodes import is_quantised, is_random, name_of, seed_random_nodes
@@ -20,6 +21,7 @@ from convopt.verification.runs import Runs
 from convopt.verification.steps import StepJudge
 
 
+@delays_forks
 def verify(
     model: ModelSource | CompiledModel,
     feeds: Mapping[str, Any] | None = None,
