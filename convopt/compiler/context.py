@@ -1,7 +1,6 @@
 """What a pass is given beside the graph."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -10,7 +9,7 @@ import onnx_ir as ir
 
 from convopt.compiler.options import Options
 from convopt.compiler.pricing import Pricing
-from convopt.compiler.probe import probe, worth_probing
+from convopt.compiler.probe import announce_failures, probe, worth_probing
 from convopt.compiler.records import CostModel
 from convopt.errors import ShapeError
 from convopt.graph.shapes import Evaluation, Samples, evaluate_graph
@@ -42,6 +41,7 @@ class Context:
     proposals: list[list[str]] = field(default_factory=list)  # layers that could pass rows on
     samples: Samples = field(default_factory=dict)
     _probed: set[str] = field(default_factory=set)
+    _probe_failures: dict[str, str] = field(default_factory=dict)  # by tensor, the cause
 
     @cached_property
     def evaluation(self) -> Evaluation:
@@ -50,10 +50,14 @@ class Context:
         evaluation = evaluate_graph(graph, self.input_shapes, self.samples)
         if names := [name for name in worth_probing(graph, evaluation) if name not in self._probed]:
             self._probed.update(names)
-            samples = {**self.samples, **probe(self.model, self.input_shapes, names)}
-            with suppress(ShapeError):
-                evaluation = evaluate_graph(graph, self.input_shapes, samples)
-                self.samples = samples
+            found, failures = probe(self.model, evaluation, self.input_shapes, names)
+            self._probe_failures |= failures
+            try:
+                evaluation = evaluate_graph(graph, self.input_shapes, {**self.samples, **found})
+                self.samples = {**self.samples, **found}
+            except ShapeError as error:
+                self._probe_failures |= dict.fromkeys(found, f"its shapes do not suit {error}")
+        announce_failures(evaluation, self._probe_failures)
         return evaluation
 
     @cached_property

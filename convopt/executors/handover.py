@@ -115,8 +115,16 @@ def _remove_folder(folder: str, owner: int) -> None:
 class HandedOverPart:
     """Its session is made on the first run, when the types of its inputs are known for certain."""
 
-    def __init__(self, model: ir.Model, part: Part, evaluation: Evaluation, threads: int) -> None:
-        self.inputs, self.outputs = part.inputs, part.outputs
+    def __init__(
+        self,
+        model: ir.Model,
+        part: Part,
+        evaluation: Evaluation,
+        threads: int | None,
+        *,
+        arena: bool = True,
+    ) -> None:
+        self.inputs, self.outputs, self._arena = part.inputs, part.outputs, arena
         self._model, self._part, self._evaluation, self._threads = model, part, evaluation, threads
         self._describe = partial(StepTime, tuple(map(name_of, part.nodes)), ONNXRUNTIME)
         self._session: OnnxRuntime | None = None
@@ -148,6 +156,7 @@ class HandedOverPart:
             # convopt's own parts come here at odd shapes, on which optimised pools can crash.
             optimise=self._part.engine == ONNXRUNTIME,
             spin=False,  # while convopt's threads are at work
+            arena=self._arena,
         )
         return self._session
 

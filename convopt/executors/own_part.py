@@ -16,6 +16,7 @@ from convopt.graph.shapes import Evaluation, evaluate
 from convopt.operators import Fact
 from convopt.schedule.lowering import lower
 from convopt.schedule.steps import Schedule, StaleSchedule
+from convopt.targets.memory import out_of_memory
 
 _MOST_PLANS = 256
 _MOST_SCHEDULES = 4  # each holds a copy of the packed weights
@@ -45,7 +46,10 @@ class OwnPart:
     @delays_forks
     def warm_up(self) -> None:
         """Generate code and pack weights now, so that the first run is as quick as any."""
-        self._runner_for(self._samples)
+        try:
+            self._runner_for(self._samples)
+        except MemoryError as error:
+            raise out_of_memory(error) from None
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
         return self.runner(arrays)(arrays)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convopt.errors import InputError, ShapeError
+from convopt.errors import ShapeError
 from convopt.kernels.passthrough import Conversion
 from convopt.operators import Fact, Unsupported
 from convopt.schedule.layout import conversion_is_free, with_rank
@@ -16,7 +16,7 @@ from convopt.schedule.rounds import Rounds, find_rounds, fit_to_rounds
 from convopt.schedule.steps import Call, Chain, Schedule, StaleSchedule, Tensor
 from convopt.schedule.tiling import TiledChain, tile
 from convopt.targets import Target
-from convopt.targets.host import memory_bytes
+from convopt.targets.memory import check_total_memory
 
 ARENA = 0
 
@@ -105,11 +105,7 @@ def make_plan(
     all_rounds = tuple(find_rounds(steps, facts, target, threads)) if in_rounds else ()
     by_rounds = fit_to_rounds(lifetimes, all_rounds)
     offsets, arena_bytes = assign_offsets(lifetimes)
-    needed = arena_bytes + sum(prod(fact.shape) * fact.dtype.itemsize for fact in results)
-    if needed > memory_bytes():
-        raise InputError(
-            f"a run needs {needed >> 20} MiB, and this machine has {memory_bytes() >> 20}"
-        )
+    check_total_memory(arena_bytes + total_bytes(results))
     places |= {
         tensor: Place(ARENA, offset, None, tensor in by_rounds)
         for tensor, offset in offsets.items()
@@ -127,6 +123,10 @@ def make_plan(
         tuple(lifetimes.values()),
         all_rounds,
     )
+
+
+def total_bytes(facts: Sequence[Fact]) -> int:
+    return sum(prod(fact.shape) * fact.dtype.itemsize for fact in facts)
 
 
 def _size_chain(

@@ -1,7 +1,6 @@
 """The machine that this process runs on."""
 
 import os
-import sys
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -13,6 +12,7 @@ from llvmlite import binding as llvm
 
 from convopt.errors import OptionError
 from convopt.interrupts import uninterrupted
+from convopt.targets.cgroups import cpu_quotas
 from convopt.targets.files import built_in
 from convopt.targets.target import Target
 
@@ -21,7 +21,6 @@ _EXTRAS = {"x86-64-v4": ("avx512vnni", "avx512vbmi", "avx512bf16"), "x86-64-v3":
 MOST_THREADS = 256
 _CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 _CACHE_INDEXES = {"l1_bytes": 0, "l2_bytes": 2, "l3_bytes": 3}
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 def host_target() -> Target:
@@ -51,25 +50,10 @@ def checked_threads(threads: Any, target: Target) -> int:
     return int(threads)
 
 
-@cache
-def memory_bytes() -> int:
-    return (
-        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        if hasattr(os, "sysconf")
-        else sys.maxsize
-    )
-
-
 def usable_cores() -> int:
     """Threads beyond the affinity mask or a container's CPU quota only wait for each other."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):
-            text = " ".join((_CGROUP / name).read_text() for name in files)
-            quota, period = map(int, text.split())
-            if quota > 0:
-                cores = min(cores or 1, quota // period)
-    return cores or 1
+    return min([cores or 1, *cpu_quotas()]) or 1
 
 
 @cache

@@ -1,5 +1,9 @@
 """What goes to onnxruntime, and what a user can do about it."""
 
+import re
+import weakref
+from functools import reduce
+
 import numpy as np
 import onnx
 import pytest
@@ -7,6 +11,7 @@ from onnx import helper
 from support.graphs import Graph, assert_close, check, noise, run_reference
 
 import convopt
+from convopt.executors.handover import OnnxRuntime
 
 
 def engines(compiled):
@@ -51,6 +56,58 @@ def test_planning_resumes_after_a_shape_that_depends_on_the_data():
         ("Compress", "onnxruntime"),
         ("Conv", "convopt"),
     ]
+
+
+def after_compress(prepare):
+    """A convolution of `prepare(graph, kept)`, where the data decide how much is kept."""
+    graph = Graph()
+    x = graph.input(1, 32, "length")
+    kept = graph.Compress(
+        x, graph.Greater(graph.ReduceMax(x, axes=[0, 1], keepdims=0), 0.0), axis=2
+    )
+    graph.Conv(prepare(graph, kept), graph.normal(256, 32, 9), pads=[4, 4])
+    return graph.model()
+
+
+def test_the_trial_run_keeps_only_what_is_still_to_be_read(monkeypatch):
+    results, alive, run = [], [], OnnxRuntime.run
+
+    def watched(*arguments):
+        alive.append(sum(result() is not None for result in results))
+        arrays = run(*arguments)
+        results.extend(map(weakref.ref, arrays))
+        alive.append(sum(result() is not None for result in results))
+        return arrays
+
+    monkeypatch.setattr(OnnxRuntime, "run", watched)
+    model = after_compress(lambda graph, x: reduce(lambda x, _: graph.Sigmoid(x), range(30), x))
+    assert convopt.compile(model).layers[-1].engine == "convopt"
+    assert len(results) > 30 and max(alive) <= 3
+
+
+def test_the_trial_run_passes_sequences_and_types_that_numpy_lacks():
+    def prepare(graph, x):
+        x = graph.Cast(graph.Cast(x, to=onnx.TensorProto.BFLOAT16), to=onnx.TensorProto.FLOAT)
+        return graph.SequenceAt(graph.SequenceConstruct(x, x), 1)
+
+    assert convopt.compile(after_compress(prepare)).layers[-1].engine == "convopt"
+
+
+def test_a_trial_run_that_fails_says_why():
+    def prepare(graph, x):
+        return graph.Relu(graph.Reshape(x, [1, 32, 5], name="misfit"))
+
+    reason = convopt.compile(after_compress(prepare)).layers[-1].reason
+    assert re.search("a trial run to find shapes failed: at node 'misfit', .* reshaped", reason)
+
+
+def test_a_trial_run_that_runs_out_of_memory_says_so(monkeypatch):
+    def run(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(OnnxRuntime, "run", run)
+    model = after_compress(lambda graph, x: graph.Relu(x))
+    assert "memory ran out" in convopt.compile(model).layers[-1].reason
 
 
 def switching_model():

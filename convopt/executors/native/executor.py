@@ -17,6 +17,7 @@ from convopt.operators import Fact
 from convopt.schedule.plan import make_plan
 from convopt.schedule.steps import Chain, Schedule
 from convopt.targets import Target
+from convopt.targets.memory import SMALLEST_CHECKED, check_free_memory
 
 
 class Workspace(NamedTuple):
@@ -62,13 +63,19 @@ class NativeExecutor(Executor):
                 (code, library.address(symbol)) for code, symbol in symbols.items()
             )
 
-    def take_workspace(self, size: int) -> Workspace:
+    def take_workspace(self, size: int, result_bytes: int) -> Workspace:
+        """Refuse, if there is no room for it and for the run's results."""
         try:
             workspace = self.idle_workspaces.pop()
             if len(workspace.memory) >= size:
+                if result_bytes >= SMALLEST_CHECKED:
+                    check_free_memory(result_bytes)
                 return workspace
-            size *= 2  # shapes vary, and pages that are never touched cost nothing
+            del workspace
+            # Shapes vary, so leave room to grow, but too little to evade the check.
+            size += min(size, SMALLEST_CHECKED)
         except IndexError:
             pass
+        check_free_memory(size + result_bytes)
         memory = aligned_bytes(size)
         return Workspace(memory, memory.ctypes.data)

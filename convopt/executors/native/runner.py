@@ -17,7 +17,7 @@ from convopt.executors.native.entries import Entries, Entry
 from convopt.executors.native.runtime_code import TIMESPEC
 from convopt.executors.native.step_code import FIRST_REGION_SLOT
 from convopt.executors.profiling import StepTime, recording, step_time
-from convopt.schedule.plan import Place, Plan
+from convopt.schedule.plan import Place, Plan, total_bytes
 from convopt.schedule.steps import Call, Step, Tensor
 from convopt.schedule.tiling import TiledChain, unsized
 
@@ -38,7 +38,10 @@ class NativeRunner:
         is_large = any(prod(fact.shape) >= _FEWEST_ALIGNED for fact in plan.results)
         self._new_results = partial(new_aligned_results if is_large else new_results, plan.results)
         entries = Entries(executor.packed, plan, executor.threads, self._constants)
-        self._workspace_bytes = entries.workspace_bytes
+        self._workspace_bytes, self._result_bytes = (
+            entries.workspace_bytes,
+            total_bytes(plan.results),
+        )
         self._scratch_offset = entries.scratch_offset
         executor.load([entry.code for entry in entries.all if entry.code])
         self._segments: list[_Table | TiledChain | Call] = []
@@ -59,7 +62,8 @@ class NativeRunner:
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         executor, results = self._executor, self._new_results()
-        memory, address = workspace = executor.take_workspace(self._workspace_bytes)
+        workspace = executor.take_workspace(self._workspace_bytes, self._result_bytes)
+        memory, address = workspace
         context = self._context(0, address, *map(address_of, inputs), *map(address_of, results))
         scratch = address + self._scratch_offset
         try:
