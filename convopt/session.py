@@ -14,6 +14,7 @@ from convopt.executors.signature import FeedChecker, ModelMetadata, NodeArg, des
 from convopt.forks import delays_forks
 from convopt.graph.interface import required_inputs
 from convopt.graph.nodes import name_of
+from convopt.targets.memory import out_of_memory
 
 if TYPE_CHECKING:
     from convopt.compiled import CompiledModel
@@ -48,6 +49,8 @@ class Session:
         except ShapeError as error:
             shapes = ", ".join(f"{name!r} is {list(np.shape(x))}" for name, x in input_feed.items())
             raise InputError(f"the model cannot run when {shapes}: {error}") from error
+        except MemoryError as error:
+            raise out_of_memory(error) from None
 
     def _run_checked(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]

@@ -17,11 +17,12 @@ from convopt.kernels.window import Frame, Span
 from convopt.operators import Fact
 from convopt.operators.array_steps import ArraySteps
 from convopt.schedule.layout import with_rank
-from convopt.schedule.plan import Plan, make_plan
+from convopt.schedule.plan import Plan, make_plan, total_bytes
 from convopt.schedule.steps import Call, Chain, Schedule, Stage, Step, Tensor
 from convopt.schedule.strips import NOTHING, Move, walk
 from convopt.schedule.tiling import TiledChain, unsized
 from convopt.targets import Target
+from convopt.targets.memory import check_free_memory
 
 _LARGEST_STRIP = 1 << 17  # values; NumPy's temporaries are several times as large
 
@@ -37,6 +38,7 @@ class NumpyExecutor(Executor):
         return partial(self._run, make_plan(self.schedule, inputs, self.target, self.threads))
 
     def _run(self, plan: Plan, inputs: Sequence[Array]) -> list[Array]:
+        check_free_memory(plan.arena_bytes + total_bytes(plan.results))
         results = new_results(plan.results)
         memory = Memory(plan, [aligned_bytes(plan.arena_bytes), *inputs, *results])
         for step in plan.steps:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from convopt.errors import InputError
 from convopt.graph.nodes import name_of
 from convopt.graph.shapes import declared_shape, fits
+from convopt.targets.memory import check_free_memory
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,8 @@ class FeedChecker:
 
 def _as_array(name: str, value: Any, dtype: np.dtype[Any]) -> Any:
     """Like onnxruntime, give nested lists the input's type, but never convert an array's."""
+    if isinstance(value, np.ndarray):
+        check_free_memory(value.nbytes)  # a broadcast or a mapped file can be of any size
     try:
         is_list = isinstance(value, list | tuple)
         return np.array(value, dtype if is_list else None, order="C")

@@ -95,10 +95,13 @@ def test_the_trial_run_passes_sequences_and_types_that_numpy_lacks():
 
 def test_a_trial_run_that_fails_says_why():
     def prepare(graph, x):
-        return graph.Relu(graph.Reshape(x, [1, 32, 5], name="misfit"))
+        x = graph.Gather(x, [99] * 32, axis=1, name="misfit")
+        return graph.Relu(graph.Compress(x, [True] * 3, axis=2))
 
     reason = convopt.compile(after_compress(prepare)).layers[-1].reason
-    assert re.search("a trial run to find shapes failed: at node 'misfit', .* reshaped", reason)
+    assert re.search(
+        "a trial run to find shapes failed: at node 'misfit', .* out of .*bounds", reason
+    )
 
 
 def test_a_trial_run_that_runs_out_of_memory_says_so(monkeypatch):
