@@ -46,8 +46,12 @@ def probe(
 ) -> tuple[Samples, dict[str, str]]:
     """Samples of these tensors, and for each that the trial did not reach, the cause."""
     parts = list(_parts(_nodes_to_run(names, model.graph, evaluation), evaluation))
+    try:
+        feeds = dict(_guessed_feeds(model.graph, input_shapes))
+    except MemoryError:
+        return {}, dict.fromkeys(names, "its inputs do not fit in memory")
     with _seeded(model.graph):
-        samples, failures = _try(model, parts, evaluation, input_shapes)
+        samples, failures = _try(model, parts, evaluation, feeds)
     return (
         {name: samples[name] for name in names if name in samples},
         {name: failures[name] for name in names if name in failures},
@@ -63,13 +67,10 @@ def announce_failures(evaluation: Evaluation, failures: Mapping[str, str]) -> No
 
 
 def _try(
-    model: ir.Model,
-    parts: Sequence[Part],
-    evaluation: Evaluation,
-    input_shapes: Mapping[str, Shape],
+    model: ir.Model, parts: Sequence[Part], evaluation: Evaluation, values: dict[str, Any]
 ) -> tuple[Samples, dict[str, str]]:
+    """`values` starts as the feed, and holds each tensor until its last reader has run."""
     last_readers = {name: part for part in parts for name in part.inputs}
-    values: dict[str, Any] = dict(_guessed_feeds(model.graph, input_shapes))
     samples, failures = {}, dict[str, str]()
     for part in parts:
         cause = next((failures[name] for name in part.inputs if name in failures), None)

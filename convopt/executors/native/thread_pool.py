@@ -20,12 +20,15 @@ from convopt.targets import host_target
 from convopt.targets.host import MOST_THREADS
 
 _Address, _Number = ctypes.c_void_p, ctypes.c_int64
-_TIMESPEC_GET = ctypes.cast(
-    ctypes.cdll.ucrtbase._timespec64_get
-    if sys.platform == "win32"
-    else ctypes.CDLL(None).timespec_get,
-    _Address,
-).value
+_TIMESPEC_GET = (
+    ctypes.cast(
+        ctypes.cdll.ucrtbase._timespec64_get
+        if sys.platform == "win32"
+        else ctypes.CDLL(None).timespec_get,
+        _Address,
+    ).value
+    or 0
+)
 
 
 class _Worker(NamedTuple):
