@@ -19,7 +19,7 @@ from convopt.schedule.steps import Schedule, StaleSchedule
 from convopt.targets.memory import out_of_memory
 
 _MOST_PLANS = 256
-_MOST_SCHEDULES = 4  # each holds a copy of the packed weights
+_MOST_SCHEDULES = 4  # each may hold a copy of the packed weights
 
 
 class OwnPart:

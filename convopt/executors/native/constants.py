@@ -1,24 +1,37 @@
 """The read-only data that steps refer to: packed weights, constant operands and index tables."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, MutableMapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from convopt.arithmetic.primitives import Array
 from convopt.codegen.values import round_up
 from convopt.executors.executor import address_of, aligned_bytes
-from convopt.kernels.kernel import footprint
+from convopt.kernels.kernel import Parameters, footprint
 from convopt.parallel import map_weights
 from convopt.schedule.memory import ALIGNMENT
 from convopt.schedule.steps import Stage
 from convopt.targets import Target
 
 
+@dataclass(frozen=True)
+class PackedWeights:
+    block: Array
+    start: int
+    source: Parameters | None  # kept, so that no other weights can take its address
+
+
+SharedWeights = MutableMapping[Hashable, PackedWeights]
+
+
 class Constants:
     """Arrays stay where they are, so an offset is an address, counted from a null pointer."""
 
-    def __init__(self) -> None:
-        self._kept: list[Array] = []
+    def __init__(self, shared: SharedWeights | None = None) -> None:
+        """With `shared`, layers that read the same weights have one packed copy between them."""
+        self._kept: list[object] = []
+        self._shared = shared
 
     def offset(self, array: Array) -> int:
         """Of its first element. Its strides hold there too."""
@@ -28,19 +41,40 @@ class Constants:
     def add_weights(
         self, stages: Sequence[Stage], target: Target, threads: int
     ) -> dict[Stage, int]:
-        """In running order, so that fetching ahead runs on into the next layer's."""
-        sizes = [
-            round_up(
-                footprint(kernel, target).packed_bytes + kernel.reserve_bytes(target), ALIGNMENT
-            )
-            for kernel in (stage.kernel for stage in stages)
-        ]
-        packed, starts = aligned_bytes(sum(sizes)), np.cumsum([0, *sizes]).tolist()
-        places = np.split(packed, starts[1:-1])
-        layers = zip(stages, places, strict=False)
-        map_weights(lambda layer: _pack(*layer, target), layers, len(packed), threads)
-        origin = self.offset(packed)
-        return {stage: origin + start for stage, start in zip(stages, starts, strict=False)}
+        shared = {} if self._shared is None else self._shared
+        keys = {stage: stage if self._shared is None else _identity(stage) for stage in stages}
+        packed = {key: weights for key in keys.values() if (weights := shared.get(key))}
+        missing = {key: stage for stage, key in keys.items() if key not in packed}
+        packed.update(zip(missing, _pack_all([*missing.values()], target, threads), strict=True))
+        self._kept += packed.values()
+        shared.update(packed)
+        return {
+            stage: self.offset(packed[key].block) + packed[key].start for stage, key in keys.items()
+        }
+
+
+def _identity(stage: Stage) -> Hashable:
+    """What is equal only for stages whose packed weights are."""
+    if type(stage.parameters) is not Parameters:
+        return stage
+    weights, bias = stage.parameters.weights, stage.parameters.bias
+    view = address_of(weights), weights.shape, weights.strides, weights.dtype
+    return stage.kernel, view, bias.tobytes()
+
+
+def _pack_all(stages: Sequence[Stage], target: Target, threads: int) -> list[PackedWeights]:
+    """In running order, so that fetching ahead runs on into the next layer's."""
+    sizes = [
+        round_up(footprint(kernel, target).packed_bytes + kernel.reserve_bytes(target), ALIGNMENT)
+        for kernel in (stage.kernel for stage in stages)
+    ]
+    block, starts = aligned_bytes(sum(sizes)), np.cumsum([0, *sizes]).tolist()
+    layers = zip(stages, np.split(block, starts[1:-1]), strict=False)
+    map_weights(lambda layer: _pack(*layer, target), layers, len(block), threads)
+    return [
+        PackedWeights(block, start, stage.parameters)
+        for stage, start in zip(stages, starts, strict=False)
+    ]
 
 
 def _pack(stage: Stage, place: Array, target: Target) -> None:

@@ -8,7 +8,7 @@ from convopt.codegen.machine_code import Library
 from convopt.codegen.object_cache import Generator, object_code
 from convopt.executors.executor import Executor, Runner, aligned_bytes
 from convopt.executors.native.array_code import ArrayLoop
-from convopt.executors.native.constants import Constants
+from convopt.executors.native.constants import Constants, SharedWeights
 from convopt.executors.native.entries import PackedSchedule, generator_of
 from convopt.executors.native.runner import NativeRunner
 from convopt.executors.native.thread_pool import thread_pool
@@ -28,9 +28,11 @@ class Workspace(NamedTuple):
 
 
 class NativeExecutor(Executor):
-    def __init__(self, schedule: Schedule, target: Target, threads: int) -> None:
+    def __init__(
+        self, schedule: Schedule, target: Target, threads: int, shared: SharedWeights | None = None
+    ) -> None:
         super().__init__(schedule, target, threads)
-        self.packed = PackedSchedule(schedule, target, Constants(), threads)
+        self.packed = PackedSchedule(schedule, target, Constants(shared), threads)
         self.in_numpy = NumpySteps(
             (
                 step
