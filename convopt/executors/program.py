@@ -1,14 +1,16 @@
 """Nodes made ready to run: convopt's parts and onnxruntime's, in turn."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakValueDictionary
 
 import onnx_ir as ir
 
 from convopt.errors import OptionError
 from convopt.executors.executor import Executor
 from convopt.executors.handover import HandedOverPart, OnnxRuntime
+from convopt.executors.native.constants import SharedWeights
 from convopt.executors.native.executor import NativeExecutor
 from convopt.executors.numpy_executor import BitTrueExecutor, NumpyExecutor
 from convopt.executors.own_part import OwnPart
@@ -32,12 +34,17 @@ class Backend:
     target: Target  # one that runs here
     threads: int
     strict: bool = False  # onnxruntime may not take over at a shape that convopt cannot plan
+    _weights: SharedWeights = field(
+        default_factory=WeakValueDictionary, init=False, repr=False, compare=False
+    )
 
     def __post_init__(self) -> None:
         if self.name not in EXECUTORS:
             raise OptionError(f"unknown backend {self.name!r}: choose from {', '.join(EXECUTORS)}")
 
     def executor(self, schedule: Schedule) -> Executor:
+        if self.name == "native":
+            return NativeExecutor(schedule, self.target, self.threads, self._weights)
         return EXECUTORS[self.name](schedule, self.target, self.threads)
 
 

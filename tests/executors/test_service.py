@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from support.graphs import MOBILENET, Graph, noise
+from support.graphs import MOBILENET, Graph, assert_close, noise, run_reference
 
 import convopt
 
@@ -74,6 +74,25 @@ def test_a_thread_that_outlives_the_main_one_can_open_a_large_model(tmp_path):
         "threading.Thread(target=serve).start()"
     )
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path).strip() == b"open"
+
+
+def test_layers_that_read_the_same_weights_share_one_packed_copy():
+    graph = Graph()
+    x, weights = graph.input(64, 256), graph.constant(graph.normal(256, 256, scale=1 / 16))
+    for _ in range(3):
+        x = graph.CumSum(graph.MatMul(graph.Tanh(graph.MatMul(x, weights)), weights), 0)
+    graph.Gemm(graph.Gemm(x, weights, transB=1), weights, graph.normal(256))
+    model = graph.model()
+    session = convopt.InferenceSession(model, algorithm="gemm")
+    places = [
+        address
+        for part in session._program.parts
+        for executor in getattr(part, "_executors", ())
+        for stage, address in executor.packed.weights.items()
+        if stage.parameters
+    ]
+    assert (len(places), len({*places})) == (8, 3)
+    assert_close(session.run(None, noise(model)), run_reference(model, noise(model)), 1e-3)
 
 
 def test_a_run_too_large_for_memory_is_refused():
