@@ -1,5 +1,6 @@
 """What a host process does to a library: forking, and interrupting."""
 
+import faulthandler
 import os
 import signal
 import sys
@@ -21,6 +22,7 @@ def succeeds_in_child(function, seconds=20):
     if not (child := os.fork()):
         try:
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            faulthandler.register(signal.SIGALRM, sys.__stderr__, chain=True)
             signal.alarm(seconds)
             function()
             os._exit(0)
