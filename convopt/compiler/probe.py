@@ -14,10 +14,11 @@ import onnx_ir as ir
 
 from convopt.arithmetic.primitives import Array
 from convopt.errors import ConvoptError
-from convopt.executors.handover import HandedOverPart
+from convopt.executors.handover import HandedOverPart, OnnxRuntime
 from convopt.graph.decisions import CONVOPT
 from convopt.graph.nodes import is_standard, name_of, seed_random_nodes, values_read
 from convopt.graph.parts import Part
+from convopt.graph.protos import to_proto
 from convopt.graph.shapes import Evaluation, Samples
 from convopt.operators import Shape
 from convopt.operators.operation import is_plain
@@ -64,6 +65,16 @@ def announce_failures(evaluation: Evaluation, failures: Mapping[str, str]) -> No
         unknown = (name for name in map(name_of, node.inputs) if name not in evaluation.facts)
         if cause := next((failures[name] for name in unknown if name in failures), None):
             evaluation.foreign[node] += f", and a trial run to find shapes failed: {cause}"
+
+
+def runs_in_onnxruntime(model: ir.Model, input_shapes: Mapping[str, Shape]) -> bool:
+    """The model is tried whole, since onnxruntime checks some things only as it loads one."""
+    try:
+        session = OnnxRuntime(to_proto(model), optimise=False, spin=False, arena=False)
+        session.run(None, dict(_guessed_feeds(model.graph, input_shapes)))
+    except (ConvoptError, MemoryError):
+        return False
+    return True
 
 
 def _try(

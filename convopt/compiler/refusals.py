@@ -1,0 +1,18 @@
+"""Telling a model that contradicts itself from one that only convopt cannot plan."""
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from convopt.compiler.options import Options
+from convopt.compiler.probe import runs_in_onnxruntime
+from convopt.graph.shapes import tolerate_refusals
+from convopt.operators import Shape
+
+
+def hand_over_refusals(model: ir.Model, shapes: Mapping[str, Shape], options: Options) -> bool:
+    """If onnxruntime can run the model, it gets the nodes whose shapes convopt refuses."""
+    if options.strict or not runs_in_onnxruntime(model, shapes):
+        return False
+    tolerate_refusals(model.graph)
+    return True
