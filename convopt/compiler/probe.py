@@ -19,7 +19,7 @@ from convopt.graph.decisions import CONVOPT
 from convopt.graph.nodes import is_standard, name_of, seed_random_nodes, values_read
 from convopt.graph.parts import Part
 from convopt.graph.protos import to_proto
-from convopt.graph.shapes import Evaluation, Samples
+from convopt.graph.shapes import UNKNOWN_SHAPE, Evaluation, Samples
 from convopt.operators import Shape
 from convopt.operators.operation import is_plain
 
@@ -61,9 +61,10 @@ def probe(
 
 def announce_failures(evaluation: Evaluation, failures: Mapping[str, str]) -> None:
     """Add the cause to the reason of each node that a failed trial leaves to onnxruntime."""
-    for node in evaluation.foreign if failures else ():
+    for node, reason in evaluation.foreign.items():
         unknown = (name for name in map(name_of, node.inputs) if name not in evaluation.facts)
-        if cause := next((failures[name] for name in unknown if name in failures), None):
+        cause = next((failures[name] for name in unknown if name in failures), None)
+        if cause and reason == UNKNOWN_SHAPE:
             evaluation.foreign[node] += f", and a trial run to find shapes failed: {cause}"
 
 

@@ -22,6 +22,7 @@ from convopt.graph.protos import declared_type
 from convopt.operators import Fact, Shape, Unsupported
 from convopt.operators.operation import SMALL
 
+UNKNOWN_SHAPE = "the shape of its input is not known ahead"  # a reason to hand a node over
 _TOLERATES_REFUSALS = "convopt.tolerates_refusals"
 
 # The type and a shape of each tensor whose real shape is known only once it has been computed.
@@ -156,7 +157,7 @@ def evaluate(
             operation = operation_of(node)
             operation.operator  # noqa: B018 - a missing operator is the more useful reason
             if any(value is not None and value.name not in facts for value in node.inputs):
-                raise Unsupported("the shape of its input is not known ahead")
+                raise Unsupported(UNKNOWN_SHAPE)
             results = operation.evaluate([facts.get(name_of(value)) for value in node.inputs])
             facts.update(zip(map(name_of, node.outputs), results, strict=True))
             facts.pop("", None)
