@@ -59,12 +59,8 @@ def _compile(
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     with llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
         parsed.verify()  # LLVM aborts the process on invalid code that gets past this point
-        # Kernels arrive vectorised and unrolled, so the full pipeline would only cost time.
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_instruction_combine_pass()
-        passes.add_simplify_cfg_pass()
         options = llvm.create_pipeline_tuning_options(speed_level=2)
-        passes.run(parsed, llvm.create_pass_builder(machine, options))
+        _passes().run(parsed, llvm.create_pass_builder(machine, options))
         return bytes(
             machine.emit_assembly(parsed).encode() if as_assembly else machine.emit_object(parsed)
         )
@@ -97,6 +93,16 @@ def _unload_dropped() -> None:
         while True:
             for resource in _loaded.pop(_dropped.pop()):
                 resource.close()
+
+
+@cache
+def _passes() -> llvm.ModulePassManager:
+    """Made once, since llvmlite never frees one."""
+    # Kernels arrive vectorised and unrolled, so the full pipeline would only cost time.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    return passes
 
 
 @cache
