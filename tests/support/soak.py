@@ -9,7 +9,6 @@ import gc
 import os
 import random
 import signal
-import statistics
 import sys
 import tempfile
 import threading
@@ -27,7 +26,15 @@ from support.graphs import MOBILENET, Graph, assert_close, noise, run_reference
 from support.hosting import mixed_model, succeeds_in_child
 
 LONGEST_SILENCE = 90  # seconds without progress in some thread
-MOST_GROWTH = {"MiB": 25, "mappings": 150, "threads": 4, "descriptors": 4}
+# The resident size also has the gaps in each thread's heap, so the other figures find leaks sooner.
+MOST_GROWTH = {
+    "allocated MiB": 8,
+    "Python's blocks": 10_000,
+    "resident MiB": 80,
+    "mappings": 150,
+    "threads": 4,
+    "descriptors": 4,
+}
 HEAVY_CHANNELS = 1100  # enough for the weights to be packed by a pool of threads
 
 
@@ -132,12 +139,26 @@ class Soak:
             self.counts["interrupted"] += 1
 
 
+class HeapFigures(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _fields_ = (
+        ("earlier", ctypes.c_size_t * 7),
+        ("allocated", ctypes.c_size_t),
+        ("later", ctypes.c_size_t * 2),
+    )
+
+
 def usage():
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # free memory that the allocator keeps is not growth
-    process = Path("/proc/self")
+    libc, process = ctypes.CDLL(None), Path("/proc/self")
+    libc.malloc_trim(0)
+    libc.mallinfo2.restype = HeapFigures
+    pages = int((process / "statm").read_text().split()[1])
     return {
-        "MiB": int((process / "statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20,
+        "allocated MiB": libc.mallinfo2().allocated >> 20,
+        "Python's blocks": sys.getallocatedblocks(),
+        "resident MiB": pages * os.sysconf("SC_PAGE_SIZE") >> 20,
         "mappings": len((process / "maps").read_text().splitlines()),
         "threads": len(list((process / "task").iterdir())),
         "descriptors": len(list((process / "fd").iterdir())),
@@ -162,7 +183,7 @@ def main(seconds, folder):
     start = time.monotonic()
     while (now := time.monotonic()) < start + seconds:
         soak.use_until_interrupted(chance)
-        if now > start + len(samples) * seconds / 60:
+        if now > start + len(samples) * seconds / 120:
             samples.append(usage())
         if now > min(soak.last_seen.values()) + LONGEST_SILENCE:
             faulthandler.dump_traceback()
@@ -175,13 +196,16 @@ def main(seconds, folder):
     assert all(soak.counts[name] for name in ("interrupted", "use", "allocate", "fork"))
     assert not list(folder.rglob("*.part"))
     third = len(samples) // 3  # the first is for warming up
+    grown = []
     for name, most in MOST_GROWTH.items():
+        # Work in progress only adds to a figure, so a leak shows in its least value.
         before, after = (
-            statistics.median(sample[name] for sample in part)
+            min(sample[name] for sample in part)
             for part in (samples[third : 2 * third], samples[2 * third :])
         )
         print(f"{name}: {before} in the middle third, {after} in the last")
-        assert after - before <= most
+        grown += [name] * (after - before > most)
+    assert not grown
 
 
 if __name__ == "__main__":
