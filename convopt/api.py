@@ -13,6 +13,7 @@ from convopt.compiler.options import Options
 from convopt.compiler.pipeline import decide
 from convopt.compiler.records import CostModel
 from convopt.errors import ModelError, OptionError, naming
+from convopt.forks import delays_forks
 from convopt.graph.decisions import read_annotations, was_edited
 from convopt.graph.importer import borrow_model, import_model
 from convopt.graph.raw_weights import own_weights
@@ -55,6 +56,7 @@ def compile(
     return _open(model, options, options.any_given, verify)
 
 
+@delays_forks
 def load(model: ModelSource) -> CompiledModel:
     """Read a compiled model's decisions back, in either form. Nothing is decided again."""
     with naming(source_name(model)):
@@ -78,6 +80,7 @@ def open_to_run(
     return _open(source, replace(options, threads=threads), options.any_given, verify)
 
 
+@delays_forks
 def open_to_export(source: ModelSource, **compile_options: Any) -> CompiledModel:
     """Like `compile`, but deciding a compiled file again does not lose its target or its budget."""
     options, source = Options.of(**compile_options), snapshot_of(source)
@@ -92,6 +95,7 @@ def open_to_export(source: ModelSource, **compile_options: Any) -> CompiledModel
     return _open(source, options, options.any_given, verify=False)
 
 
+@delays_forks
 def with_files_read(options: Options) -> Options:
     """The same options, holding what is in the target's and the calibration's files."""
     if options.target:
@@ -103,6 +107,7 @@ def with_files_read(options: Options) -> Options:
     return options
 
 
+@delays_forks
 def _open(
     source: ModelSource, options: Options, decide_again: bool, verify: bool | Mapping[str, Any]
 ) -> CompiledModel:

@@ -13,6 +13,7 @@ from convopt.compiled import CompiledModel
 from convopt.compiler.options import Options
 from convopt.compiler.preparation import nchw_images
 from convopt.errors import NeedsShapeError, OptionError, UnreadableError, naming
+from convopt.forks import delays_forks
 from convopt.graph.importer import borrow_model
 from convopt.graph.interface import fix_inputs, freeze_overridable, make_nhwc
 from convopt.graph.shapes import Evaluation, is_static
@@ -35,6 +36,7 @@ def get_device() -> str:
 class InferenceSession(Session):
     """Stands in for onnxruntime's, on a plain or a compiled model. Providers are ignored."""
 
+    @delays_forks
     def __init__(
         self,
         path_or_bytes: ModelSource | CompiledModel,
@@ -134,6 +136,7 @@ class InferenceSession(Session):
             self._waiting = None
         return super()._run_checked(output_names, input_feed)
 
+    @delays_forks
     def get_session_options(self) -> Any:
         import onnxruntime
 

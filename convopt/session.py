@@ -11,8 +11,10 @@ from convopt.executors.executor import Runner
 from convopt.executors.own_part import OwnPart
 from convopt.executors.program import Program
 from convopt.executors.signature import FeedChecker, ModelMetadata, NodeArg, describe, metadata_of
+from convopt.forks import delays_forks
 from convopt.graph.interface import required_inputs
 from convopt.graph.nodes import name_of
+from convopt.targets.memory import out_of_memory
 
 if TYPE_CHECKING:
     from convopt.compiled import CompiledModel
@@ -47,6 +49,8 @@ class Session:
         except ShapeError as error:
             shapes = ", ".join(f"{name!r} is {list(np.shape(x))}" for name, x in input_feed.items())
             raise InputError(f"the model cannot run when {shapes}: {error}") from error
+        except MemoryError as error:
+            raise out_of_memory(error) from None
 
     def _run_checked(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]
@@ -104,6 +108,7 @@ class Session:
         self._model, self._checker = model, FeedChecker(model.graph)
         self._output_names = [name_of(value) for value in model.graph.outputs]
 
+    @delays_forks
     def _prepare(self, compiled: "CompiledModel", backend: str, threads: int | None) -> None:
         graph = compiled.model.graph
         self.compiled = compiled

@@ -5,17 +5,14 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from convopt.compiler.options import Options
-from convopt.compiler.probe import probe
-from convopt.graph.nodes import name_of
+from convopt.compiler.probe import runs_in_onnxruntime
 from convopt.graph.shapes import tolerate_refusals
 from convopt.operators import Shape
 
 
 def hand_over_refusals(model: ir.Model, shapes: Mapping[str, Shape], options: Options) -> bool:
     """If onnxruntime can run the model, it gets the nodes whose shapes convopt refuses."""
-    # The inputs are asked for too, since the probe reports only tensors of numbers.
-    names = list(dict.fromkeys([*map(name_of, model.graph.outputs), *shapes]))
-    if options.strict or not probe(model, shapes, names):
+    if options.strict or not runs_in_onnxruntime(model, shapes):
         return False
     tolerate_refusals(model.graph)
     return True

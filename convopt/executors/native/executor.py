@@ -8,7 +8,7 @@ from convopt.codegen.machine_code import Library
 from convopt.codegen.object_cache import Generator, object_code
 from convopt.executors.executor import Executor, Runner, aligned_bytes
 from convopt.executors.native.array_code import ArrayLoop
-from convopt.executors.native.constants import Constants
+from convopt.executors.native.constants import Constants, SharedWeights
 from convopt.executors.native.entries import PackedSchedule, generator_of
 from convopt.executors.native.runner import NativeRunner
 from convopt.executors.native.thread_pool import thread_pool
@@ -17,6 +17,7 @@ from convopt.operators import Fact
 from convopt.schedule.plan import make_plan
 from convopt.schedule.steps import Chain, Schedule
 from convopt.targets import Target
+from convopt.targets.memory import SMALLEST_CHECKED, check_free_memory
 
 
 class Workspace(NamedTuple):
@@ -27,9 +28,11 @@ class Workspace(NamedTuple):
 
 
 class NativeExecutor(Executor):
-    def __init__(self, schedule: Schedule, target: Target, threads: int) -> None:
+    def __init__(
+        self, schedule: Schedule, target: Target, threads: int, shared: SharedWeights | None = None
+    ) -> None:
         super().__init__(schedule, target, threads)
-        self.packed = PackedSchedule(schedule, target, Constants(), threads)
+        self.packed = PackedSchedule(schedule, target, Constants(shared), threads)
         self.in_numpy = NumpySteps(
             (
                 step
@@ -62,13 +65,19 @@ class NativeExecutor(Executor):
                 (code, library.address(symbol)) for code, symbol in symbols.items()
             )
 
-    def take_workspace(self, size: int) -> Workspace:
+    def take_workspace(self, size: int, result_bytes: int) -> Workspace:
+        """Refuse, if there is no room for it and for the run's results."""
         try:
             workspace = self.idle_workspaces.pop()
             if len(workspace.memory) >= size:
+                if result_bytes >= SMALLEST_CHECKED:
+                    check_free_memory(result_bytes)
                 return workspace
-            size *= 2  # shapes vary, and pages that are never touched cost nothing
+            del workspace
+            # Shapes vary, so leave room to grow, but too little to evade the check.
+            size += min(size, SMALLEST_CHECKED)
         except IndexError:
             pass
+        check_free_memory(size + result_bytes)
         memory = aligned_bytes(size)
         return Workspace(memory, memory.ctypes.data)
