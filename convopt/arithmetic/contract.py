@@ -13,7 +13,7 @@ ROUNDINGS_ALLOWED = PIXEL_TOLERANCE / 2.0**-24  # float32 roundings of a value a
 _EVEN_SHARE = 0.1
 
 
-def are_small_integers(rows: Array, bits: int = 16) -> Array:
+def are_small_integers(rows: Array, bits: int) -> Array:
     """Whether each row is small integers times one power of two, which keep whole sums exact."""
     peaks = np.abs(rows).max(-1, keepdims=True, initial=0)
     steps = np.ldexp(rows, bits - np.frexp(peaks)[1])
@@ -22,7 +22,8 @@ def are_small_integers(rows: Array, bits: int = 16) -> Array:
 
 def are_all_small_integers(weights: Array) -> bool:
     """The first few settle it for trained weights, which may be many."""
-    is_whole = are_small_integers(weights.flat[:64]) and are_small_integers(weights.ravel())
+    bits = 16 if weights.itemsize > 2 else 12  # Trained float16 weights could well fit in 16.
+    is_whole = all(are_small_integers(weights.flat[:end], bits) for end in (64, None))
     return bool(is_whole and weights.any() and np.isfinite(weights).all())
 
 

@@ -6,6 +6,7 @@ all but their `raw_data`, and the graph borrows that until it has been rewritten
 
 import mmap
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 import onnx
@@ -61,9 +62,11 @@ def own_weights(model: ir.Model) -> None:
 
 def empty_weights(like: Array) -> Array:
     """NumPy would ask for huge pages, which a virtual machine can be very slow to supply."""
-    if like.nbytes < _SMALLEST_IN_HUGE_PAGES:
-        return np.empty(like.shape, like.dtype)
-    return np.ndarray(like.shape, like.dtype, mmap.mmap(-1, like.nbytes, access=mmap.ACCESS_COPY))
+    if like.nbytes >= _SMALLEST_IN_HUGE_PAGES:
+        with suppress(OSError):  # If memory has run out, NumPy says so.
+            pages = mmap.mmap(-1, like.nbytes, access=mmap.ACCESS_COPY)
+            return np.ndarray(like.shape, like.dtype, pages)
+    return np.empty(like.shape, like.dtype)
 
 
 def _parse_around(message: Message, data: memoryview, number: int) -> Iterator[memoryview]:

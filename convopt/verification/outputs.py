@@ -253,9 +253,9 @@ class OutputJudge:
         if not before or not all(map(runs.matches, before)):
             return None
         again = runs.run(after, [output], alone=True)[name]
-        tolerance = tolerance_for(0, again)
-        if compare(again, runs.theirs[name]).relative > tolerance:
-            return replace(self._as_run(output), passed=False, tolerance=tolerance, note="")
+        rerun = self._compared(output, again, runs.theirs[name])
+        if not rerun.passed:
+            return replace(rerun, comparison=self._as_run(output).comparison)
         if wrong := self._wrong_part(output, again):
             return wrong
         worst = max(

@@ -30,7 +30,7 @@ LONGEST_SILENCE = 90  # seconds without progress in some thread
 MOST_GROWTH = {
     "allocated MiB": 8,
     "Python's blocks": 10_000,
-    "resident MiB": 80,
+    "resident MiB": 25,
     "mappings": 150,
     "threads": 4,
     "descriptors": 4,
