@@ -254,7 +254,7 @@ class OutputJudge:
             return None
         again = runs.run(after, [output], alone=True)[name]
         rerun = self._compared(output, again, runs.theirs[name])
-        if not rerun.passed:
+        if not rerun.passed and rerun.comparison.relative > tolerance_for(0, again):
             return replace(rerun, comparison=self._as_run(output).comparison)
         if wrong := self._wrong_part(output, again):
             return wrong
