@@ -33,7 +33,7 @@ _ROUNDED_ONCE = ("Ceil", "Div", "Floor", "LeakyRelu", "Mul", "PRelu", "Reciproca
 _TAIL_ERROR = 1e-6
 _TAILED, _GATED = ("Sigmoid", "Softplus"), ("Gelu", "Mish", "Swish")
 _POLES = {"Div": 1, "Pow": 0, "Reciprocal": 0}  # the operand at whose zero each may be unbounded
-_STEEP = ("Ceil", "Floor", "Log", "Reciprocal", "Round", "Sqrt")
+_STEEP = ("Ceil", "Cos", "Floor", "Log", "Reciprocal", "Round", "Sin", "Sqrt", "Tan")
 _RESIZE_REACH = {"nearest": 0, "linear": 1, "cubic": 2}
 _POSITION_ERROR = 2.0**-22  # of a sample, over the length of its axis
 _MOST_VARIED = 3  # operands whose errors are tried in every combination of signs
@@ -56,7 +56,7 @@ def is_bounded(node: ir.Node) -> bool:
 
 
 def magnifies(node: ir.Node) -> bool:
-    """Whether its slope has no limit, so that it can make a large error of any rounding."""
+    """Whether it can make a large error of any rounding, as a sine does of a large angle's."""
     if is_standard(node, "Div"):
         return constant_of(node.inputs[1]) is None
     return is_standard(node, *_STEEP)

@@ -253,9 +253,11 @@ class OutputJudge:
         if not before or not all(map(runs.matches, before)):
             return None
         again = runs.run(after, [output], alone=True)[name]
-        rerun = self._compared(output, again, runs.theirs[name])
-        if not rerun.passed and rerun.comparison.relative > tolerance_for(0, again):
-            return replace(rerun, comparison=self._as_run(output).comparison)
+        tolerance = tolerance_for(0, again)
+        if compare(again, runs.theirs[name]).relative > tolerance:
+            flaw = self._flaw_in_reference(output, again, runs.theirs[name])
+            row = replace(self._as_run(output), tolerance=tolerance, note=flaw or "")
+            return replace(row, passed=None if flaw else False)
         if wrong := self._wrong_part(output, again):
             return wrong
         worst = max(

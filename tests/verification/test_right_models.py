@@ -169,6 +169,9 @@ def test_results_that_are_all_denormal_are_not_judged():
 STEEP_ENDINGS = {
     "log magnitude": lambda graph, x: graph.Log(graph.Add(graph.Abs(x), 1e-6)),
     "inverse depth": lambda graph, x: graph.Div(1.0, graph.Add(graph.Relu(x), 1e-4)),
+    "large phase": lambda graph, x: graph.Sin(
+        graph.Mul(graph.conv(graph.Where(graph.Greater(x, 9.0), 9.0, x), 16, 16), 1e3)
+    ),
     "8-bit image": lambda graph, x: graph.Cast(
         graph.Round(graph.Clip(graph.Mul(x, 50.0), 0.0, 255.0)), to=onnx.TensorProto.UINT8
     ),
