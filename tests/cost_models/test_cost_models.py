@@ -110,9 +110,9 @@ def test_rules_of_thumb(channels, window, stride, expected):
 def test_measured_times_kernels_once(monkeypatch):
     model = one_layer(8, 8, 12, 5)
     first = verdicts(model, cost_model="measured")
-    assert (
-        len({first[name].cost for name in ("direct", "im2col", "decomposed", "fft")} - {None}) == 4
-    )
+    costs = {first[name].cost for name in ("direct", "im2col", "decomposed", "fft")}
+    assert None not in costs
+    assert len(costs) >= 3  # Two timings can agree to the nanosecond.
     monkeypatch.setattr("convopt_cost_models.measured.time_step", None)
     assert verdicts(model, cost_model="measured") == first
     with pytest.raises(convopt.ConvoptError, match="cannot time edge-tpu"):
