@@ -17,7 +17,7 @@ from convopt.kernels.kernel import Parameters
 _GLANCE = 24  # So many weights of a trained channel nearly always show that it is not designed.
 _DEAD_SHARE_OF_LAYER, _DEAD_SHARE_OF_BIAS = 2.0**-20, 2.0**-12
 _CHANNEL_BITS = 12  # With more, a channel of weights that were stored in 16 bits could pass.
-_LEAST_REPEATS = 8
+_LEAST_REPEATS = 8  # A channel repeats its filters if it has each so often, on average.
 
 
 def design_of(convolution: Convolution, parameters: Parameters) -> str | None:
@@ -33,7 +33,7 @@ def design_of(convolution: Convolution, parameters: Parameters) -> str | None:
         "an output channel's weights are small integers times a power of two": _by_row(
             partial(are_small_integers, bits=_CHANNEL_BITS), rows
         ),
-        "an output channel repeats its filters over the input channels": _repeat(filters),
+        "an output channel repeats its filters over the input channels": _repeat_filters(filters),
     }
     for mark, is_marked in marks.items():
         suspects = np.flatnonzero(is_marked & is_live)
@@ -41,7 +41,9 @@ def design_of(convolution: Convolution, parameters: Parameters) -> str | None:
             return mark
     if are_all_small_integers(rows):
         return "the weights are small integers times a power of two"
-    if is_live.any() and (zeros > gaps).any() and zeros.all() and not filters.any((0, 1)).all():
+    # A masked tap puts a zero in every channel, which is quicker to see than the tap itself.
+    may_be_masked = is_live.any() and (zeros > gaps).any() and zeros.all()
+    if may_be_masked and not filters.any((0, 1)).all():
         return "a tap is masked out of every filter"
     return None
 
@@ -63,7 +65,7 @@ def _have_one_sign(rows: Array) -> Array:
     return np.asarray((rows >= 0).all(1) | (rows <= 0).all(1))
 
 
-def _repeat(filters: Array) -> Array:
+def _repeat_filters(filters: Array) -> Array:
     """Equal filters on equal inputs round alike, so their errors add up instead of cancelling."""
     outputs, inputs, taps = filters.shape
     if taps == 1:

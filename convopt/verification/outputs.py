@@ -30,10 +30,11 @@ from convopt.verification.report import OutputRow, StepRow
 from convopt.verification.runs import Runs, inputs_of, nodes_of
 from convopt.verification.steps import StepJudge
 
-# Only values near zero are off by this many tolerances of their own size, so at most this share.
+# Rounding puts only values near zero off by 100 tolerances of their own size. If over a tenth of
+# the values that differ are so far off, that shows a fault.
 _LOOSENESS, _MOST_LOOSE = 100, 0.1
 _USUAL_ERROR = 1e-6  # of a tensor in the real run, over its largest value
-_MERE_ROUNDING = 2e-5  # No more of an error counts as rounding, where a later step magnifies it.
+_MERE_ROUNDING = 2e-5  # An error up to this, before a step that magnifies it, is only rounding.
 _BFLOAT16_ROUNDING = 2.0**-8
 _NEAR_DENORMAL = 1e-34
 _SELECTING = (*REARRANGING, "Gather", "Slice", "Split")
@@ -160,12 +161,12 @@ class OutputJudge:
             passed, note = None, f"{source} is too large to judge by"
         elif passed and says_nothing(theirs):
             passed = None
-        elif not passed and (flaw := self._flaw_in_reference(value, ours, theirs)):
-            passed, note = None, flaw
+        elif not passed and (cause := self._why_unjudged(value, ours, theirs)):
+            passed, note = None, cause
         return OutputRow(name, passed, comparison, spread, tolerance, note)
 
-    def _flaw_in_reference(self, value: ir.Value, ours: Any, theirs: Any) -> str | None:
-        """Why the reference says nothing of this value, so that only the steps can be judged."""
+    def _why_unjudged(self, value: ir.Value, ours: Any, theirs: Any) -> str | None:
+        """Why comparing this value would show nothing, so that only the steps can be judged."""
         if not self._session_follows_steps:
             return None
         if self._reference_error(value) >= WIDEST_TOLERANCE:
@@ -255,9 +256,9 @@ class OutputJudge:
         again = runs.run(after, [output], alone=True)[name]
         tolerance = tolerance_for(0, again)
         if compare(again, runs.theirs[name]).relative > tolerance:
-            flaw = self._flaw_in_reference(output, again, runs.theirs[name])
-            row = replace(self._as_run(output), tolerance=tolerance, note=flaw or "")
-            return replace(row, passed=None if flaw else False)
+            cause = self._why_unjudged(output, again, runs.theirs[name])
+            row = replace(self._as_run(output), tolerance=tolerance, note=cause or "")
+            return replace(row, passed=None if cause else False)
         if wrong := self._wrong_part(output, again):
             return wrong
         worst = max(
