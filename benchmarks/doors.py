@@ -124,7 +124,8 @@ def calls(folder: Path) -> Iterator[Figure]:
     def timed(statement: str, path: Path) -> tuple[float, float]:
         """Imports, plug-ins' too, are left aside, with the garbage collection they make due."""
         script = (
-            "import gc, sys, time, onnxruntime, convopt.drop_in, convopt.verification.verify;"
+            "import gc, sys, time, onnxruntime, convopt.drop_in.opening;"
+            "import convopt.verification.verify;"
             "from importlib.metadata import distribution;"
             "[plugin.load() for plugin in distribution('convopt').entry_points];"
             f"path = sys.argv[1]; gc.collect(); start = time.perf_counter(); {statement};"

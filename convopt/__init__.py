@@ -10,7 +10,9 @@ if TYPE_CHECKING:
     from convopt.api import compile, load
     from convopt.compiled import CompiledModel
     from convopt.compiler.records import Candidate, Estimate, Layer
-    from convopt.drop_in import InferenceSession, get_available_providers, get_device
+    from convopt.drop_in.session import InferenceSession
+    from convopt.drop_in.switch import install
+    from convopt.providers import get_available_providers, get_device
     from convopt.targets import Target
     from convopt.verification.verify import verify
 
@@ -26,6 +28,7 @@ __all__ = [
     "compile",
     "get_available_providers",
     "get_device",
+    "install",
     "load",
     "verify",
 ]
@@ -35,20 +38,23 @@ _HOMES = {
     "Candidate": "compiler.records",
     "CompiledModel": "compiled",
     "Estimate": "compiler.records",
-    "InferenceSession": "drop_in",
+    "InferenceSession": "drop_in.session",
     "Layer": "compiler.records",
     "Target": "targets",
     "compile": "api",
-    "get_available_providers": "drop_in",
-    "get_device": "drop_in",
+    "get_available_providers": "providers",
+    "get_device": "providers",
+    "install": "drop_in.switch",
     "load": "api",
     "verify": "verification.verify",
 }
 # These are onnxruntime's own, so that a program still runs once its import has been changed.
 _LENT = (
+    "AdapterFormat",
     "ExecutionMode",
     "ExecutionOrder",
     "GraphOptimizationLevel",
+    "LoraAdapter",
     "OrtValue",
     "RunOptions",
     "SessionOptions",

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 class ConvoptError(Exception):
     """The base of every error that a user can cause."""
 
+    raised_by_onnxruntime: type[Exception] | None = None  # the class of the error that it reports
+
 
 class ModelError(ConvoptError):
     """A model cannot be read, or contradicts itself."""

@@ -14,12 +14,11 @@ from convopt.executors.signature import FeedChecker, ModelMetadata, NodeArg, des
 from convopt.forks import delays_forks
 from convopt.graph.interface import required_inputs
 from convopt.graph.nodes import name_of
+from convopt.providers import CPU
 from convopt.targets.memory import out_of_memory
 
 if TYPE_CHECKING:
     from convopt.compiled import CompiledModel
-
-PROVIDER = "CPUExecutionProvider"
 
 
 class Session:
@@ -86,7 +85,7 @@ class Session:
         return list(map(describe, self._model.graph.outputs))
 
     def get_providers(self) -> list[str]:
-        return [PROVIDER]
+        return [CPU]
 
     def get_modelmeta(self) -> ModelMetadata:
         return metadata_of(self._model)

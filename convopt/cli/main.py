@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TextIO
 import click
 
 from convopt import __version__, progress
-from convopt.cli import machine_commands, model_commands
+from convopt.cli import exec_command, machine_commands, model_commands
 from convopt.errors import ConvoptError
 from convopt.text import printable
 
@@ -68,7 +68,7 @@ def _progress_bar(items: Sequence[Any], description: str) -> Iterable[Any]:
 
 @click.group(
     cls=_Commands,
-    commands=[*model_commands.COMMANDS, *machine_commands.COMMANDS],
+    commands=[*model_commands.COMMANDS, *machine_commands.COMMANDS, exec_command.exec_program],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="convopt")

@@ -4,6 +4,7 @@ import ctypes
 import os
 import shutil
 import tempfile
+import time
 import weakref
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -16,7 +17,7 @@ import onnx_ir as ir
 
 from convopt.arithmetic.primitives import Array
 from convopt.errors import ConvoptError, InputError, ModelError
-from convopt.executors.profiling import StepTime, recording, timed
+from convopt.executors.profiling import StepTime, recording
 from convopt.forks import delays_forks
 from convopt.graph.decisions import ONNXRUNTIME
 from convopt.graph.nodes import name_of
@@ -24,10 +25,62 @@ from convopt.graph.parts import Part, cut_out
 from convopt.graph.protos import declared_type
 from convopt.graph.shapes import Evaluation
 from convopt.graph.writer import is_too_large_to_inline, write_model
+from convopt.providers import CPU
 
 
-class OnnxRuntime:
-    """A session whose failures are convopt's errors. Its own exceptions share no base class."""
+@delays_forks
+def real_session_class() -> Any:
+    """`onnxruntime.InferenceSession` itself may be convopt's by now."""
+    from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
+
+    return InferenceSession
+
+
+class RealSession:
+    """A session of onnxruntime's that survives a fork, and whose failures are convopt's errors."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        self._make = partial(real_session_class(), *arguments, **keywords)
+        self._session: Any = None
+        self._open()
+
+    @property
+    def session(self) -> Any:
+        return self._session or self._open()
+
+    @delays_forks
+    def _open(self) -> Any:
+        try:
+            session = self._make()
+        except Exception as error:  # Its exceptions share no base class.
+            raise _reported(ModelError, "load", error) from error
+        _open_sessions.add(self)
+        self._session = session
+        return session
+
+    def run(
+        self, names: Sequence[str] | None, feeds: Mapping[str, Any], run_options: Any = None
+    ) -> list[Any]:
+        arrays = {
+            name: np.asarray(value) if isinstance(value, np.generic) else value
+            for name, value in feeds.items()
+        }
+        session = self._session or self._open()
+        try:
+            outputs: list[Any] = session.run(names, arrays, run_options)
+        except Exception as error:
+            raise _reported(InputError, "run", error) from error
+        return outputs
+
+
+def _reported(kind: type[ConvoptError], action: str, cause: Exception) -> ConvoptError:
+    error = kind(f"onnxruntime cannot {action} it: {' '.join(str(cause).split())}")
+    error.raised_by_onnxruntime = type(cause)
+    return error
+
+
+class OnnxRuntime(RealSession):
+    """Such a session on the CPU, with options of convopt's choosing."""
 
     @delays_forks
     def __init__(
@@ -42,7 +95,7 @@ class OnnxRuntime:
         """Results keep the whole of an `arena` alive, even when the session has gone."""
         import onnxruntime
 
-        self._options = options = onnxruntime.SessionOptions()
+        options = onnxruntime.SessionOptions()
         levels = onnxruntime.GraphOptimizationLevel
         options.graph_optimization_level = (
             levels.ORT_ENABLE_ALL if optimise else levels.ORT_DISABLE_ALL
@@ -57,42 +110,11 @@ class OnnxRuntime:
             weakref.finalize(self, _remove_folder, folder, os.getpid())
             write_model(model, path := Path(folder, "model.onnx"))
             model = path
-        self._source = str(model) if isinstance(model, Path) else model.SerializeToString()
-        self._session: Any = None
-        self._open()
-
-    @delays_forks
-    def _open(self) -> Any:
-        import onnxruntime
-
-        try:
-            session = onnxruntime.InferenceSession(
-                self._source, self._options, ["CPUExecutionProvider"]
-            )
-        except Exception as error:
-            raise ModelError(
-                f"onnxruntime cannot load it: {' '.join(str(error).split())}"
-            ) from error
-        _open_sessions.add(self)
-        self._session = session
-        return session
-
-    def run(self, names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
-        arrays = {
-            name: np.asarray(value) if isinstance(value, np.generic) else value
-            for name, value in feeds.items()
-        }
-        session = self._session or self._open()
-        try:
-            outputs: list[Any] = session.run(names, arrays)
-        except Exception as error:
-            raise InputError(
-                f"onnxruntime cannot run it: {' '.join(str(error).split())}"
-            ) from error
-        return outputs
+        source = str(model) if isinstance(model, Path) else model.SerializeToString()
+        super().__init__(source, options, [CPU])
 
 
-_open_sessions: weakref.WeakSet[OnnxRuntime] = weakref.WeakSet()
+_open_sessions: weakref.WeakSet[RealSession] = weakref.WeakSet()
 
 
 def _abandon_sessions() -> None:
@@ -128,6 +150,7 @@ class HandedOverPart:
         self._model, self._part, self._evaluation, self._threads = model, part, evaluation, threads
         self._describe = partial(StepTime, tuple(map(name_of, part.nodes)), ONNXRUNTIME)
         self._session: OnnxRuntime | None = None
+        self.nodes, self.seconds = part.nodes, 0.0  # the time of all its runs so far
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
         session = self._session or self._open(arrays)
@@ -136,10 +159,12 @@ class HandedOverPart:
             for name, array in zip(self.inputs, arrays, strict=True)
             if array is not None
         }
-        if recording.get() is None:
-            return session.run(self.outputs, feeds)
-        with timed(self._describe):
-            return session.run(self.outputs, feeds)
+        start = time.perf_counter()
+        outputs = session.run(self.outputs, feeds)
+        self.seconds += (seconds := time.perf_counter() - start)
+        if (record := recording.get()) is not None:
+            record.append(self._describe(seconds))
+        return outputs
 
     @delays_forks
     def _open(self, arrays: Sequence[Any]) -> OnnxRuntime:

@@ -59,8 +59,10 @@ class Program:
     ) -> None:
         self._model, self._evaluation, self._threads = model, evaluation, backend.threads
         self.parts: list[OwnPart | HandedOverPart] = []
+        self._handovers: list[HandedOverPart] = []  # An own part has one too, as its last resort.
         for part in parts_of(nodes, outputs, evaluation):
             handed_over = HandedOverPart(model, part, evaluation, backend.threads)
+            self._handovers.append(handed_over)
             if part.engine == CONVOPT:
                 own = OwnPart(
                     part,
@@ -78,6 +80,13 @@ class Program:
         return OnnxRuntime(
             to_proto(self._model), self._threads, optimise=self._evaluation.may_optimise
         )
+
+    @property
+    def handed_over_seconds(self) -> float:
+        return sum(part.seconds for part in self._handovers)
+
+    def costliest_handover(self) -> tuple[ir.Node, ...]:
+        return max(self._handovers, key=lambda part: part.seconds).nodes
 
     def run(self, values: dict[str, Any]) -> dict[str, Any]:
         """Add to `values`, which holds checked inputs, whatever the parts make."""

@@ -5,12 +5,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from convopt.errors import InputError
+from convopt.graph.decisions import PREFIX
 from convopt.graph.nodes import name_of
+from convopt.graph.protos import declared_type
 from convopt.graph.shapes import declared_shape, fits
 from convopt.targets.memory import check_free_memory
+
+_NO_VERSION = 2**63 - 1  # as onnxruntime reports it
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,7 @@ class ModelMetadata:
 
 
 def describe(value: ir.Value) -> NodeArg:
-    return NodeArg(name_of(value), _type_name(value.type), declared_shape(value) or [])
+    return NodeArg(name_of(value), _type_name(declared_type(value)), declared_shape(value) or [])
 
 
 def metadata_of(model: ir.Model) -> ModelMetadata:
@@ -44,14 +49,16 @@ def metadata_of(model: ir.Model) -> ModelMetadata:
         model.graph.doc_string,
     )
     producer, graph, domain, description, graph_description = (text or "" for text in texts)
-    properties = dict(model.metadata_props)
+    properties = {
+        key: text for key, text in model.metadata_props.items() if not key.startswith(PREFIX)
+    }
     return ModelMetadata(
         producer,
         graph,
         domain,
         description,
         graph_description,
-        model.model_version or 0,
+        _NO_VERSION if model.model_version is None else model.model_version,
         properties,
     )
 
@@ -126,8 +133,19 @@ def _as_array(name: str, value: Any, dtype: np.dtype[Any]) -> Any:
         raise InputError(f"input {name!r} is not an array of {dtype}: {error}") from error
 
 
-def _type_name(kind: Any) -> str:
-    if isinstance(kind, ir.SequenceType | ir.OptionalType):
-        container = "seq" if isinstance(kind, ir.SequenceType) else "optional"
-        return f"{container}({_type_name(kind.elem_type)})"
-    return f"tensor({kind.dtype.name.lower()})" if isinstance(kind, ir.TensorType) else ""
+def _type_name(kind: onnx.TypeProto) -> str:
+    match kind.WhichOneof("value"):
+        case "sequence_type":
+            return f"seq({_type_name(kind.sequence_type.elem_type)})"
+        case "optional_type":
+            return f"optional({_type_name(kind.optional_type.elem_type)})"
+        case "map_type":
+            key = _element_name(kind.map_type.key_type)
+            return f"map({key},{_type_name(kind.map_type.value_type)})"
+        case "tensor_type":
+            return f"tensor({_element_name(kind.tensor_type.elem_type)})"
+    return ""
+
+
+def _element_name(number: int) -> str:
+    return onnx.TensorProto.DataType.Name(number).lower()

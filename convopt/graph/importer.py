@@ -15,7 +15,7 @@ from convopt.graph.opsets import opset_refusal, opsets_of, plain_domain
 from convopt.graph.proto_text import with_valid_text
 from convopt.graph.protos import from_proto
 from convopt.graph.raw_weights import borrow_weights, own_weights, parse
-from convopt.graph.snapshot import ModelSource, snapshot_of
+from convopt.graph.snapshot import ModelSource, Snapshot, snapshot_of
 from convopt.graph.tensors import Decoder
 from convopt.operators import OPERATORS
 
@@ -38,10 +38,7 @@ def import_model(source: ModelSource) -> ir.Model:
 def borrow_model(source: ModelSource) -> ir.Model:
     """The same, but until `own_weights` is called, it keeps all the file's bytes in memory."""
     snapshot = snapshot_of(source)
-    content, decoder = snapshot.content, Decoder(snapshot)
-    proto, left_out = _parse(content) if isinstance(content, bytes) else (content, {})
-    proto = unfuse(with_valid_text(_complete(proto)))
-    check_limits(proto)
+    (proto, left_out), decoder = read_proto(snapshot), Decoder(snapshot)
     _check_nodes(proto)
     try:
         model = from_proto(proto, decoder.array)
@@ -57,6 +54,15 @@ def borrow_model(source: ModelSource) -> ir.Model:
     _check_and_sort(model.graph)
     _rename_shadows(model.graph)
     return model
+
+
+def read_proto(snapshot: Snapshot) -> tuple[onnx.ModelProto, dict[str, memoryview]]:
+    """The model, and by name the data that its large initializers may be left without."""
+    content = snapshot.content
+    proto, left_out = _parse(content) if isinstance(content, bytes) else (content, {})
+    proto = unfuse(with_valid_text(_complete(proto)))
+    check_limits(proto)
+    return proto, left_out
 
 
 def _parse(data: bytes) -> tuple[onnx.ModelProto, dict[str, memoryview]]:

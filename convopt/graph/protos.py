@@ -50,6 +50,17 @@ def declared_type(value: ir.Value) -> onnx.TypeProto:
     return info.type
 
 
+def scopes_of(model: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
+    """Its graph, its functions, and the subgraphs of those at any depth."""
+    scopes: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
+    while scopes:
+        yield (scope := scopes.pop())
+        for node in scope.node:
+            for attribute in node.attribute:
+                if attribute.type in (attribute.GRAPH, attribute.GRAPHS):
+                    scopes += [attribute.g, *attribute.graphs]
+
+
 def _has_map(kind: onnx.TypeProto) -> bool:
     which = kind.WhichOneof("value")
     return which == "map_type" or (
@@ -74,17 +85,11 @@ def _set_opsets(opsets: dict[str, int], imports: Iterable[onnx.OperatorSetIdProt
 
 def _sparse_holders(model: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.AttributeProto]:
     """Graphs with sparse initializers and the sparse values of Constants, at any depth."""
-    scopes: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
-    while scopes:
-        scope = scopes.pop()
+    for scope in scopes_of(model):
         if isinstance(scope, onnx.GraphProto) and scope.sparse_initializer:
             yield scope
-        for node in scope.node:
-            for attribute in node.attribute:
-                if attribute.type in (attribute.GRAPH, attribute.GRAPHS):
-                    scopes += [attribute.g, *attribute.graphs]
-                elif attribute.HasField("sparse_tensor") and _is_constant(node):
-                    yield attribute
+        for node in filter(_is_constant, scope.node):
+            yield from (each for each in node.attribute if each.HasField("sparse_tensor"))
 
 
 def _is_constant(node: onnx.NodeProto) -> bool:

@@ -151,13 +151,13 @@ def test_concat_ignores_the_other_sizes_of_an_empty_tensor():
         assert_close(session.run(None, feeds), run_reference(model, feeds))
 
 
-def test_a_session_leaves_a_model_that_convopt_cannot_read_to_onnxruntime(tmp_path):
+def test_a_session_leaves_a_model_that_convopt_cannot_read_to_onnxruntime(tmp_path, caplog):
     model, options = classifier(), onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.optimized_model_filepath = path = str(tmp_path / "model.ort")
     onnxruntime.InferenceSession(model.SerializeToString(), options)
-    with pytest.warns(UserWarning, match=r"onnxruntime runs .* \.ort format"):
-        session = convopt.InferenceSession(path)
+    session = convopt.InferenceSession(path)
+    assert "onnxruntime runs all of it: is in onnxruntime's .ort format" in caplog.text
     assert [value.shape for value in session.get_inputs()] == [[1, 4, 5, 5]]
     assert_close(session.run(None, noise(model)), run_reference(model, noise(model)))
     with pytest.raises(convopt.ConvoptError, match=r"\.ort format"):

@@ -1,0 +1,1 @@
+"""Standing in for onnxruntime, in programs that were written for it."""

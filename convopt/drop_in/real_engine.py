@@ -1,0 +1,36 @@
+"""The engine of a session that is onnxruntime's throughout, with the program's own options."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+from convopt.executors.handover import RealSession
+
+
+class RealEngine(RealSession):
+    is_own = takes_arrays = False
+
+    def run_with_options(
+        self, names: Sequence[str] | None, feed: Mapping[str, Any], run_options: Any
+    ) -> list[Any]:
+        return self.run(names, feed, run_options)
+
+    def real_session(self) -> Any:
+        return self.session
+
+    def get_inputs(self) -> list[Any]:
+        return list(self.session.get_inputs())
+
+    def get_outputs(self) -> list[Any]:
+        return list(self.session.get_outputs())
+
+    def get_overridable_initializers(self) -> list[Any]:
+        return list(self.session.get_overridable_initializers())
+
+    def get_modelmeta(self) -> Any:
+        return self.session.get_modelmeta()
+
+    def get_providers(self) -> list[str]:
+        return list(self.session.get_providers())
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("onnxruntime opened this model, and its sessions cannot be pickled")

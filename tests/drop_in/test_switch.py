@@ -1,0 +1,136 @@
+"""Programs that say `import onnxruntime` get convopt without being edited."""
+
+import os
+import subprocess
+import sys
+
+import onnx
+import onnxruntime
+import pytest
+from support.graphs import RESNET, Graph, assert_close, noise, run_reference
+
+import convopt
+
+APPLICATION = """
+import multiprocessing, subprocess, sys
+assert "numpy" not in sys.modules
+
+def engines():
+    import numpy
+    from onnxruntime import InferenceSession
+    session = InferenceSession("model.onnx", providers=["CPUExecutionProvider"])
+    session.run(None, {"x": numpy.ones((1, 32, 40, 40), "f")})
+    return [layer.engine for layer in session.compiled.layers]
+
+if __name__ == "__main__":
+    print(sys.argv[1:], engines())
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print(pool.apply(engines), flush=True)
+    script = "import onnxruntime; print(onnxruntime.InferenceSession.__module__[:7])"
+    subprocess.run([sys.executable, "-c", script])
+    sys.exit(7)
+"""
+
+
+def python(*arguments, folder=None, **variables):
+    command, environment = [sys.executable, *arguments], {**os.environ, **variables}
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+
+
+def mixed_model():
+    graph = Graph()
+    graph.LRN(graph.conv(graph.input(1, 32, 40, 40), 32, 32), size=3)
+    return graph.model()
+
+
+@pytest.mark.parametrize("program", [["app.py"], ["-m", "app"]], ids=["script", "module"])
+def test_exec_switches_a_program_and_its_children(tmp_path, program):
+    (tmp_path / "app.py").write_text(APPLICATION)
+    onnx.save(mixed_model(), tmp_path / "model.onnx")
+    arguments = ["--help", "-m", "--", "a b"]
+    result = python("-m", "convopt", "exec", *program, *arguments, folder=tmp_path)
+    engines = ["convopt", "onnxruntime"]
+    assert result.stdout.splitlines() == [f"{arguments} {engines}", f"{engines}", "convopt"]
+    assert result.returncode == 7
+
+
+def test_exec_keeps_the_search_path_and_another_sitecustomize(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("owner = 'the user'")
+    (tmp_path / "app.py").write_text(
+        "import sitecustomize, sys; print(sitecustomize.owner, sys.path[1:])"
+    )
+    folders = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    plain, switched = (
+        python(*command, "app.py", folder=tmp_path, PYTHONPATH=folders)
+        for command in ([], ["-m", "convopt", "exec"])
+    )
+    assert switched.stdout == plain.stdout != ""
+    assert switched.stderr == ""
+
+
+def test_a_python_without_convopt_starts_as_usual(tmp_path):
+    (tmp_path / "app.py").write_text(
+        "import subprocess, sys; subprocess.run([sys._base_executable, '-c', 'print(1)'])"
+    )
+    result = python("-m", "convopt", "exec", "app.py", folder=tmp_path)
+    assert (result.stdout, result.stderr) == ("1\n", "")
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "convopt.install(); convopt.install(); from onnxruntime import InferenceSession",
+        "from onnxruntime import InferenceSession; convopt.install(); convopt.install()",
+    ],
+)
+def test_install_before_or_after_the_import(script):
+    check = "import onnxruntime as o; print(o.InferenceSession is InferenceSession is Ours)"
+    result = python("-c", f"import convopt; Ours = convopt.InferenceSession; {script}; {check}")
+    assert (result.stdout, result.stderr) == ("True\n", "")
+
+
+@pytest.fixture
+def assigned(monkeypatch):
+    monkeypatch.setattr(onnxruntime, "InferenceSession", convopt.InferenceSession)
+
+
+def test_assigning_the_class_leaves_convopt_the_real_one(request):
+    model = mixed_model()
+    expected = run_reference(model, noise(model))
+    request.getfixturevalue("assigned")
+    session = onnxruntime.InferenceSession(model.SerializeToString(), onnxruntime.SessionOptions())
+    assert [layer.engine for layer in session.compiled.layers] == ["convopt", "onnxruntime"]
+    assert_close(session.run(None, noise(model)), expected)
+    assert convopt.verify(model).passed
+
+
+@pytest.fixture
+def accelerator(monkeypatch):
+    """Of the providers that really start without a GPU, Azure's plays the part."""
+    monkeypatch.setattr("convopt.providers._NOT_ACCELERATORS", {"CPUExecutionProvider"})
+    return "AzureExecutionProvider"
+
+
+def test_a_session_that_gets_an_accelerator_stays_onnxruntimes(assigned, accelerator, caplog):
+    session = onnxruntime.InferenceSession(RESNET, providers=[(accelerator, {})])
+    assert session.get_providers() == session._providers == [accelerator, "CPUExecutionProvider"]
+    assert type(session.io_binding()) is onnxruntime.IOBinding
+    assert isinstance(session, onnxruntime.InferenceSession)
+    assert not hasattr(session, "compiled")
+    session.set_providers(["CPUExecutionProvider"])
+    assert session.compiled.layers
+    session.set_providers([accelerator])
+    assert session.get_providers()[0] == accelerator
+    assert not caplog.records
+
+
+def test_a_program_that_names_convopt_gets_it(accelerator):
+    assert convopt.InferenceSession(RESNET, providers=[accelerator]).compiled.layers
+
+
+@pytest.mark.filterwarnings("ignore:Specified provider")
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_an_accelerator_that_does_not_start_is_no_obstacle(assigned, monkeypatch, is_listed):
+    providers = ["CUDAExecutionProvider", "CPUExecutionProvider"]
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: providers[not is_listed :])
+    assert onnxruntime.InferenceSession(RESNET, providers=providers).compiled.layers

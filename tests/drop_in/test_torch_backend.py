@@ -1,0 +1,122 @@
+"""These need the `torch` extra, and are skipped without it."""
+
+import pytest
+from support.graphs import assert_close
+
+import convopt
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+
+
+@pytest.fixture(autouse=True)
+def fresh_start():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def sessions(monkeypatch):
+    """The session of each run that convopt has made."""
+    seen, run = [], convopt.InferenceSession.run
+
+    def recorded(session, *arguments):
+        outputs = run(session, *arguments)
+        seen.append(session)
+        return outputs
+
+    monkeypatch.setattr(convopt.InferenceSession, "run", recorded)
+    return seen
+
+
+def network(*more):
+    model = nn.Sequential(
+        nn.Conv2d(3, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 32, 3), *more
+    )
+    model[1].running_mean.normal_()
+    return model.eval()
+
+
+def logged(caplog):
+    return [record.message for record in caplog.records if record.name == "convopt"]
+
+
+def assert_same(compiled, model, x):
+    assert_close(*([each(x).detach().numpy()] for each in (compiled, model)))
+
+
+@torch.no_grad()
+def test_convopt_runs_a_model_at_changing_shapes(sessions, caplog):
+    compiled = torch.compile(model := network(), backend="convopt")
+    for shape in ((1, 3, 32, 32), (2, 3, 20, 28), (3, 3, 31, 17), (2, 3, 40, 9)):
+        assert_same(compiled, model, torch.randn(shape))
+    assert (len(sessions), len(set(sessions))) == (4, 2)  # PyTorch traces a static graph first.
+    layers = sessions[0].compiled.layers
+    assert [(layer.op, layer.engine) for layer in layers] == [("Conv", "convopt")] * 2
+    assert not logged(caplog)
+
+
+@torch.no_grad()
+def test_weights_that_change_are_followed(sessions):
+    compiled, x = torch.compile(model := network(), backend="convopt"), torch.randn(1, 3, 16, 16)
+    first = {name: value.clone() for name, value in model.state_dict().items()}
+    for change in (
+        lambda: None,
+        lambda: model[0].weight.data.numpy().flat.__setitem__(5, 3),
+        lambda: model[1].running_var.data.mul_(2),
+        lambda: model.load_state_dict(first),
+    ):
+        change()
+        assert_same(compiled, model, x)
+    assert (len(sessions), len(set(sessions))) == (4, 3)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@torch.no_grad()
+def test_two_models_of_one_class_keep_their_own_weights(frozen, sessions):
+    for model in [network(), network()]:
+        compiled = torch.compile(model, backend="convopt", options={"frozen": frozen})
+        assert_same(compiled, model, torch.randn(1, 3, 16, 16))
+    assert len(set(sessions)) == 2
+
+
+def test_training_stays_in_pytorch(sessions, caplog):
+    model = network()
+    torch.compile(model, backend="convopt")(torch.randn(1, 3, 8, 8)).sum().backward()
+    assert model[0].weight.grad.any()
+    assert not sessions
+    assert ["no_grad" in message for message in logged(caplog)] == [True]
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: network().train(),
+        lambda: nn.Sequential(network(), nn.Dropout().train()),
+        lambda: nn.Sequential(nn.ReLU(inplace=True), network()),
+        lambda: network(Function(torch.special.bessel_j0)),
+        lambda: Function(lambda x: x[0]),
+    ],
+    ids=["statistics", "random", "in place", "no such operator", "view"],
+)
+@torch.no_grad()
+def test_what_cannot_be_exported_runs_in_pytorch_with_one_line(make, sessions, caplog):
+    def effects(wrap):
+        torch.manual_seed(0)
+        model, x = make(), torch.randn(2, 3, 8, 8)
+        run = wrap(model)
+        results = [run(x).neg_().clone() for _ in range(3)]
+        return [each.numpy() for each in (*results, x, *model.buffers())]
+
+    assert_close(effects(torch.compile(backend="convopt")), effects(lambda model: model), 0)
+    assert not sessions
+    assert len(logged(caplog)) == 1
