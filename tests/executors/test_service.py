@@ -83,7 +83,7 @@ def test_layers_that_read_the_same_weights_share_one_packed_copy():
         x = graph.CumSum(graph.MatMul(graph.Tanh(graph.MatMul(x, weights)), weights), 0)
     graph.Gemm(graph.Gemm(x, weights, transB=1), weights, graph.normal(256))
     model = graph.model()
-    session = convopt.InferenceSession(model, algorithm="gemm")
+    session = convopt.compile(model, algorithm="gemm").session()
     places = [
         address
         for part in session._program.parts
