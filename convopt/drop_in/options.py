@@ -1,7 +1,7 @@
 """Finding out what onnxruntime's SessionOptions and RunOptions would do to a model.
 
 Most of what they are given cannot be read back. So onnxruntime is made to apply them to a tiny
-decoy, which has the model's names but none of its nodes, and the outcome shows what they hold.
+decoy, which has the model's names but none of its layers, and the outcome shows what they hold.
 """
 
 import os
@@ -52,8 +52,8 @@ def effects_of(options: Any, model: onnx.ModelProto) -> Effects:
             for arg in args
         }
         found = session.run(None, feed)
-    except ConvoptError as error:
-        return Effects(f"convopt cannot apply its session options ({error.__cause__})")
+    except ConvoptError:
+        return Effects("its session options supply weights or operators, or rule out the CPU")
     if not all(np.array_equal(array, _MARK) for array in found):
         return Effects("its session options supply its weights")
     return Effects(
@@ -104,13 +104,19 @@ def _empty_session(process: int) -> OnnxRuntime:
 def _decoy(
     weights: Sequence[onnx.TensorProto] = (), inputs: Sequence[onnx.ValueInfoProto] = ()
 ) -> onnx.ModelProto:
-    """Its outputs are its weights."""
+    """Its outputs are its weights.
+
+    It has a standard node, but imports no version of the standard operators. onnxruntime then
+    assumes the newest version, which it cannot run if a custom library replaces one of them.
+    """
     weights = weights or [onnx.numpy_helper.from_array(_MARK, "convopt.mark")]
     outputs = [helper.make_tensor_value_info(each.name, each.data_type, None) for each in weights]
-    graph = helper.make_graph([], "decoy", inputs, outputs, weights)
+    node = helper.make_node("Size", [weights[0].name], ["convopt.unused"])
+    graph = helper.make_graph([node], "decoy", inputs, outputs, weights)
     for info in graph.input:
         info.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
-    return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
+    opsets = [helper.make_opsetid("ai.onnx.ml", 1)]
+    return helper.make_model(graph, ir_version=8, opset_imports=opsets)
 
 
 def _weight_names(model: onnx.ModelProto) -> Iterator[str]:
