@@ -4,6 +4,7 @@ import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -118,7 +119,7 @@ def write_outputs(path: Path, arrays: Mapping[str, Any]) -> None:
     suffix = output_format(path)
     for name, array in arrays.items():
         if not isinstance(array, np.ndarray):
-            raise OptionError(f"output {name!r} is no tensor, so cannot be saved")
+            raise OptionError(f"output {name!r} is not a tensor, so cannot be saved")
     tensors = {
         name: array.astype(str) if array.dtype == object else array
         for name, array in arrays.items()
@@ -129,7 +130,8 @@ def write_outputs(path: Path, arrays: Mapping[str, Any]) -> None:
         )
     with replacing(path) as file:
         if suffix == ".npy":
-            np.save(file, *tensors.values())
+            # Given a real file, NumPy would fail on a pipe, and could miss a full disk.
+            np.save(SimpleNamespace(write=file.write), *tensors.values())
             return
         if suffix == ".pb":
             ((name, array),) = arrays.items()

@@ -10,10 +10,11 @@ import onnx
 import pytest
 from click.testing import CliRunner
 from support.graphs import Graph, assert_close, noise, run_reference
+from support.hosting import full_after, piped
 
 from convopt.cli.main import main
-from convopt.errors import InputError
-from convopt.feeds import read_arrays
+from convopt.errors import ConvoptError, InputError
+from convopt.feeds import read_arrays, write_outputs
 from convopt.targets import host_target
 from convopt.targets.files import as_toml
 
@@ -107,3 +108,19 @@ def test_stdout_on_a_full_disk(line):
         )
     assert result.stderr == "convopt: cannot write the output: No space left on device\n"
     assert result.returncode == 2
+
+
+@pytest.mark.parametrize("name", ["y.npy", "y.npz", "y.pb"])
+def test_outputs_that_do_not_fit_on_the_disk_leave_the_old_file(name):
+    Path(name).write_bytes(b"old")
+    with full_after(1000), pytest.raises(ConvoptError, match="File too large"):
+        write_outputs(Path(name), {"y": np.ones(500, np.float32)})
+    assert Path(name).read_bytes() == b"old"
+
+
+@pytest.mark.parametrize("name", ["y.npy", "y.npz", "y.pb"])
+def test_outputs_go_through_a_pipe(name):
+    with piped(Path(name)):
+        write_outputs(Path(name), {"y": np.arange(500)})
+    (array,) = read_arrays(Path(name)).values()
+    np.testing.assert_array_equal(array, np.arange(500))

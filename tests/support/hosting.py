@@ -1,11 +1,14 @@
-"""What a host process does to a library: forking, and interrupting."""
+"""What a host process does to a library: forking, interrupting, and awkward places to write."""
 
 import faulthandler
 import os
 import signal
 import sys
 import traceback
+from contextlib import contextmanager
 from inspect import CO_GENERATOR
+
+import pytest
 
 from support.graphs import Graph
 
@@ -70,3 +73,27 @@ def interrupt_everywhere(function, check, files=("",)):
     while interrupt_at(is_new, function):
         check()
     return len(seen)
+
+
+@contextmanager
+def full_after(size):
+    """A write fails, as on a full disk, once its file has this many bytes."""
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@contextmanager
+def piped(path):
+    """`path` is a pipe within the block, and then a file of what was sent: at most 8 KiB."""
+    if not hasattr(os, "mkfifo"):
+        pytest.skip("this system has no named pipes")
+    os.mkfifo(path)
+    with os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
+        yield
+        path.unlink()
+        path.write_bytes(pipe.read())
