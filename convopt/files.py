@@ -21,8 +21,7 @@ _DESCRIPTORS = Path("/proc/self/fd")
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Yield a file that takes the place of `path` once the block has succeeded."""
     try:
-        if path.exists() and not path.is_file():
-            # A pipe or a device must be written to, not replaced.
+        if is_stream(path):
             with path.open("wb") as file:
                 yield file
             return
@@ -41,6 +40,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise ConvoptError(f"cannot write {path}: {error.strerror}") from error
+
+
+def is_stream(path: Path) -> bool:
+    """Whether `path` is something like a pipe or a device, which is written to and not replaced."""
+    return path.exists() and not path.is_file()
 
 
 def _open_nameless(folder: Path) -> BinaryIO | None:

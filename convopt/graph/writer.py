@@ -1,20 +1,23 @@
 """Writing a model to disk, with its weights in a second file where need be."""
 
+import glob
 import hashlib
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import onnx
 from google.protobuf.message import Message
 
-from convopt.files import replacing
+from convopt.errors import OptionError
+from convopt.files import is_stream, replacing
 
 _LARGEST_INLINE_MODEL = 2**31 - 2**26  # protobuf's limit, less room for the graph
-_SMALLEST_EXTERNAL_TENSOR = 1024
+_SMALLEST_EXTERNAL_TENSOR = 1024  # elements
 _ALIGNMENT = 4096
+_DIGEST_LENGTH = 12  # hexadecimal digits in the name of a data file
 _GRAPH_TAG = onnx.ModelProto.GRAPH_FIELD_NUMBER << 3 | 2  # a varint length follows it
 
 
@@ -32,18 +35,24 @@ def write_model(model: onnx.ModelProto, path: Path, external: bool = False) -> N
     """Weights may be moved out of `model`.
 
     The data file is named after its content, so the model that `path` held keeps its own weights
-    until the new one has replaced it.
+    until the new one has replaced it. It goes where a reader of `path` looks, which is beside
+    `path` even if that is a link.
     """
-    folder, data_name = path.resolve().parent, None
-    with replacing(path) as file:
-        if external or is_too_large_to_inline(model):
-            data_name = _write_weights(model, folder, path.name)
+    data_path = None
+    with replacing(path) as file, ExitStack() as drafts:
+        is_file, is_too_large = not is_stream(path), is_too_large_to_inline(model)
+        if is_too_large and not is_file:
+            raise OptionError(f"cannot write {path}: a model over 2 GB needs an ordinary file")
+        if is_too_large or (external and is_file):
+            tensors = list(filter(_goes_outside, _tensors(model.graph)))
+            data_path = path.with_name(f"{path.name}.{_digest(tensors)}.data")
+            _move_out(tensors, drafts.enter_context(replacing(data_path)), data_path.name)
         file.writelines(_serialised(model))
-    for stale in folder.glob("*.data") if path.is_file() else ():
-        if stale.name != data_name and re.fullmatch(
-            rf"{re.escape(path.name)}\.[0-9a-f]{{12}}\.data", stale.name
-        ):
-            stale.unlink()
+        file.flush()  # If the disk is full, the data file must not stay.
+    for old in path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * _DIGEST_LENGTH}.data"):
+        if old != data_path:
+            with suppress(OSError):  # The model has been saved all the same.
+                old.unlink()
 
 
 def _serialised(model: onnx.ModelProto) -> Iterator[bytes]:
@@ -71,23 +80,23 @@ def _varint(number: int) -> bytes:
     return bytes([*(digit | 0x80 for digit in low), high])
 
 
-def _write_weights(model: onnx.ModelProto, folder: Path, model_name: str) -> str:
-    tensors = [
-        tensor
-        for tensor in _tensors(model.graph)
-        if tensor.HasField("raw_data") and _elements(tensor) >= _SMALLEST_EXTERNAL_TENSOR
-    ]
+def _goes_outside(tensor: onnx.TensorProto) -> bool:
+    return tensor.HasField("raw_data") and _elements(tensor) >= _SMALLEST_EXTERNAL_TENSOR
+
+
+def _digest(tensors: Iterable[onnx.TensorProto]) -> str:
     digest = hashlib.sha256()
     for tensor in tensors:
         digest.update(tensor.raw_data)
-    name = f"{model_name}.{digest.hexdigest()[:12]}.data"
-    with replacing(folder / name) as file:
-        for tensor in tensors:
-            file.write(bytes(-file.tell() % _ALIGNMENT))
-            offset, length = file.tell(), file.write(tensor.raw_data)
-            onnx.external_data_helper.set_external_data(tensor, name, offset, length)
-            tensor.ClearField("raw_data")
-    return name
+    return digest.hexdigest()[:_DIGEST_LENGTH]
+
+
+def _move_out(tensors: Iterable[onnx.TensorProto], file: BinaryIO, location: str) -> None:
+    for tensor in tensors:
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+        offset, length = file.tell(), file.write(tensor.raw_data)
+        onnx.external_data_helper.set_external_data(tensor, location, offset, length)
+        tensor.ClearField("raw_data")
 
 
 def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:

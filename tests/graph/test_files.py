@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from support.graphs import MOBILENET, RESNET, Graph, check, noise, run_reference, structure
+from support.hosting import full_after, piped
 
 import convopt
 
@@ -109,6 +110,44 @@ def test_external_data_goes_out_as_it_came_in(tmp_path):
         assert data.stat().st_size > 3 * (tmp_path / "out.onnx").stat().st_size
         onnx.checker.check_model(tmp_path / "out.onnx", full_check=True)
         assert convopt.verify(tmp_path / "out.onnx", against=source).passed
+
+
+@pytest.fixture
+def with_external_data(tmp_path):
+    """A compiled model with a data file of 4 KiB, and an empty folder to save it in."""
+    graph = Graph()
+    graph.conv(graph.input(1, 32, 4, 4), 32, 32, size=1)
+    onnx.save(graph.model(), tmp_path / "in.onnx", save_as_external_data=True)
+    (tmp_path / "out").mkdir()
+    return convopt.compile(tmp_path / "in.onnx"), tmp_path / "out"
+
+
+def test_external_data_is_found_through_the_link_that_it_was_saved_to(with_external_data):
+    compiled, folder = with_external_data
+    (link := folder / "current[1].onnx").symlink_to("../v2.onnx")
+    (folder / "current[1].onnx.0123456789ab.data").touch()
+    compiled.save(link)
+    assert link.is_symlink() and len(list(folder.iterdir())) == 2
+    assert convopt.load(link).to_onnx() == compiled.to_onnx()
+
+
+def test_a_pipe_gets_the_whole_model(with_external_data, monkeypatch):
+    compiled, folder = with_external_data
+    with piped(path := folder / "pipe"):
+        compiled.save(path)
+    assert list(folder.iterdir()) == [path]
+    assert convopt.load(path).to_onnx() == compiled.to_onnx()
+    monkeypatch.setattr("convopt.graph.writer._LARGEST_INLINE_MODEL", 1000)
+    with piped(folder / "other"), pytest.raises(convopt.ConvoptError, match="an ordinary file"):
+        compiled.save(folder / "other")
+
+
+def test_no_data_file_stays_if_the_model_does_not_fit_on_the_disk(with_external_data):
+    compiled, folder = with_external_data
+    compiled.model.doc_string = "x" * 4200
+    with full_after(4200), pytest.raises(convopt.ConvoptError, match="File too large"):
+        compiled.save(folder / "model.onnx")
+    assert not list(folder.iterdir())
 
 
 @pytest.mark.slow
