@@ -2,6 +2,7 @@
 
 import glob
 import hashlib
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from math import prod
@@ -38,8 +39,8 @@ def write_model(model: onnx.ModelProto, path: Path, external: bool = False) -> N
     until the new one has replaced it. It goes where a reader of `path` looks, which is beside
     `path` even if that is a link.
     """
-    data_path = None
     with replacing(path) as file, ExitStack() as drafts:
+        old_data, data_path = _data_files(path), None
         is_file, is_too_large = not is_stream(path), is_too_large_to_inline(model)
         if is_too_large and not is_file:
             raise OptionError(f"cannot write {path}: a model over 2 GB needs an ordinary file")
@@ -49,10 +50,16 @@ def write_model(model: onnx.ModelProto, path: Path, external: bool = False) -> N
             _move_out(tensors, drafts.enter_context(replacing(data_path)), data_path.name)
         file.writelines(_serialised(model))
         file.flush()  # If the disk is full, the data file must not stay.
-    for old in path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * _DIGEST_LENGTH}.data"):
-        if old != data_path:
-            with suppress(OSError):  # The model has been saved all the same.
-                old.unlink()
+    for old in old_data - {data_path}:
+        with suppress(OSError):  # The model has been saved all the same.
+            old.unlink()
+
+
+def _data_files(path: Path) -> set[Path]:
+    """Those that the model at `path` names. Another may serve a model that has been renamed."""
+    pattern = f"{glob.escape(path.name)}.{'[0-9a-f]' * _DIGEST_LENGTH}.data"
+    found = path.parent.glob(pattern) if path.is_file() else ()
+    return {data for data in found if os.fsencode(data.name) in path.read_bytes()}
 
 
 def _serialised(model: onnx.ModelProto) -> Iterator[bytes]:

@@ -7,6 +7,7 @@ from support.graphs import MOBILENET, RESNET, Graph, check, noise, run_reference
 from support.hosting import full_after, piped
 
 import convopt
+from convopt.graph.writer import write_model
 
 forms = pytest.mark.parametrize("fused", [False, True], ids=["default", "fused"])
 
@@ -124,11 +125,22 @@ def with_external_data(tmp_path):
 
 def test_external_data_is_found_through_the_link_that_it_was_saved_to(with_external_data):
     compiled, folder = with_external_data
-    (link := folder / "current[1].onnx").symlink_to("../v2.onnx")
-    (folder / "current[1].onnx.0123456789ab.data").touch()
+    (link := folder / "current.onnx").symlink_to("../v2.onnx")
     compiled.save(link)
     assert link.is_symlink() and len(list(folder.iterdir())) == 2
     assert convopt.load(link).to_onnx() == compiled.to_onnx()
+
+
+def test_saving_removes_only_the_data_of_the_model_that_it_replaces(with_external_data):
+    compiled, folder = with_external_data
+    compiled.save(path := folder / "model[1].onnx")
+    backup = path.rename(folder / "backup.onnx")
+    for seed in (1, 2):
+        graph = Graph(seed=seed)
+        graph.conv(graph.input(1, 32, 4, 4), 32, 32)
+        write_model(graph.model(), path, external=True)
+    assert len(list(folder.glob("*.data"))) == 2
+    assert convopt.load(backup).to_onnx() == compiled.to_onnx()
 
 
 def test_a_pipe_gets_the_whole_model(with_external_data, monkeypatch):
