@@ -12,6 +12,7 @@ import logging  # noqa: F401
 import os
 import threading
 import time
+from _thread import LockType
 from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec, TypeVar
@@ -19,15 +20,18 @@ from typing import ParamSpec, TypeVar
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
-_LONGEST_WAIT = 60  # seconds; a plug-in might itself be waiting for the thread that forks
-_forking = threading.RLock()
-_busy: dict[int, threading.Lock] = {}  # by thread, a lock that it holds until its work is done
+# Both waits are bounded, because either could be part of a deadlock. A plug-in may be waiting for
+# the thread that forks, and the host's own fork hook may want a lock that convopt's caller holds.
+_LONGEST_WAIT = 60  # seconds
+_forking = threading.RLock()  # held from just before a fork until just after it
+_busy: dict[int, LockType] = {}  # by thread, a lock that it holds until its work is done
 
 
 def delays_forks(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Many threads may be inside such functions at once, but none while another forks.
+    """Make a fork wait until `function` has returned, and new calls wait until the fork is done.
 
-    The function must not wait for a thread that has yet to enter one.
+    Many threads may be in such functions at once. One must not wait for a thread that has yet to
+    enter one, since a fork would stall both.
     """
 
     @wraps(function)
@@ -37,13 +41,24 @@ def delays_forks(function: Callable[Parameters, Result]) -> Callable[Parameters,
             return function(*arguments, **keywords)
         with lock:
             try:
-                with _forking:
-                    _busy[thread] = lock
+                _register(thread, lock)
                 return function(*arguments, **keywords)
             finally:
                 _busy.pop(thread, None)
 
     return guarded
+
+
+def _register(thread: int, lock: LockType) -> None:
+    """Wait for a fork that has begun, then mark the thread as busy."""
+    try:
+        _forking.acquire(timeout=_LONGEST_WAIT)
+        _busy[thread] = lock
+    finally:
+        try:  # noqa: SIM105 - an interrupt could come as `suppress` is entered
+            _forking.release()
+        except RuntimeError:  # The wait timed out, or was interrupted.
+            pass
 
 
 def _wait_for_other_threads() -> None:
@@ -55,7 +70,7 @@ def _wait_for_other_threads() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_wait_for_other_threads, after_in_child=_busy.clear)
-    # An interrupt could cut a Python function short, but not these methods.
+    # The lock's own methods are the hooks, since an interrupt could cut a Python function short.
     os.register_at_fork(
         before=_forking.acquire, after_in_parent=_forking.release, after_in_child=_forking.release
     )

@@ -9,10 +9,10 @@ from convopt.forks import Parameters, Result, delays_forks
 
 
 def uninterrupted(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """KeyboardInterrupt, or any error from a signal's handler, waits until it has returned.
+    """Hold back KeyboardInterrupt, or any signal handler's error, until `function` has returned.
 
     Python runs handlers only in the main thread, so that thread hands the call to another.
-    Forks wait too. The function must not call another that delays them.
+    Forks wait too, so `function` must not itself call anything marked `delays_forks`.
     """
 
     @wraps(function)
@@ -25,7 +25,7 @@ def uninterrupted(function: Callable[Parameters, Result]) -> Callable[Parameters
 
 
 def _in_another_thread(function: Callable[[], Result]) -> Result:
-    """On bare locks, since `threading`'s threads and events are themselves unsafe to interrupt."""
+    """This uses bare locks, since `threading`'s threads and events are unsafe to interrupt."""
     results: list[Result] = []
     errors: list[BaseException] = []
     running, unfinished, is_wanted = threading.Lock(), threading.Lock(), True
@@ -47,6 +47,7 @@ def _in_another_thread(function: Callable[[], Result]) -> Result:
     else:
         unfinished.acquire()
     finally:
+        # After an interrupt, cancel a call that has not begun, and wait for one that has.
         is_wanted = False
         with running:
             pass

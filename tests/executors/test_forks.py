@@ -2,6 +2,7 @@
 
 import gc
 import os
+import subprocess
 import sys
 import threading
 import time
@@ -89,3 +90,19 @@ def test_a_child_can_run_and_drop_what_was_handed_to_onnxruntime():
     sessions = [open_and_run()]
     time.sleep(0.05)  # onnxruntime's threads go to sleep
     assert succeeds_in_child(lambda: (run_new_shape(sessions[0]), sessions.clear(), gc.collect()))
+
+
+def test_a_fork_hook_of_the_hosts_that_wants_the_callers_lock_does_not_deadlock():
+    script = """
+import os, threading
+lock, is_forking = threading.Lock(), threading.Event()
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release)
+os.register_at_fork(before=is_forking.set)
+from convopt import forks
+forks._LONGEST_WAIT = 0.1
+with lock:
+    threading.Thread(target=lambda: os.fork() or os._exit(0)).start()
+    is_forking.wait()
+    forks.delays_forks(int)()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=20)
