@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
+import numpy as np
+
 from convopt.interrupts import uninterrupted
 
 Item = TypeVar("Item")
@@ -17,7 +19,8 @@ _MOST_THREADS = 4  # each holds a layer's intermediate arrays
 def map_weights(
     function: Callable[[Item], Result], layers: Iterable[Item], total_bytes: int, threads: int
 ) -> list[Result]:
-    layers = list(layers)
+    """Overflow and underflow pass silently in every thread, whatever the host's `np.seterr`."""
+    layers, function = list(layers), np.errstate(all="ignore")(function)
     if threads > 1 and total_bytes > _FEWEST_SHARED_BYTES:
         # Python starts no pool once the main thread has ended, though a service's may go on.
         with suppress(RuntimeError):

@@ -100,3 +100,15 @@ def test_a_run_too_large_for_memory_is_refused():
     graph.conv(graph.input(1, 1, 2, 2), 1, 64, 1, pads=[10**6] * 4)
     with pytest.raises(convopt.ConvoptError, match=r"a run needs \d+ MiB"):
         convopt.InferenceSession(graph.model()).run(None, noise(graph.model()))
+
+
+@pytest.mark.parametrize("algorithm", ["winograd_f4", "fft"])
+def test_tiny_weights_open_in_a_host_that_raises_on_underflow(algorithm):
+    graph = Graph()
+    weights = graph.normal(16, 16, 3, 3)
+    weights[0] = graph.normal(16, 3, 3, scale=1e-40)  # Weight decay leaves such channels.
+    graph.Conv(graph.input(1, 16, 12, 12), weights)
+    model = graph.model()
+    with np.errstate(all="raise"):
+        outputs = convopt.InferenceSession(model, algorithm=algorithm).run(None, noise(model))
+    assert_close(outputs, run_reference(model, noise(model)))
