@@ -13,7 +13,7 @@ from convopt.graph.limits import check_limits
 from convopt.graph.nodes import Names, name_nodes, name_of, values_read
 from convopt.graph.opsets import opset_refusal, opsets_of, plain_domain
 from convopt.graph.proto_text import with_valid_text
-from convopt.graph.protos import from_proto
+from convopt.graph.protos import from_proto, repeated_weights
 from convopt.graph.raw_weights import borrow_weights, own_weights, parse
 from convopt.graph.snapshot import ModelSource, snapshot_of
 from convopt.graph.tensors import Decoder
@@ -66,7 +66,10 @@ def _parse(data: bytes) -> tuple[onnx.ModelProto, dict[str, memoryview]]:
         if data[offset : offset + len(magic)] == magic:
             raise UnreadableError(explanation)
     try:
-        return parse(memoryview(data))
+        proto, left_out = parse(memoryview(data))
+        if repeated_weights(proto.graph):  # Their contents are needed, to compare them.
+            return onnx.ModelProto.FromString(data), {}
+        return proto, left_out
     except DecodeError as error:
         raise ModelError("is not an ONNX model, or is truncated or damaged") from error
 

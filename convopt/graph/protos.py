@@ -1,38 +1,47 @@
-"""Between ONNX protos and the graph IR, including maps and sparse weights."""
+"""Between ONNX protos and the graph IR, including maps, and sparse or repeated weights."""
 
 import base64
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
+from functools import partial
 from math import prod
+from operator import delitem
+from typing import TypeAlias
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from convopt.arithmetic.primitives import Array
-from convopt.errors import ModelError
+from convopt.errors import ModelError, UnreadableError
 from convopt.graph.opsets import opsets_of, plain_domain
 
 _MAP_TYPE = "convopt.map_type"
 _LARGEST_DENSE = 1 << 30  # elements
 
 Decode = Callable[[onnx.TensorProto], Array]
+_Scope: TypeAlias = onnx.GraphProto | onnx.FunctionProto
 
 
 def from_proto(proto: onnx.ModelProto, decode: Decode) -> ir.Model:
-    graph = proto.graph
-    if any(_sparse_holders(proto)) or any(
-        _has_map(info.type) for info in (*graph.input, *graph.output, *graph.value_info)
+    graph, scopes = proto.graph, list(_scopes(proto))
+    if (
+        any(_sparse_holders(scopes))
+        or any(map(repeated_weights, scopes))
+        or any(_has_map(info.type) for info in (*graph.input, *graph.output, *graph.value_info))
     ):
-        proto = deepcopy(proto)
+        scopes = list(_scopes(proto := deepcopy(proto)))
         _hide_maps(proto.graph)
-        _make_dense(proto, decode)
+        _make_dense(scopes, decode)
+        for scope in scopes:
+            _drop_repeats(scope, decode)
     model = ir.serde.deserialize_model(proto)
     _set_opsets(model.opset_imports, proto.opset_import)
     for each in proto.functions:
         if (key := (each.domain, each.name, each.overload)) in model.functions:
             _set_opsets(model.functions[key].opset_imports, each.opset_import)
-    # An input that is an output too has been given that one's type, which may be left out.
+    # onnx-ir gives an input that is also an output the output's type, which the file may omit.
     for info, value in zip(proto.graph.input, model.graph.inputs, strict=True):
         ir.serde.deserialize_value_info_proto(info, value)
     return model
@@ -50,6 +59,12 @@ def declared_type(value: ir.Value) -> onnx.TypeProto:
     return info.type
 
 
+def repeated_weights(scope: _Scope) -> set[str]:
+    """The names that several initializers or Constants of this scope share."""
+    counts = Counter(name for name, _, _ in _weights(scope))
+    return {name for name, count in counts.items() if name and count > 1}
+
+
 def _has_map(kind: onnx.TypeProto) -> bool:
     which = kind.WhichOneof("value")
     return which == "map_type" or (
@@ -59,6 +74,7 @@ def _has_map(kind: onnx.TypeProto) -> bool:
 
 
 def _hide_maps(graph: onnx.GraphProto) -> None:
+    """onnx-ir has no map type, so these types travel as metadata until they are written."""
     for info in (*graph.input, *graph.output, *graph.value_info):
         if _has_map(info.type):
             info.metadata_props.add(
@@ -72,27 +88,60 @@ def _set_opsets(opsets: dict[str, int], imports: Iterable[onnx.OperatorSetIdProt
     opsets.update(opsets_of(imports))
 
 
-def _sparse_holders(model: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.AttributeProto]:
-    """Graphs with sparse initializers and the sparse values of Constants, at any depth."""
-    scopes: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
+def _scopes(model: onnx.ModelProto) -> Iterator[_Scope]:
+    """The graph, the functions, and their subgraphs at any depth."""
+    scopes: list[_Scope] = [model.graph, *model.functions]
     while scopes:
-        scope = scopes.pop()
+        yield (scope := scopes.pop())
+        for attribute in (attribute for node in scope.node for attribute in node.attribute):
+            if attribute.type in (attribute.GRAPH, attribute.GRAPHS):
+                scopes += [attribute.g, *attribute.graphs]
+
+
+def _weights(scope: _Scope) -> Iterator[tuple[str, onnx.TensorProto, Callable[[], None]]]:
+    """Each dense initializer or Constant: its name, its tensor, and a function that removes it.
+
+    They come last first, so that removing one does not move those that are still to come.
+    """
+    if isinstance(scope, onnx.GraphProto):
+        for index, tensor in reversed(list(enumerate(scope.initializer))):
+            yield tensor.name, tensor, partial(delitem, scope.initializer, index)
+    for index, node in reversed(list(enumerate(scope.node))):
+        if (
+            _is_constant(node)
+            and node.output
+            and node.attribute
+            and node.attribute[0].HasField("t")
+        ):
+            yield node.output[0], node.attribute[0].t, partial(delitem, scope.node, index)
+
+
+def _drop_repeats(scope: _Scope, decode: Decode) -> None:
+    """Tools that merge graphs repeat weights. Of two that differ, onnxruntime may take either."""
+    repeated, kept = repeated_weights(scope), dict[str, onnx.TensorProto]()
+    for name, tensor, remove in _weights(scope):
+        if name in repeated and kept.setdefault(name, tensor) is not tensor:
+            contents = {(x.dtype, x.shape, x.tobytes()) for x in map(decode, (tensor, kept[name]))}
+            if len(contents) > 1:
+                raise UnreadableError(f"has two different weights named {name!r}: remove one")
+            remove()
+
+
+def _sparse_holders(scopes: Iterable[_Scope]) -> Iterator[onnx.GraphProto | onnx.AttributeProto]:
+    """Graphs with sparse initializers, and the sparse values of Constants."""
+    for scope in scopes:
         if isinstance(scope, onnx.GraphProto) and scope.sparse_initializer:
             yield scope
-        for node in scope.node:
-            for attribute in node.attribute:
-                if attribute.type in (attribute.GRAPH, attribute.GRAPHS):
-                    scopes += [attribute.g, *attribute.graphs]
-                elif attribute.HasField("sparse_tensor") and _is_constant(node):
-                    yield attribute
+        for node in filter(_is_constant, scope.node):
+            yield from (each for each in node.attribute if each.HasField("sparse_tensor"))
 
 
 def _is_constant(node: onnx.NodeProto) -> bool:
     return node.op_type == "Constant" and not plain_domain(node.domain)
 
 
-def _make_dense(model: onnx.ModelProto, decode: Decode) -> None:
-    for holder in list(_sparse_holders(model)):
+def _make_dense(scopes: Iterable[_Scope], decode: Decode) -> None:
+    for holder in list(_sparse_holders(scopes)):
         if isinstance(holder, onnx.GraphProto):
             holder.initializer.extend(_dense(each, decode) for each in holder.sparse_initializer)
             holder.ClearField("sparse_initializer")

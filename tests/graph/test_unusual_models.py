@@ -54,6 +54,30 @@ def test_a_sparse_tensor_with_external_values(tmp_path):
     assert convopt.compile(tmp_path / "model.onnx").to_onnx() == expected
 
 
+@pytest.mark.parametrize("size", [2, 5000], ids=["parsed", "read in place"])
+@pytest.mark.parametrize("constants", [0, 1, 2])
+@pytest.mark.parametrize("in_a_branch", [False, True])
+def test_a_repeated_weight_is_taken_only_if_its_copies_agree(size, constants, in_a_branch):
+    def file_with(*arrays):
+        tensors = [numpy_helper.from_array(array, "w") for array in arrays]
+        nodes = [helper.make_node("Constant", [], ["w"], value=t) for t in tensors[:constants]]
+        nodes.append(helper.make_node("Add", ["x", "w"], ["y"]))
+        body, graph = branch(nodes, "y", initializer=tensors[constants:]), Graph()
+        graph.input(size)
+        graph.If(np.array(True), then_branch=body, else_branch=body)
+        model = graph.model()
+        if not in_a_branch:
+            body.input.extend(graph.inputs)
+            model.graph.CopyFrom(body)
+        return model.SerializeToString()
+
+    x, weights = Graph().normal(2, size)
+    session = convopt.compile(file_with(weights, weights, weights)).session("numpy")
+    assert_close(session.run(None, {"x": x}), [x + weights])
+    with pytest.raises(convopt.ConvoptError, match="two different weights named 'w'"):
+        convopt.compile(file_with(weights, -weights))
+
+
 def classifier(opset=17):
     graph = Graph(opset)
     graph.Softmax(graph.conv(graph.input(1, 4, 5, 5), 4, 4))
