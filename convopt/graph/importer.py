@@ -30,13 +30,13 @@ _OTHER_FORMATS = {
 
 
 def import_model(source: ModelSource) -> ir.Model:
-    """A sorted graph of its own, with named nodes and with its weights in memory."""
+    """A sorted graph with named nodes, which shares no memory with `source`."""
     own_weights(model := borrow_model(source))
     return model
 
 
 def borrow_model(source: ModelSource) -> ir.Model:
-    """The same, but until `own_weights` is called, it keeps all the file's bytes in memory."""
+    """Like `import_model`, but large weights lie in the file's bytes until `own_weights` runs."""
     snapshot = snapshot_of(source)
     content, decoder = snapshot.content, Decoder(snapshot)
     proto, left_out = _parse(content) if isinstance(content, bytes) else (content, {})
@@ -50,7 +50,7 @@ def borrow_model(source: ModelSource) -> ir.Model:
     except (ir.serde.SerdeError, IndexError, TypeError, ValueError) as error:
         raise UnreadableError(f"is not a valid ONNX model: {_root_cause(error)}") from error
     model.meta[HAD_EXTERNAL_DATA] = decoder.met_external_data
-    if model.ir_version < 4:  # when every weight had to be an input, and none could be overridden
+    if model.ir_version < 4:  # These versions list every weight as an input, yet none is fed.
         model.ir_version = 4
         freeze_overridable(model.graph)
     name_nodes(model.graph)
@@ -90,6 +90,11 @@ def _check_nodes(proto: onnx.ModelProto) -> None:
     checked = set() if opset_refusal(opsets) else OPERATORS.keys() - {"Constant"}
     for node in proto.graph.node:
         if not plain_domain(node.domain) and node.op_type in checked:
+            if "" not in opsets:
+                raise UnreadableError(
+                    f"uses {node.op_type}, but states no version of the standard operators: "
+                    "add the domain '' to its opset_import"
+                )
             if node.domain:  # The checker knows the standard domain by its empty name only.
                 (node := deepcopy(node)).domain = ""
             try:
@@ -119,6 +124,12 @@ def _check_and_sort(graph: ir.Graph) -> None:
     for value in graph.outputs:
         if value not in defined:
             raise ModelError(f"nothing makes its output {value.name!r}")
+    for value in (value for scope in graph.subgraphs() for value in scope.outputs):
+        if not (value.producer() or value.is_initializer() or value.is_graph_input()):
+            raise UnreadableError(
+                f"a subgraph does not make its output {value.name!r}: "
+                "a value from outside must pass through an Identity"
+            )
     if not is_sorted:
         try:
             graph.sort()
@@ -127,7 +138,7 @@ def _check_and_sort(graph: ir.Graph) -> None:
 
 
 def _rename_shadows(graph: ir.Graph) -> None:
-    """A subgraph may reuse a name that its parent defines later, but steps get reordered."""
+    """A subgraph may reuse a name that its parent defines later. Reordered, the two would clash."""
     outer, names = {name_of(value) for node in graph for value in node.outputs} - {""}, None
     for scope in graph.subgraphs():
         for value in (

@@ -12,13 +12,13 @@ from typing import TypeAlias
 
 import onnx
 
-from convopt.errors import ModelError, naming
+from convopt.errors import ModelError, UnreadableError, naming
 
 _Version: TypeAlias = tuple[int, int, int]  # a file's inode, size and time of modification
 
 
 class Snapshot:
-    """Stands in for a source wherever that would be read twice. It pickles with its data."""
+    """A model's bytes and external data, kept for every later reader. Pickles include both."""
 
     def __init__(self, source: object) -> None:
         self.name = source_name(source)
@@ -63,8 +63,8 @@ class Snapshot:
         return content
 
     def _read_external(self, location: str, offset: int, size: int) -> bytes:
-        if self.path is None:
-            raise ModelError("keeps its weights in other files, so it must be given as a path")
+        if self.path is None:  # onnxruntime looks in the working directory.
+            raise UnreadableError("keeps its weights in other files, so it must be given as a path")
         path = _data_path(self.path, location)
         self._versions.setdefault(path, _version(status := path.stat()))
         with path.open("rb") as file:

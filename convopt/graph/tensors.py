@@ -41,7 +41,12 @@ class Decoder:
         if isinstance(tensor, ir.StringTensor):
             shape = ir.Shape(tensor.shape.numpy())
             return ir.StringTensor(list(tensor.string_data()), shape=shape, name=tensor.name)
-        array = self._external(tensor) if isinstance(tensor, ir.ExternalTensor) else tensor.numpy()
+        try:
+            array = (
+                self._external(tensor) if isinstance(tensor, ir.ExternalTensor) else tensor.numpy()
+            )
+        except ValueError as error:
+            raise ValueError(f"its weight {tensor.name!r} is damaged: {error}") from None
         return ir.Tensor(array, tensor.dtype, name=tensor.name)
 
     def _external(self, tensor: ir.ExternalTensor) -> Array:

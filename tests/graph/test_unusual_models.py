@@ -188,3 +188,20 @@ def test_a_session_leaves_a_model_that_convopt_cannot_read_to_onnxruntime(tmp_pa
         convopt.InferenceSession(path, strict=True)
     with pytest.raises(convopt.ConvoptError, match="is a zip archive"):
         convopt.InferenceSession(b"PK\x03\x04")
+
+
+def test_a_session_leaves_bytes_with_external_data_to_onnxruntime(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, feeds = classifier(), noise(classifier())
+    onnx.save(model, "model.onnx", save_as_external_data=True, size_threshold=100)
+    with pytest.warns(UserWarning, match="must be given as a path"):
+        session = convopt.InferenceSession(model.SerializeToString())
+    assert_close(session.run(None, feeds), run_reference(classifier(), feeds))
+
+
+def test_a_branch_that_returns_an_outer_value_is_refused():
+    graph = Graph()
+    body = branch([], graph.Relu(graph.input(3)))
+    graph.If(np.array(True), then_branch=body, else_branch=body)
+    with pytest.raises(convopt.ConvoptError, match=r"'t0_0'.*through an Identity"):
+        convopt.compile(graph.model())
