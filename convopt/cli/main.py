@@ -2,6 +2,7 @@
 
 import errno
 import io
+import logging
 import os
 import sys
 from collections.abc import Iterable, Sequence
@@ -33,7 +34,9 @@ class _Commands(click.Group):
             _fail(f"cannot write the output: {error.strerror}" if is_stdout else str(error))
 
     def invoke(self, context: click.Context) -> Any:
-        if sys.stderr.isatty():
+        # onnx-ir logs the defects that the importer then reports itself.
+        logging.getLogger("onnx_ir").setLevel(logging.ERROR)
+        if sys.stderr and sys.stderr.isatty():  # A daemon may have closed it.
             progress.tracker.set(_progress_bar)
         return super().invoke(context)
 

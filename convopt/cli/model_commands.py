@@ -12,8 +12,8 @@ import click
 
 import convopt
 from convopt.cli.options import takes_backend, takes_inputs, takes_json, takes_model
-from convopt.errors import OptionError, naming
-from convopt.files import replacing
+from convopt.errors import ModelError, OptionError, UnreadableError, naming
+from convopt.files import is_stream, replacing
 from convopt.text import printable
 
 if TYPE_CHECKING:
@@ -21,15 +21,21 @@ if TYPE_CHECKING:
     from convopt.graph.snapshot import ModelSource
 
 COMMANDS: list[click.Command] = []
+_HOW_TO_RUN_IT = "As the file is, only convopt.InferenceSession can run it, through onnxruntime"
 
 
 def command(function: Any) -> click.Command:
-    """List a command, whose errors will name its model."""
+    """Register a command that takes a model, and put the model's name before its errors."""
 
     @wraps(function)
     def named(model: Path, **options: Any) -> None:
         with naming(str(model)):
-            function(model, **options)
+            try:
+                function(model, **options)
+            except UnreadableError as error:
+                if str(error).startswith(f"{model}: ") and _opens_in_onnxruntime(model):
+                    raise UnreadableError(f"{error}. {_HOW_TO_RUN_IT}") from error
+                raise
 
     COMMANDS.append(click.command(function.__name__)(takes_model(named)))
     return COMMANDS[-1]
@@ -278,6 +284,15 @@ def bench(
             f"{profile_text(rows)}\n\n" * profile
             + timing_text(timings, ours.backend, compiled.layers, error)
         )
+
+
+def _opens_in_onnxruntime(model: Path) -> bool:
+    from convopt.executors.handover import OnnxRuntime
+
+    try:
+        return not is_stream(model) and bool(OnnxRuntime(model, 1, optimise=False))
+    except ModelError:
+        return False
 
 
 def _read_once(model: Path) -> "ModelSource":

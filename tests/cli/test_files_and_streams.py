@@ -1,5 +1,6 @@
 """Files that are damaged or oddly named, and a stdout that is full or cannot take every letter."""
 
+import os
 import subprocess
 import sys
 import zipfile
@@ -124,3 +125,38 @@ def test_outputs_go_through_a_pipe(name):
         write_outputs(Path(name), {"y": np.arange(500)})
     (array,) = read_arrays(Path(name)).values()
     np.testing.assert_array_equal(array, np.arange(500))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="closes a descriptor in the child")
+def test_a_closed_stderr_is_no_obstacle():
+    command = [sys.executable, "-m", "convopt", "targets"]
+    assert b"host" in subprocess.check_output(command, preexec_fn=lambda: os.close(2))
+
+
+def test_a_value_that_nothing_makes_gives_one_message(model):
+    model.graph.node[0].input[0] = "absent"
+    onnx.save(model, "model.onnx")
+    command = [sys.executable, "-m", "convopt", "inspect", "model.onnx"]
+    (line,) = subprocess.run(command, capture_output=True, text=True).stderr.splitlines()
+    assert line.endswith("reads 'absent', which nothing makes")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda model: setattr(model.opset_import[0], "domain", "mine"), "to its opset_import"),
+        (
+            lambda model: model.graph.initializer.add(
+                name="unused", data_type=1, dims=[3], raw_data=bytes(4)
+            ),
+            "its weight 'unused' is damaged",
+        ),
+    ],
+    ids=["no standard opset", "a damaged weight that is not read"],
+)
+def test_a_file_that_only_onnxruntime_opens_is_said_to_be_one(spoil, cause, model):
+    spoil(model)
+    onnx.save(model, "odd.onnx")
+    (line,) = convopt("compile odd.onnx", 2).stderr.splitlines()
+    assert cause in line and "only convopt.InferenceSession can run it" in line
+    assert "InferenceSession" not in convopt("verify model.onnx --against odd.onnx", 2).stderr
