@@ -1,7 +1,7 @@
 """A run's arrays in files, and seeded noise for inputs that can be guessed."""
 
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from math import prod
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,9 +15,11 @@ from convopt.arithmetic.primitives import Array
 from convopt.errors import InputError, OptionError
 from convopt.executors.signature import FeedChecker
 from convopt.files import replacing
+from convopt.graph.importer import borrow_model
 from convopt.graph.interface import required_inputs
 from convopt.graph.nodes import name_of
-from convopt.graph.shapes import declared_shape
+from convopt.graph.shapes import declared_shape, is_static
+from convopt.graph.snapshot import ModelSource
 
 if TYPE_CHECKING:
     from convopt.compiled import CompiledModel
@@ -54,6 +56,19 @@ def read_feeds(specs: Iterable[str], names: Sequence[str]) -> dict[str, Array]:
             f"no input is left for {unnamed[len(free)][0]}: the inputs are {list(names)}"
         )
     return feeds | {name: array for name, (_, array) in zip(free, unnamed, strict=False)}
+
+
+def shapes_of_feeds(
+    specs: Iterable[str], source: ModelSource, fixed: Collection[str]
+) -> dict[str, tuple[int, ...]]:
+    """The shapes that `specs` give to the dynamic inputs of a model that is not compiled yet."""
+    required = required_inputs(borrow_model(source).graph)
+    inputs = {name_of(value): value for value in required if value.name not in fixed}
+    return {
+        name: array.shape
+        for name, array in read_feeds(specs, list(inputs)).items()
+        if name in inputs and not is_static(inputs[name])
+    }
 
 
 def completed_feeds(

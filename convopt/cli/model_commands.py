@@ -12,7 +12,7 @@ import click
 
 import convopt
 from convopt.cli.options import takes_backend, takes_inputs, takes_json, takes_model
-from convopt.errors import ModelError, OptionError, UnreadableError, naming
+from convopt.errors import ModelError, NeedsShapeError, OptionError, UnreadableError, naming
 from convopt.files import is_stream, replacing
 from convopt.text import printable
 
@@ -151,7 +151,7 @@ def verify(
     from convopt.reports.verification import verification_text
 
     source = _read_once(model)
-    compiled = _open_to_run(source, options)
+    compiled = _open_to_run(source, inputs, options)
     feeds = _feeds(compiled, inputs)
     report = convopt.verify(
         compiled, feeds, against or source, backend=backend, threads=options["threads"], seed=seed
@@ -178,7 +178,7 @@ def run(
 
     if output:
         output_format(output)  # A wrong extension is refused before the work is done.
-    compiled = _open_to_run(model, options)
+    compiled = _open_to_run(_read_once(model), inputs, options)
     feeds, session = _feeds(compiled, inputs), compiled.session(backend, options["threads"])
     arrays = dict(
         zip((entry.name for entry in session.get_outputs()), session.run(None, feeds), strict=True)
@@ -245,7 +245,7 @@ def bench(
     from convopt.verification.reference import reference_model
 
     source = _read_once(model)
-    compiled = _open_to_run(source, options)
+    compiled = _open_to_run(source, inputs, options)
     feeds = completed_feeds(compiled, _feeds(compiled, inputs))
     ours = compiled.session(backend, options["threads"])
     threads = ours.backend.threads
@@ -301,10 +301,20 @@ def _read_once(model: Path) -> "ModelSource":
     return snapshot_of(model)
 
 
-def _open_to_run(model: "ModelSource", options: dict[str, Any]) -> "CompiledModel":
+def _open_to_run(
+    source: "ModelSource", specs: Sequence[str], options: dict[str, Any]
+) -> "CompiledModel":
+    """If no guessed shape fits the model, it is compiled at the shapes of the given arrays."""
     from convopt.api import open_to_run
+    from convopt.feeds import shapes_of_feeds
 
-    return open_to_run(model, **options)
+    try:
+        return open_to_run(source, **options)
+    except NeedsShapeError:
+        if not specs:
+            raise
+    shapes = shapes_of_feeds(specs, source, options["fix_input"]) | options["input_shapes"]
+    return open_to_run(source, **options | {"input_shapes": shapes})
 
 
 def _feeds(compiled: "CompiledModel", specs: Sequence[str]) -> dict[str, Any]:

@@ -160,3 +160,17 @@ def test_a_file_that_only_onnxruntime_opens_is_said_to_be_one(spoil, cause, mode
     (line,) = convopt("compile odd.onnx", 2).stderr.splitlines()
     assert cause in line and "only convopt.InferenceSession can run it" in line
     assert "InferenceSession" not in convopt("verify model.onnx --against odd.onnx", 2).stderr
+
+
+@pytest.mark.parametrize("command", ["run", "verify", "bench --seconds 0.01"])
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+def test_a_model_that_no_guessed_shape_fits_takes_its_inputs(command, layout):
+    graph = Graph()
+    gain = graph.input(name="gain")
+    x = graph.Mul(graph.conv(graph.input(1, 4, "h", "w"), 4, 4), gain)
+    graph.MatMul(graph.Flatten(x), graph.normal(4 * 5 * 7, 3))
+    onnx.save(graph.model(), "model.onnx")
+    np.save("x.npy", graph.normal(*(1, 4, 5, 7) if layout == "nchw" else (1, 5, 7, 4)))
+    line = f"{command} model.onnx --fix-input gain=2 --io-layout {layout}"
+    assert "--input-shape" in convopt(line, 2).stderr
+    convopt(f"{line} --input x.npy")
