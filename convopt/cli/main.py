@@ -4,6 +4,7 @@ import errno
 import io
 import logging
 import os
+import signal
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -38,7 +39,10 @@ class _Commands(click.Group):
         logging.getLogger("onnx_ir").setLevel(logging.ERROR)
         if sys.stderr and sys.stderr.isatty():  # A daemon may have closed it.
             progress.tracker.set(_progress_bar)
-        return super().invoke(context)
+        try:
+            return super().invoke(context)
+        except KeyboardInterrupt:  # click would exit with 1, which means a failed verification.
+            sys.exit(128 + signal.SIGINT)
 
 
 def _fail(message: str) -> NoReturn:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
@@ -174,3 +175,8 @@ def test_a_model_that_no_guessed_shape_fits_takes_its_inputs(command, layout):
     line = f"{command} model.onnx --fix-input gain=2 --io-layout {layout}"
     assert "--input-shape" in convopt(line, 2).stderr
     convopt(f"{line} --input x.npy")
+
+
+def test_an_interrupt_is_not_taken_for_a_failed_verification(monkeypatch):
+    monkeypatch.setattr("convopt.verify", Mock(side_effect=KeyboardInterrupt))
+    convopt("verify model.onnx", 130)
