@@ -57,7 +57,8 @@ def _open_nameless(folder: Path) -> BinaryIO | None:
 
 def _give_name(file: BinaryIO, path: Path) -> None:
     file.flush()
-    # Python follows the link only if it is given a descriptor, which an absolute path ignores.
+    # os.link follows the link in /proc only if `src_dir_fd` is given. Any descriptor will do,
+    # since the path is absolute.
     os.link(_DESCRIPTORS / str(file.fileno()), path, src_dir_fd=file.fileno())
 
 

@@ -38,7 +38,7 @@ class Prepared:
 
 
 def prepare(model: ir.Model, options: Options, earlier: Provenance | None) -> Prepared:
-    """What an earlier compilation did to the interface is done, and its shapes are the default."""
+    """An earlier compilation's changes to the interface stay, and its shapes are the default."""
     graph = model.graph
     fixed = fix_inputs(graph, options.fix_input or {})
     frozen = 0 if options.keep_overridable else freeze_overridable(graph)
@@ -139,7 +139,7 @@ def _attempts(graph: ir.Graph, given: Mapping[str, Any]) -> Iterator[dict[str, S
 
 
 def _guess(value: ir.Value, extents: tuple[int, int]) -> Shape:
-    """A convolution that reads the input tells its channels and its rank."""
+    """A shape for an input. A convolution that reads it gives the channels and the rank."""
     declared = declared_shape(value)
     rank = 4 if declared is None else len(declared)
     channels = 3 if rank == 4 else 1
@@ -152,7 +152,7 @@ def _guess(value: ir.Value, extents: tuple[int, int]) -> Shape:
             and weights.ndim > 2
         ):
             rank, channels = weights.ndim, weights.shape[1] * node.attributes.get_int("group", 1)
-            if (rank, channels) == (3, 1):  # a waveform, which is as long as a picture is large
+            if (rank, channels) == (3, 1):  # A waveform gets an image's number of samples.
                 return 1, 1, prod(extents)
     if declared and rank == 4 and declared[-1] in (1, 3) and not isinstance(declared[1], int):
         return 1, *extents, channels

@@ -11,7 +11,7 @@ from convopt.operators import Shape
 
 
 def hand_over_refusals(model: ir.Model, shapes: Mapping[str, Shape], options: Options) -> bool:
-    """If onnxruntime can run the model, it gets the nodes whose shapes convopt refuses."""
+    """Give onnxruntime the nodes whose shapes convopt refuses. False if it cannot or may not."""
     if options.strict or not runs_in_onnxruntime(model, shapes):
         return False
     tolerate_refusals(model.graph)

@@ -23,7 +23,7 @@ _VARINT, _DELIMITED = 0, 2  # protobuf's wire types
 
 
 def parse(data: memoryview) -> tuple[onnx.ModelProto, dict[str, memoryview]]:
-    """The model, and by name the `raw_data` that its initializers are left without."""
+    """The model without its large weights' `raw_data`, and that data by the weight's name."""
     proto, left_out = onnx.ModelProto(), {}
     for graph in _parse_around(proto, data, proto.GRAPH_FIELD_NUMBER):
         for entry in _parse_around(proto.graph, graph, proto.graph.INITIALIZER_FIELD_NUMBER):
@@ -61,7 +61,7 @@ def own_weights(model: ir.Model) -> None:
 
 
 def empty_weights(like: Array) -> Array:
-    """NumPy would ask for huge pages, which a virtual machine can be very slow to supply."""
+    """Like `np.empty_like`, but without huge pages, which a virtual machine supplies slowly."""
     if like.nbytes >= _SMALLEST_IN_HUGE_PAGES:
         with suppress(OSError):  # If memory has run out, NumPy says so.
             pages = mmap.mmap(-1, like.nbytes, access=mmap.ACCESS_COPY)
@@ -77,7 +77,7 @@ def _parse_around(message: Message, data: memoryview, number: int) -> Iterator[m
         value, end = _varint(data, start)
         size = value if key & 7 == _DELIMITED else 0
         if key & 7 not in (_VARINT, _DELIMITED) or end + size > len(data):
-            break  # for protobuf to read or to refuse
+            break  # Protobuf reads the rest, or refuses it.
         if key == number << 3 | _DELIMITED:
             message.MergeFromString(bytes(data[merged:position]))
             yield data[end : end + size]
@@ -87,7 +87,7 @@ def _parse_around(message: Message, data: memoryview, number: int) -> Iterator[m
 
 
 def _varint(data: memoryview, position: int) -> tuple[int, int]:
-    """Its value and its end, which for a damaged one is past that of `data`."""
+    """The value at `position`, and where it ends. A damaged one ends beyond `data`."""
     value = 0
     for index, byte in enumerate(data[position : position + 10]):
         value |= (byte & 0x7F) << 7 * index
