@@ -25,13 +25,13 @@ _Scope: TypeAlias = onnx.GraphProto | onnx.FunctionProto
 
 
 def from_proto(proto: onnx.ModelProto, decode: Decode) -> ir.Model:
-    graph, scopes = proto.graph, list(_scopes(proto))
+    graph, scopes = proto.graph, list(scopes_of(proto))
     if (
         any(_sparse_holders(scopes))
         or any(map(repeated_weights, scopes))
         or any(_has_map(info.type) for info in (*graph.input, *graph.output, *graph.value_info))
     ):
-        scopes = list(_scopes(proto := deepcopy(proto)))
+        scopes = list(scopes_of(proto := deepcopy(proto)))
         _hide_maps(proto.graph)
         _make_dense(scopes, decode)
         for scope in scopes:
@@ -57,6 +57,16 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
 def declared_type(value: ir.Value) -> onnx.TypeProto:
     _restore_map(info := ir.serde.serialize_value(value))
     return info.type
+
+
+def scopes_of(model: onnx.ModelProto) -> Iterator[_Scope]:
+    """The graph, the functions, and their subgraphs at any depth."""
+    scopes: list[_Scope] = [model.graph, *model.functions]
+    while scopes:
+        yield (scope := scopes.pop())
+        for attribute in (attribute for node in scope.node for attribute in node.attribute):
+            if attribute.type in (attribute.GRAPH, attribute.GRAPHS):
+                scopes += [attribute.g, *attribute.graphs]
 
 
 def repeated_weights(scope: _Scope) -> set[str]:
@@ -86,16 +96,6 @@ def _hide_maps(graph: onnx.GraphProto) -> None:
 def _set_opsets(opsets: dict[str, int], imports: Iterable[onnx.OperatorSetIdProto]) -> None:
     opsets.clear()
     opsets.update(opsets_of(imports))
-
-
-def _scopes(model: onnx.ModelProto) -> Iterator[_Scope]:
-    """The graph, the functions, and their subgraphs at any depth."""
-    scopes: list[_Scope] = [model.graph, *model.functions]
-    while scopes:
-        yield (scope := scopes.pop())
-        for attribute in (attribute for node in scope.node for attribute in node.attribute):
-            if attribute.type in (attribute.GRAPH, attribute.GRAPHS):
-                scopes += [attribute.g, *attribute.graphs]
 
 
 def _weights(scope: _Scope) -> Iterator[tuple[str, onnx.TensorProto, Callable[[], None]]]:
