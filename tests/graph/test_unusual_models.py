@@ -190,12 +190,12 @@ def test_a_session_leaves_a_model_that_convopt_cannot_read_to_onnxruntime(tmp_pa
         convopt.InferenceSession(b"PK\x03\x04")
 
 
-def test_a_session_leaves_bytes_with_external_data_to_onnxruntime(tmp_path, monkeypatch):
+def test_a_session_leaves_bytes_with_external_data_to_onnxruntime(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     model, feeds = classifier(), noise(classifier())
     onnx.save(model, "model.onnx", save_as_external_data=True, size_threshold=100)
-    with pytest.warns(UserWarning, match="must be given as a path"):
-        session = convopt.InferenceSession(model.SerializeToString())
+    session = convopt.InferenceSession(model.SerializeToString())
+    assert "must be given as a path" in caplog.text
     assert_close(session.run(None, feeds), run_reference(classifier(), feeds))
 
 
