@@ -21,8 +21,7 @@ _DESCRIPTORS = Path("/proc/self/fd")
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Yield a file that takes the place of `path` once the block has succeeded."""
     try:
-        if path.exists() and not path.is_file():
-            # A pipe or a device must be written to, not replaced.
+        if is_stream(path):
             with path.open("wb") as file:
                 yield file
             return
@@ -43,6 +42,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         raise ConvoptError(f"cannot write {path}: {error.strerror}") from error
 
 
+def is_stream(path: Path) -> bool:
+    """Whether `path` is something like a pipe or a device, which is written to and not replaced."""
+    return path.exists() and not path.is_file()
+
+
 def _open_nameless(folder: Path) -> BinaryIO | None:
     """A file that vanishes however the process ends, if the system has such files."""
     if sys.platform == "linux" and _DESCRIPTORS.is_dir():
@@ -53,7 +57,8 @@ def _open_nameless(folder: Path) -> BinaryIO | None:
 
 def _give_name(file: BinaryIO, path: Path) -> None:
     file.flush()
-    # Python follows the link only if it is given a descriptor, which an absolute path ignores.
+    # os.link follows the link in /proc only if `src_dir_fd` is given. Any descriptor will do,
+    # since the path is absolute.
     os.link(_DESCRIPTORS / str(file.fileno()), path, src_dir_fd=file.fileno())
 
 

@@ -2,7 +2,9 @@
 
 import errno
 import io
+import logging
 import os
+import signal
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -33,9 +35,14 @@ class _Commands(click.Group):
             _fail(f"cannot write the output: {error.strerror}" if is_stdout else str(error))
 
     def invoke(self, context: click.Context) -> Any:
-        if sys.stderr.isatty():
+        # onnx-ir logs the defects that the importer then reports itself.
+        logging.getLogger("onnx_ir").setLevel(logging.ERROR)
+        if sys.stderr and sys.stderr.isatty():  # A daemon may have closed it.
             progress.tracker.set(_progress_bar)
-        return super().invoke(context)
+        try:
+            return super().invoke(context)
+        except KeyboardInterrupt:  # click would exit with 1, which means a failed verification.
+            sys.exit(128 + signal.SIGINT)
 
 
 def _fail(message: str) -> NoReturn:

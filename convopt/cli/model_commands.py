@@ -12,8 +12,8 @@ import click
 
 import convopt
 from convopt.cli.options import takes_backend, takes_inputs, takes_json, takes_model
-from convopt.errors import OptionError, naming
-from convopt.files import replacing
+from convopt.errors import ModelError, NeedsShapeError, OptionError, UnreadableError, naming
+from convopt.files import is_stream, replacing
 from convopt.text import printable
 
 if TYPE_CHECKING:
@@ -21,15 +21,21 @@ if TYPE_CHECKING:
     from convopt.graph.snapshot import ModelSource
 
 COMMANDS: list[click.Command] = []
+_HOW_TO_RUN_IT = "As the file is, only convopt.InferenceSession can run it, through onnxruntime"
 
 
 def command(function: Any) -> click.Command:
-    """List a command, whose errors will name its model."""
+    """Register a command that takes a model, and put the model's name before its errors."""
 
     @wraps(function)
     def named(model: Path, **options: Any) -> None:
         with naming(str(model)):
-            function(model, **options)
+            try:
+                function(model, **options)
+            except UnreadableError as error:
+                if str(error).startswith(f"{model}: ") and _opens_in_onnxruntime(model):
+                    raise UnreadableError(f"{error}. {_HOW_TO_RUN_IT}") from error
+                raise
 
     COMMANDS.append(click.command(function.__name__)(takes_model(named)))
     return COMMANDS[-1]
@@ -145,7 +151,7 @@ def verify(
     from convopt.reports.verification import verification_text
 
     source = _read_once(model)
-    compiled = _open_to_run(source, options)
+    compiled = _open_to_run(source, inputs, options)
     feeds = _feeds(compiled, inputs)
     report = convopt.verify(
         compiled, feeds, against or source, backend=backend, threads=options["threads"], seed=seed
@@ -172,7 +178,7 @@ def run(
 
     if output:
         output_format(output)  # A wrong extension is refused before the work is done.
-    compiled = _open_to_run(model, options)
+    compiled = _open_to_run(_read_once(model), inputs, options)
     feeds, session = _feeds(compiled, inputs), compiled.session(backend, options["threads"])
     arrays = dict(
         zip((entry.name for entry in session.get_outputs()), session.run(None, feeds), strict=True)
@@ -239,7 +245,7 @@ def bench(
     from convopt.verification.reference import reference_model
 
     source = _read_once(model)
-    compiled = _open_to_run(source, options)
+    compiled = _open_to_run(source, inputs, options)
     feeds = completed_feeds(compiled, _feeds(compiled, inputs))
     ours = compiled.session(backend, options["threads"])
     threads = ours.backend.threads
@@ -280,16 +286,35 @@ def bench(
         )
 
 
+def _opens_in_onnxruntime(model: Path) -> bool:
+    from convopt.executors.handover import OnnxRuntime
+
+    try:
+        return not is_stream(model) and bool(OnnxRuntime(model, 1, optimise=False))
+    except ModelError:
+        return False
+
+
 def _read_once(model: Path) -> "ModelSource":
     from convopt.graph.snapshot import snapshot_of
 
     return snapshot_of(model)
 
 
-def _open_to_run(model: "ModelSource", options: dict[str, Any]) -> "CompiledModel":
+def _open_to_run(
+    source: "ModelSource", specs: Sequence[str], options: dict[str, Any]
+) -> "CompiledModel":
+    """If no guessed shape fits the model, it is compiled at the shapes of the given arrays."""
     from convopt.api import open_to_run
+    from convopt.feeds import shapes_of_feeds
 
-    return open_to_run(model, **options)
+    try:
+        return open_to_run(source, **options)
+    except NeedsShapeError:
+        if not specs:
+            raise
+    shapes = shapes_of_feeds(specs, source, options["fix_input"]) | options["input_shapes"]
+    return open_to_run(source, **options | {"input_shapes": shapes})
 
 
 def _feeds(compiled: "CompiledModel", specs: Sequence[str]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from convopt.graph.limits import check_limits
 from convopt.graph.nodes import Names, name_nodes, name_of, values_read
 from convopt.graph.opsets import opset_refusal, opsets_of, plain_domain
 from convopt.graph.proto_text import with_valid_text
-from convopt.graph.protos import from_proto
+from convopt.graph.protos import from_proto, repeated_weights
 from convopt.graph.raw_weights import borrow_weights, own_weights, parse
 from convopt.graph.snapshot import ModelSource, Snapshot, snapshot_of
 from convopt.graph.tensors import Decoder
@@ -30,13 +30,13 @@ _OTHER_FORMATS = {
 
 
 def import_model(source: ModelSource) -> ir.Model:
-    """A sorted graph of its own, with named nodes and with its weights in memory."""
+    """A sorted graph with named nodes, which shares no memory with `source`."""
     own_weights(model := borrow_model(source))
     return model
 
 
 def borrow_model(source: ModelSource) -> ir.Model:
-    """The same, but until `own_weights` is called, it keeps all the file's bytes in memory."""
+    """Like `import_model`, but large weights lie in the file's bytes until `own_weights` runs."""
     snapshot = snapshot_of(source)
     (proto, left_out), decoder = read_proto(snapshot), Decoder(snapshot)
     _check_nodes(proto)
@@ -47,7 +47,7 @@ def borrow_model(source: ModelSource) -> ir.Model:
     except (ir.serde.SerdeError, IndexError, TypeError, ValueError) as error:
         raise UnreadableError(f"is not a valid ONNX model: {_root_cause(error)}") from error
     model.meta[HAD_EXTERNAL_DATA] = decoder.met_external_data
-    if model.ir_version < 4:  # when every weight had to be an input, and none could be overridden
+    if model.ir_version < 4:  # These versions list every weight as an input, yet none is fed.
         model.ir_version = 4
         freeze_overridable(model.graph)
     name_nodes(model.graph)
@@ -72,7 +72,10 @@ def _parse(data: bytes) -> tuple[onnx.ModelProto, dict[str, memoryview]]:
         if data[offset : offset + len(magic)] == magic:
             raise UnreadableError(explanation)
     try:
-        return parse(memoryview(data))
+        proto, left_out = parse(memoryview(data))
+        if repeated_weights(proto.graph):  # Their contents are needed, to compare them.
+            return onnx.ModelProto.FromString(data), {}
+        return proto, left_out
     except DecodeError as error:
         raise ModelError("is not an ONNX model, or is truncated or damaged") from error
 
@@ -93,6 +96,11 @@ def _check_nodes(proto: onnx.ModelProto) -> None:
     checked = set() if opset_refusal(opsets) else OPERATORS.keys() - {"Constant"}
     for node in proto.graph.node:
         if not plain_domain(node.domain) and node.op_type in checked:
+            if "" not in opsets:
+                raise UnreadableError(
+                    f"uses {node.op_type}, but states no version of the standard operators: "
+                    "add the domain '' to its opset_import"
+                )
             if node.domain:  # The checker knows the standard domain by its empty name only.
                 (node := deepcopy(node)).domain = ""
             try:
@@ -122,6 +130,12 @@ def _check_and_sort(graph: ir.Graph) -> None:
     for value in graph.outputs:
         if value not in defined:
             raise ModelError(f"nothing makes its output {value.name!r}")
+    for value in (value for scope in graph.subgraphs() for value in scope.outputs):
+        if not (value.producer() or value.is_initializer() or value.is_graph_input()):
+            raise UnreadableError(
+                f"a subgraph does not make its output {value.name!r}: "
+                "a value from outside must pass through an Identity"
+            )
     if not is_sorted:
         try:
             graph.sort()
@@ -130,7 +144,7 @@ def _check_and_sort(graph: ir.Graph) -> None:
 
 
 def _rename_shadows(graph: ir.Graph) -> None:
-    """A subgraph may reuse a name that its parent defines later, but steps get reordered."""
+    """A subgraph may reuse a name that its parent defines later. Reordered, the two would clash."""
     outer, names = {name_of(value) for node in graph for value in node.outputs} - {""}, None
     for scope in graph.subgraphs():
         for value in (

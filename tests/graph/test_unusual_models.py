@@ -54,6 +54,30 @@ def test_a_sparse_tensor_with_external_values(tmp_path):
     assert convopt.compile(tmp_path / "model.onnx").to_onnx() == expected
 
 
+@pytest.mark.parametrize("size", [2, 5000], ids=["parsed", "read in place"])
+@pytest.mark.parametrize("constants", [0, 1, 2])
+@pytest.mark.parametrize("in_a_branch", [False, True])
+def test_a_repeated_weight_is_taken_only_if_its_copies_agree(size, constants, in_a_branch):
+    def file_with(*arrays):
+        tensors = [numpy_helper.from_array(array, "w") for array in arrays]
+        nodes = [helper.make_node("Constant", [], ["w"], value=t) for t in tensors[:constants]]
+        nodes.append(helper.make_node("Add", ["x", "w"], ["y"]))
+        body, graph = branch(nodes, "y", initializer=tensors[constants:]), Graph()
+        graph.input(size)
+        graph.If(np.array(True), then_branch=body, else_branch=body)
+        model = graph.model()
+        if not in_a_branch:
+            body.input.extend(graph.inputs)
+            model.graph.CopyFrom(body)
+        return model.SerializeToString()
+
+    x, weights = Graph().normal(2, size)
+    session = convopt.compile(file_with(weights, weights, weights)).session("numpy")
+    assert_close(session.run(None, {"x": x}), [x + weights])
+    with pytest.raises(convopt.ConvoptError, match="two different weights named 'w'"):
+        convopt.compile(file_with(weights, -weights))
+
+
 def classifier(opset=17):
     graph = Graph(opset)
     graph.Softmax(graph.conv(graph.input(1, 4, 5, 5), 4, 4))
@@ -164,3 +188,20 @@ def test_a_session_leaves_a_model_that_convopt_cannot_read_to_onnxruntime(tmp_pa
         convopt.InferenceSession(path, strict=True)
     with pytest.raises(convopt.ConvoptError, match="is a zip archive"):
         convopt.InferenceSession(b"PK\x03\x04")
+
+
+def test_a_session_leaves_bytes_with_external_data_to_onnxruntime(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    model, feeds = classifier(), noise(classifier())
+    onnx.save(model, "model.onnx", save_as_external_data=True, size_threshold=100)
+    session = convopt.InferenceSession(model.SerializeToString())
+    assert "must be given as a path" in caplog.text
+    assert_close(session.run(None, feeds), run_reference(classifier(), feeds))
+
+
+def test_a_branch_that_returns_an_outer_value_is_refused():
+    graph = Graph()
+    body = branch([], graph.Relu(graph.input(3)))
+    graph.If(np.array(True), then_branch=body, else_branch=body)
+    with pytest.raises(convopt.ConvoptError, match=r"'t0_0'.*through an Identity"):
+        convopt.compile(graph.model())
