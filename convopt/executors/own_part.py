@@ -41,7 +41,7 @@ class OwnPart:
         ]
         self._executors: list[Executor] = []
         self._runners: dict[Hashable, Runner] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal's handler may run the session during a plan.
 
     @delays_forks
     def warm_up(self) -> None:

@@ -45,7 +45,9 @@ def write_network(
     paths = [folder / f"{name}{suffix}" for suffix in contents]
     with ExitStack() as drafts:  # none replaces an old file until all have been written
         for path, content in zip(paths, contents.values(), strict=True):
-            drafts.enter_context(replacing(path)).write(content)
+            file = drafts.enter_context(replacing(path))
+            file.write(content)
+            file.flush()  # A full disk must show now.
     return paths
 
 

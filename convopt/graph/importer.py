@@ -13,13 +13,14 @@ from convopt.graph.limits import check_limits
 from convopt.graph.nodes import Names, name_nodes, name_of, values_read
 from convopt.graph.opsets import opset_refusal, opsets_of, plain_domain
 from convopt.graph.proto_text import with_valid_text
-from convopt.graph.protos import from_proto, repeated_weights
+from convopt.graph.protos import from_proto, repeated_weights, scopes_of
 from convopt.graph.raw_weights import borrow_weights, own_weights, parse
 from convopt.graph.snapshot import ModelSource, Snapshot, snapshot_of
 from convopt.graph.tensors import Decoder
 from convopt.operators import OPERATORS
 
 HAD_EXTERNAL_DATA = "convopt.had_external_data"
+_DATA_TYPES = frozenset(ir.DataType)
 _OTHER_FORMATS = {
     (0, b"version https://git-lfs"): "is a Git LFS pointer, not the model: run `git lfs pull`",
     (0, b"PK\x03\x04"): "is a zip archive, such as a PyTorch checkpoint: export it to ONNX",
@@ -40,6 +41,7 @@ def borrow_model(source: ModelSource) -> ir.Model:
     snapshot = snapshot_of(source)
     (proto, left_out), decoder = read_proto(snapshot), Decoder(snapshot)
     _check_nodes(proto)
+    _check_structure(proto)
     try:
         model = from_proto(proto, decoder.array)
         borrow_weights(model, left_out)
@@ -109,9 +111,33 @@ def _check_nodes(proto: onnx.ModelProto) -> None:
                 problem = str(error).splitlines()[0]
                 if "is deprecated" in problem or "No Op registered" in problem:
                     continue  # onnxruntime runs some of these, and its optimiser writes them
-                raise UnreadableError(
-                    f"node {node.name!r} ({node.op_type}) is not valid: {problem}"
-                ) from error
+                raise _invalid(node, problem) from error
+
+
+def _check_structure(proto: onnx.ModelProto) -> None:
+    """What the passes assume of every node, whichever engine runs it and however deep it lies."""
+    results = {
+        (each.domain, each.name, each.overload): len(each.output) for each in proto.functions
+    }
+    for node in (node for scope in scopes_of(proto) for node in scope.node):
+        attributes = {attribute.name: attribute for attribute in node.attribute}
+        standard = None if plain_domain(node.domain) else node.op_type
+        count = results.get((node.domain, node.op_type, node.overload), len(node.output))
+        if not all(attribute.type for attribute in node.attribute):
+            problem = "an attribute has no type"
+        elif standard == "If" and not attributes.keys() >= {"then_branch", "else_branch"}:
+            problem = "it lacks a branch"
+        elif standard == "Cast" and "to" in attributes and attributes["to"].i not in _DATA_TYPES:
+            problem = f"there is no element type {attributes['to'].i}"
+        elif count != len(node.output):
+            problem = f"its function has {count} output(s), not {len(node.output)}"
+        else:
+            continue
+        raise _invalid(node, problem)
+
+
+def _invalid(node: onnx.NodeProto, problem: str) -> UnreadableError:
+    return UnreadableError(f"node {node.name!r} ({node.op_type}) is not valid: {problem}")
 
 
 def _check_and_sort(graph: ir.Graph) -> None:

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support.graphs import Graph, assert_close, noise, run_reference
+from support.graphs import RESNET, Graph, assert_close, noise, run_reference
 from support.hosting import interrupt_everywhere, succeeds_in_child
 
 import convopt
@@ -105,3 +105,25 @@ assert interrupt_everywhere(lambda: session.run(None, feed), int, ["thread_pool"
     subprocess.run(
         [sys.executable, "-c", script], cwd=Path(__file__).parents[1], check=True, timeout=60
     )
+
+
+def test_a_signals_handler_may_run_a_session_that_is_planning():
+    script = """
+import faulthandler, signal, sys, numpy, convopt
+from convopt.executors.own_part import OwnPart
+faulthandler.dump_traceback_later(100, exit=True)
+session, plan = convopt.InferenceSession(sys.argv[1]), OwnPart._runner_for
+
+def run(batch):
+    print(len(session.run(None, {"image": numpy.zeros((batch, 3, 96, 96), "f")})[0]))
+
+def signalled_once(*arguments):
+    OwnPart._runner_for = plan
+    signal.raise_signal(signal.SIGINT)
+    return plan(*arguments)
+
+signal.signal(signal.SIGINT, lambda *_: run(2))
+OwnPart._runner_for = signalled_once
+run(3)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script, RESNET]).split() == [b"2", b"3"]

@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+import sys
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -289,3 +290,15 @@ def test_the_check_program_expects_the_exported_schedule_on_a_given_input(tmp_pa
     compiled = convopt.compile(graph.model(), threads=1, algorithm={"conv1": "winograd_f2"})
     compiled.export(tmp_path, feeds={"x": np.abs(noise(graph.model())["x"])})
     assert "right, status 0, error 0," in HOST.run(tmp_path, "net_check.c", "net.o").stdout
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has /dev/full")
+def test_a_full_disk_replaces_no_file(tmp_path):
+    graph = Graph()
+    graph.conv(graph.input(1, 4, 5, 5), 4, 4)
+    (tmp_path / "net.sample").write_bytes(b"old")
+    (tmp_path / "net.h").symlink_to("/dev/full")
+    with pytest.raises(convopt.ConvoptError, match="No space"):
+        convopt.compile(graph.model()).export(tmp_path)
+    assert (tmp_path / "net.sample").read_bytes() == b"old"
+    assert {path.name for path in tmp_path.iterdir()} == {"net.sample", "net.h"}

@@ -205,3 +205,26 @@ def test_a_branch_that_returns_an_outer_value_is_refused():
     graph.If(np.array(True), then_branch=body, else_branch=body)
     with pytest.raises(convopt.ConvoptError, match=r"'t0_0'.*through an Identity"):
         convopt.compile(graph.model())
+
+
+@pytest.mark.parametrize("problem", ["has no type", "lacks a branch", "type 112", "1 output"])
+def test_a_damaged_node_is_named(problem):
+    negate = onnx.helper.make_node("Neg", ["x"], ["y"])
+    branch = onnx.helper.make_graph([negate], "branch", [], [onnx.ValueInfoProto(name="y")])
+    graph = Graph()
+    graph.LRN(graph.Cast(graph.input(1, 2, 3, 3), to=1), size=3)
+    graph.If(np.array(True), then_branch=branch, else_branch=branch)
+    model = graph.model()
+    cast, norm, choice = model.graph.node
+    if problem == "has no type":
+        norm.attribute[0].type = 0
+    elif problem == "lacks a branch":
+        choice.attribute[1].name = "thn_branch"
+    elif problem == "type 112":
+        cast.attribute[0].i = 112
+    else:
+        opsets = model.opset_import
+        model.functions.append(onnx.helper.make_function("d", "F", ["x"], ["y"], [negate], opsets))
+        model.graph.node.append(onnx.helper.make_node("F", ["x"], ["a", "b"], domain="d"))
+    with pytest.raises(convopt.ConvoptError, match=f"node .* is not valid: .*{problem}"):
+        convopt.compile(model)
