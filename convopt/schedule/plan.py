@@ -77,9 +77,10 @@ def make_plan(
             roots[step.outputs[0]] = roots.get(step.inputs[0], step.inputs[0])
             continue
         for tensor in (*step.inputs, *step.outputs):
-            owner = roots.get(tensor, tensor)
-            owner = views[owner].whole if owner in views else owner
-            if owner in lifetimes or tensor in step.outputs:
+            # A run of channels lies within a whole map, which may itself be a view of another.
+            whole = views[tensor].whole if tensor in views else tensor
+            owner = roots.get(whole, whole)
+            if owner in lifetimes or (tensor in step.outputs and owner not in schedule.inputs):
                 lifetimes.setdefault(owner, Lifetime(0, len(steps), 0)).last = len(steps)
         steps.append(planned)
 

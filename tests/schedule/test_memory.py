@@ -1,7 +1,9 @@
 from itertools import combinations
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.graphs import Graph, check
 
 from convopt.schedule.memory import ALIGNMENT, Lifetime, assign_offsets
 
@@ -23,3 +25,18 @@ def test_buffers_that_live_together_never_overlap(buffers):
 
 def test_a_line_of_layers_needs_two_buffers():
     assert assign_offsets({step: Lifetime(640, step, step + 1) for step in range(50)})[1] == 1280
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("is_input", [False, True], ids=["computed", "input"])
+def test_a_slice_of_a_reshaped_tensor_keeps_its_memory_until_it_is_read(batch, is_input):
+    """As a style network makes gains and offsets: all are sliced before any is used."""
+    graph = Graph()
+    x = graph.input(batch, 32, 1) if is_input else graph.input(batch, 32)
+    whole = x if is_input else graph.Unsqueeze(graph.Gemm(x, graph.normal(32, 32)), [2])
+    halves = [graph.Slice(whole, [first], [first + 16], [1]) for first in (0, 16)]
+    y = graph.input(batch, 16, 1, name="y")
+    for _ in range(3):
+        y = graph.Softmax(graph.Conv(y, graph.normal(16, 16, 1)), axis=1)
+    graph.Add(graph.Mul(graph.Conv(y, graph.normal(16, 16, 1)), halves[0]), halves[1])
+    check(graph.model(), strict=True)
