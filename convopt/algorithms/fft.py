@@ -135,4 +135,4 @@ class Fft(Tiled):
 
     @property
     def transform(self) -> Transform:
-        return _fourier_transform(circular_taps(self.window))
+        return _fourier_transform(circular_taps(self.tile_window))

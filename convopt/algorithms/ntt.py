@@ -97,7 +97,7 @@ class Ntt(Tiled):
     @property
     def _transforms(self) -> list[ModularTransform]:
         return [
-            _modular_transform(circular_taps(self.window), PrimeField(prime))
+            _modular_transform(circular_taps(self.tile_window), PrimeField(prime))
             for prime in self.moduli
         ]
 

@@ -67,14 +67,23 @@ class Tiled(Product):
 
     @cached_property
     def pieces(self) -> Pieces:
-        pairs = zip(self.window.axes, self.spacing, strict=True)
-        axes = (replace(axis, dilation=axis.dilation // spacing) for axis, spacing in pairs)
-        return Pieces(Window(*axes), self.transform.taps)
+        return Pieces(self.tile_window, self.transform.taps)
 
     @property
     def spacing(self) -> tuple[int, ...]:
-        """Of the pixels of a tile. What this leaves of the dilation becomes zero weights."""
-        return 1, 1
+        """The distance between a tile's pixels. A tile is dilated as the window is.
+
+        That cannot be done on a strided axis, whose dilation becomes zero weights instead.
+        """
+        return tuple(
+            axis.dilation if axis.taps > 1 and axis.stride == 1 else 1 for axis in self.window.axes
+        )
+
+    @cached_property
+    def tile_window(self) -> Window:
+        """The window as it lies on the pixels of a tile."""
+        pairs = zip(self.window.axes, self.spacing, strict=True)
+        return Window(*(replace(axis, dilation=axis.dilation // step) for axis, step in pairs))
 
     @cached_property
     def grid(self) -> tuple[TileAxis, ...]:

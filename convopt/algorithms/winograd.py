@@ -117,17 +117,13 @@ def _piece_taps(axis: Axis) -> int:
 
 @dataclass(frozen=True)
 class Spaced(Tiled):
-    """Its tiles are dilated as the window is, so that it needs no zero weights."""
+    """Its tiles are too small to spend on zero weights, so their spacing must absorb a dilation."""
 
     @classmethod
     def refusal(cls, convolution: Convolution) -> str | None:
         if any(axis.stride > 1 and axis.reach > axis.taps for axis in convolution.window.axes):
             return "needs a stride or a dilation of 1"
         return super().refusal(convolution)
-
-    @property
-    def spacing(self) -> tuple[int, ...]:
-        return tuple(axis.dilation if axis.taps > 1 else 1 for axis in self.window.axes)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from support.guards import guarded
 
 import convopt
 from convopt.algorithms import ALGORITHMS
+from convopt.targets import host_target
 
 FLOAT_ALGORITHMS = [name for name in ALGORITHMS if name != "ntt"]
 TRANSFORMS = ["winograd_f2", "winograd_f4", "winograd_f6", "decomposed", "fft"]
@@ -96,7 +97,7 @@ def test_each_algorithm_rounds_in_its_own_way():
         assert len({session.run(None, feeds)[0].tobytes() for session in sessions}) == len(names)
 
 
-@pytest.mark.parametrize("algorithm", ["direct", "winograd_f4"])
+@pytest.mark.parametrize("algorithm", ["direct", "winograd_f4", "fft"])
 @pytest.mark.parametrize("dilation", [6, 18])
 def test_a_dilation_near_the_maps_size(algorithm, dilation):
     case, shape = Case(1, 24, 20, (3, 3), (1, 1), (dilation,) * 2, (dilation,) * 4), (2, 24, 17, 29)
@@ -104,3 +105,14 @@ def test_a_dilation_near_the_maps_size(algorithm, dilation):
     x = np.random.default_rng(0).standard_normal(shape, np.float32)
     for backend in BACKENDS:
         assert_close(compiled.session(backend, 3).run(None, {"x": x}), [truth(x)])
+
+
+@pytest.mark.parametrize("algorithm", ["decomposed", "fft"])
+def test_dilation_does_not_enlarge_the_transformed_weights(algorithm):
+    def packed_bytes(dilation):
+        case = Case(1, 16, 16, (7,), (1,), (dilation,), (0, 0))
+        (part,) = layer(case, algorithm, (1, 16, 200))[0].session()._program.parts
+        stages = part._executors[0].packed.weights
+        return sum(stage.kernel.packed_bytes(host_target()) for stage in stages)
+
+    assert packed_bytes(5) == packed_bytes(1) > 0
