@@ -29,7 +29,7 @@ from convopt.graph.nodes import (
     operation_of,
     sole_reader,
 )
-from convopt.graph.raw_weights import empty_weights
+from convopt.kernels.allocation import empty_weights
 from convopt.operators.normalisation import scale_and_shift
 from convopt.parallel import map_weights
 
@@ -101,7 +101,7 @@ def _fold_for(node: ir.Node) -> Fold | None:
 
 
 def _scaled_weights(fold: Fold) -> Array | None:
-    weights = empty_weights(fold.weights)
+    weights = empty_weights(fold.weights.shape, fold.weights.dtype)
     with np.errstate(all="ignore"):
         np.multiply(fold.weights, fold.scale, weights, casting="same_kind")
     return weights if np.isfinite(weights).all() and np.isfinite(fold.bias).all() else None

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from convopt.arithmetic.primitives import Array
+from convopt.kernels.allocation import empty_weights
 from convopt.kernels.encoding import FLOAT, Encoding
 from convopt.kernels.kernel import Kernel
 from convopt.kernels.packing import Bytes, Packing
@@ -61,7 +62,11 @@ class Convolution:
     def matrices(self, weights: Array) -> Array:
         """[out channels, in channels, ...] as [groups, (..., in channel), out channel]."""
         grouped = weights.reshape(self.groups, self.group_outputs, self.group_inputs, -1)
-        return grouped.transpose(0, 3, 2, 1).reshape(self.groups, -1, self.group_outputs)
+        ordered = grouped.transpose(0, 3, 2, 1)
+        if grouped.shape[-1] > 1:  # With one tap, a view will do.
+            ordered = empty_weights(ordered.shape, weights.dtype)
+            ordered[...] = grouped.transpose(0, 3, 2, 1)
+        return ordered.reshape(self.groups, -1, self.group_outputs)
 
 
 @dataclass(frozen=True)

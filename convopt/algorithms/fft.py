@@ -19,6 +19,7 @@ from convopt.algorithms.tiled import Tiled
 from convopt.algorithms.transform import Transform
 from convopt.arithmetic.fourier import Complex, fft, inverse_real_fft, real_fft
 from convopt.arithmetic.primitives import Array, Lanes, Math
+from convopt.kernels.allocation import empty_weights
 from convopt.kernels.window import Window
 
 _LONGEST = 64  # a pass is unrolled, and a longer window is cut into pieces
@@ -75,7 +76,7 @@ class FourierTransform(Circular):
         return np.resize([8.0, 4.0, 4.0], (1, self.planes))
 
     def kernel(self, weights: Array) -> Array:
-        planes = np.empty(
+        planes = empty_weights(
             (self.lines, self.line_planes // 3, 3, weights.shape[1], len(weights)), np.float32
         )
         for channel, taps in enumerate(weights.transpose(1, 3, 2, 0)):

@@ -12,6 +12,7 @@ from itertools import product
 import numpy as np
 
 from convopt.arithmetic.primitives import Array
+from convopt.kernels.allocation import empty_weights
 from convopt.kernels.window import Axis, Window
 
 
@@ -34,7 +35,9 @@ class Pieces:
         down, across = self.window.axes
         if len(self) == 1 and weights.shape[2:] == self.taps and not self.window.is_dilated:
             return weights
-        pieces = np.zeros((len(weights), len(self), weights.shape[1], *self.taps), weights.dtype)
+        shape = len(weights), len(self), weights.shape[1], *self.taps
+        pieces = empty_weights(shape, weights.dtype)
+        pieces.fill(0)
         for index, (top, left) in enumerate(self.offsets):
             ys, rows = _members(down, top, self.taps[0])
             xs, columns = _members(across, left, self.taps[1])

@@ -35,6 +35,7 @@ from convopt.arithmetic.bit_true import BitTrueMath, lane_sum
 from convopt.arithmetic.contract import ROUNDINGS_ALLOWED, channel_shares
 from convopt.arithmetic.primitives import Array, ArrayMath, Lanes, Math
 from convopt.codegen.values import Index, round_up
+from convopt.kernels.allocation import empty_weights
 from convopt.kernels.summation import Summation
 
 LANES = 16  # Channels are summed in this many lanes on every target, so that verdicts agree.
@@ -106,7 +107,8 @@ class TileCheck:
     def _floor_gains(self, weights: Array, bias: Array) -> tuple[Array, Array, Array]:
         """A ConvTranspose's phases are pixels of their own, so the quietest of them counts."""
         groups, phases, taps = self.convolution.groups, self.convolution.phases, self.transform.taps
-        sizes = np.abs(weights).reshape(groups, phases, -1, weights[0].size)
+        sizes = np.abs(weights, out=empty_weights(weights.shape, weights.dtype))
+        sizes = sizes.reshape(groups, phases, -1, weights[0].size)
         bias = np.abs(bias).reshape(sizes.shape[:3])
         shares = channel_shares(np.einsum("gpok->gpo", sizes), axis=(0, 2))
         means = np.einsum("gpo,gpok->gpk", shares, sizes).min(1).reshape(-1, prod(taps))

@@ -14,6 +14,7 @@ from convopt.algorithms.transform import Transform
 from convopt.arithmetic.primitives import Array, Lanes, Math
 from convopt.arithmetic.toom_cook import ToomCook, toom_cook, transform
 from convopt.codegen.values import ceil_div
+from convopt.kernels.allocation import empty_weights
 from convopt.kernels.window import Axis
 
 # Finite interpolation points, by the size of the input tile. Pairs p, -p share their arithmetic.
@@ -64,7 +65,7 @@ class WinogradTransform(Transform):
     def kernel(self, weights: Array) -> Array:
         down, across = (np.array(axis.kernel, np.float64) for axis in (self.down, self.across))
         both = np.einsum("ay,bx->bayx", down, across).reshape(self.planes, -1)
-        planes = np.empty((self.planes, weights.shape[1], len(weights)), weights.dtype)
+        planes = empty_weights((self.planes, weights.shape[1], len(weights)), weights.dtype)
         # A channel at a time, so that the float64 values stay in cache.
         for channel, taps in enumerate(weights.reshape(*weights.shape[:2], -1).transpose(1, 2, 0)):
             planes[:, channel] = both @ taps.astype(np.float64)

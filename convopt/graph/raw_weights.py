@@ -4,20 +4,18 @@ Protobuf would copy each twice, and folding makes most of them anew anyway. So t
 all but their `raw_data`, and the graph borrows that until it has been rewritten.
 """
 
-import mmap
 from collections.abc import Iterator
-from contextlib import suppress
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import Message
 
-from convopt.arithmetic.primitives import Array
 from convopt.graph.proto_text import valid_text
+from convopt.kernels.allocation import empty_weights
 
 _BORROWED_FROM = "convopt.borrowed_from"
-_SMALLEST_BORROWED, _SMALLEST_IN_HUGE_PAGES = 1 << 14, 1 << 22  # bytes
+_SMALLEST_BORROWED = 1 << 14  # bytes
 _MOST_FIELDS = 50_000  # of one message; protobuf is far quicker with the rest
 _VARINT, _DELIMITED = 0, 2  # protobuf's wire types
 
@@ -56,17 +54,9 @@ def own_weights(model: ir.Model) -> None:
         for value in model.graph.initializers.values():
             tensor = value.const_value
             if isinstance(tensor, ir.Tensor) and np.may_share_memory(tensor.numpy(), file):
-                np.copyto(copy := empty_weights(tensor.numpy()), tensor.numpy())
+                borrowed = tensor.numpy()
+                np.copyto(copy := empty_weights(borrowed.shape, borrowed.dtype), borrowed)
                 value.const_value = ir.Tensor(copy, name=tensor.name)
-
-
-def empty_weights(like: Array) -> Array:
-    """NumPy would ask for huge pages, which a virtual machine can be very slow to supply."""
-    if like.nbytes >= _SMALLEST_IN_HUGE_PAGES:
-        with suppress(OSError):  # If memory has run out, NumPy says so.
-            pages = mmap.mmap(-1, like.nbytes, access=mmap.ACCESS_COPY)
-            return np.ndarray(like.shape, like.dtype, pages)
-    return np.empty(like.shape, like.dtype)
 
 
 def _parse_around(message: Message, data: memoryview, number: int) -> Iterator[memoryview]:

@@ -1,5 +1,7 @@
 """Every algorithm, in every executor, against convolution in float64."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -107,12 +109,29 @@ def test_a_dilation_near_the_maps_size(algorithm, dilation):
         assert_close(compiled.session(backend, 3).run(None, {"x": x}), [truth(x)])
 
 
+def weighted_stage(case, algorithm, shape):
+    (part,) = layer(case, algorithm, shape)[0].session()._program.parts
+    return next(stage for stage in part._executors[0].packed.weights if stage.parameters)
+
+
 @pytest.mark.parametrize("algorithm", ["decomposed", "fft"])
 def test_dilation_does_not_enlarge_the_transformed_weights(algorithm):
     def packed_bytes(dilation):
         case = Case(1, 16, 16, (7,), (1,), (dilation,), (0, 0))
-        (part,) = layer(case, algorithm, (1, 16, 200))[0].session()._program.parts
-        stages = part._executors[0].packed.weights
-        return sum(stage.kernel.packed_bytes(host_target()) for stage in stages)
+        return weighted_stage(case, algorithm, (1, 16, 200)).kernel.packed_bytes(host_target())
 
     assert packed_bytes(5) == packed_bytes(1) > 0
+
+
+@pytest.mark.parametrize("algorithm", ["direct", "winograd_f4", "decomposed", "fft"])
+def test_packing_takes_no_large_array_from_the_c_allocator(algorithm):
+    """The allocator would keep that memory, once for each thread that packs."""
+    taps, channels = (7, 512) if algorithm == "decomposed" else (3, 768)
+    case = Case(1, channels, channels, (taps,), (1,), (1,), (0, 0))
+    stage = weighted_stage(case, algorithm, (1, channels, 16))
+    tracemalloc.start()
+    try:
+        stage.kernel.pack(stage.parameters, host_target())
+        assert tracemalloc.get_traced_memory()[1] < stage.parameters.weights.nbytes
+    finally:
+        tracemalloc.stop()

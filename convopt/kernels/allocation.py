@@ -1,0 +1,24 @@
+"""Memory for a layer's weights, and for the arrays that they pass through on the way to packing."""
+
+import mmap
+from contextlib import suppress
+from math import prod
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from convopt.arithmetic.primitives import Array
+
+_FEWEST_MAPPED_BYTES = 1 << 22
+
+
+def empty_weights(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """A large array is mapped by itself, so that the system gets its pages back when it is freed.
+
+    The C allocator would keep tens of megabytes for each thread that had freed one. NumPy would
+    also ask for huge pages, which a virtual machine can be very slow to supply.
+    """
+    if (size := prod(shape) * np.dtype(dtype).itemsize) >= _FEWEST_MAPPED_BYTES:
+        with suppress(OSError):  # If memory has run out, NumPy says so.
+            return np.ndarray(shape, dtype, mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
+    return np.empty(shape, dtype)
