@@ -236,7 +236,7 @@ def bench(
     from convopt.reports.data import to_json
     from convopt.reports.timings import profile_rows, profile_text, timing_text
     from convopt.timing import time_alternately
-    from convopt.verification.reference import reference_model
+    from convopt.verification.reference import may_optimise_for, reference_model
 
     source = _read_once(model)
     compiled = _open_to_run(source, options)
@@ -246,7 +246,7 @@ def bench(
     theirs = OnnxRuntime(
         to_proto(reference_model(source, compiled)),
         threads,
-        optimise=compiled.evaluation.may_optimise,
+        optimise=may_optimise_for(compiled, feeds),
     )
     calls = {
         "convopt": partial(ours.run, None, feeds),

@@ -78,8 +78,8 @@ def make_plan(
             continue
         for tensor in (*step.inputs, *step.outputs):
             # A run of channels lies within a whole map, which may itself be a view of another.
-            whole = views[tensor].whole if tensor in views else tensor
-            owner = roots.get(whole, whole)
+            owner = views[tensor].whole if tensor in views else tensor
+            owner = roots.get(owner, owner)
             if owner in lifetimes or (tensor in step.outputs and owner not in schedule.inputs):
                 lifetimes.setdefault(owner, Lifetime(0, len(steps), 0)).last = len(steps)
         steps.append(planned)

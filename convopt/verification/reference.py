@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from convopt.comparison import compare
 from convopt.compiled import CompiledModel
-from convopt.errors import ConvoptError, ModelError
+from convopt.errors import ConvoptError, ModelError, ShapeError
 from convopt.executors.handover import OnnxRuntime, type_of
 from convopt.graph.decisions import ONNXRUNTIME, read_annotations, was_edited
 from convopt.graph.importer import import_model
@@ -20,7 +20,7 @@ from convopt.graph.interface import fix_inputs, make_nhwc, required_inputs
 from convopt.graph.nodes import is_quantised, name_of, seed_random_nodes, values_read
 from convopt.graph.parts import Part, cut_out
 from convopt.graph.protos import declared_type, to_proto
-from convopt.graph.shapes import Evaluation
+from convopt.graph.shapes import Evaluation, evaluate_graph
 from convopt.graph.snapshot import ModelSource
 
 
@@ -122,6 +122,19 @@ def _names_read(nodes: Iterable[ir.Node]) -> list[str]:
 def _run(proto: onnx.ModelProto, feeds: Mapping[str, Any], *, optimise: bool) -> dict[str, Any]:
     arrays = OnnxRuntime(proto, optimise=optimise, spin=False, arena=False).run(None, feeds)
     return dict(zip((output.name for output in proto.graph.output), arrays, strict=True))
+
+
+def may_optimise_for(compiled: CompiledModel, feeds: Mapping[str, Any]) -> bool:
+    """Whether onnxruntime may optimise the reference, which can crash at shapes that we refuse.
+
+    A feed can have such a shape, as when it empties a pool's map, though the costed shape did not.
+    """
+    shapes = {name: array.shape for name, array in feeds.items() if isinstance(array, np.ndarray)}
+    try:
+        at_feeds = evaluate_graph(compiled.model.graph, shapes)
+    except ShapeError:
+        return False
+    return compiled.evaluation.may_optimise and at_feeds.may_optimise
 
 
 def reference_model(source: ModelSource, compiled: CompiledModel) -> ir.Model:

@@ -1,6 +1,8 @@
 import csv
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -187,3 +189,15 @@ def test_a_failed_compile_leaves_everything_as_it_was(monkeypatch):
     assert "No space left" in convopt("compile model.onnx -o out.onnx", exit_code=2).stderr
     assert Path("out.onnx").read_bytes() == b"precious"
     assert sorted(path.name for path in Path().iterdir()) == ["model.onnx", "out.onnx"]
+
+
+@pytest.mark.parametrize("command", ["verify", "bench --seconds 0.1"])
+def test_a_feed_that_empties_a_pools_map_does_not_crash_the_reference(command):
+    """With 16 channels, onnxruntime's optimised pool divides by zero, which ends the process."""
+    graph = Graph()
+    x = graph.conv(graph.input(1, 16, "h", "w"), 16, 16)
+    onnx.save(graph.model(graph.Relu(graph.MaxPool(x, kernel_shape=[3, 3])), x), "pool.onnx")
+    np.save("x.npy", np.ones((1, 16, 2, 2), np.float32))
+    line = f"-m convopt {command} pool.onnx --input x.npy"
+    process = subprocess.run([sys.executable, *line.split()], capture_output=True, check=False)
+    assert process.returncode == 0, process.stderr
