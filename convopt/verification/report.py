@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from convopt.comparison import Comparison, tolerance_for
 
+SESSION_DEPARTS = "the session does not give what its steps give one after another"
+
 
 @dataclass(frozen=True)
 class StepRow:
@@ -53,10 +55,14 @@ class Report:
 
     @property
     def first_failure(self) -> str | None:
-        """The first layer that is wrong by itself; failing that, where the errors first add up."""
+        """The first layer that is wrong by itself; failing that, where the errors first add up.
+
+        If the session departs from its steps, their errors are not the cause: the output is named.
+        """
         if self.passed:
             return None
         wrong = [row.failed_layer for row in self.rows if row.failed_layer]
+        departing = [output.name for output in self.outputs if output.note == SESSION_DEPARTS]
         drifted = [
             row.layers[-1]
             for row in self.rows
@@ -64,6 +70,7 @@ class Report:
         ]
         return [
             *wrong,
+            *departing,
             *drifted,
             *(output.name for output in self.outputs if output.passed is False),
         ][0]

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from convopt.comparison import compare
+from convopt.comparison import Comparison, compare, tolerance_for
 from convopt.compiled import CompiledModel
 from convopt.errors import ConvoptError
+from convopt.executors.own_part import OwnPart
 from convopt.executors.program import Backend, Program
 from convopt.executors.signature import FeedChecker
 from convopt.graph.groups import Group, groups_of, steps_of
@@ -98,6 +99,32 @@ class Runs:
         if not self._kept.issuperset(map(name_of, values)):
             for _ in self.walk(values):
                 pass
+
+    def parts_follow_steps(self) -> bool:
+        """Whether each of convopt's parts of a session, run whole, gives what its steps gave.
+
+        Each is fed the steps' own values, so onnxruntime's rounding between parts has no effect.
+        """
+        graph = self.compiled.model.graph
+        parts = self.program(list(graph), graph.outputs).parts
+        own = [part for part in parts if isinstance(part, OwnPart)]
+        names = {name for part in own for name in (*part.inputs, *part.outputs)}
+        values = (*graph.inputs, *(value for node in graph for value in node.outputs))
+        self.fetch([value for value in values if value.name in names])
+        for part in own:
+            results = part.run([self.ours[name] for name in part.inputs])
+            if self.departures(dict(zip(part.outputs, results, strict=True))):
+                return False
+        return True
+
+    def departures(self, arrays: Mapping[str, Any]) -> dict[str, Comparison]:
+        """A comparison for each of these tensors that is not what the steps gave."""
+        return {
+            name: comparison
+            for name in arrays.keys() & self.ours.keys()
+            if (comparison := compare(arrays[name], self.ours[name])).relative
+            > tolerance_for(0, arrays[name])
+        }
 
     def program(self, nodes: Sequence[ir.Node], wanted: Sequence[ir.Value]) -> Program:
         return Program(self.compiled.model, self.compiled.evaluation, self.backend, nodes, wanted)

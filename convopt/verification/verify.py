@@ -14,10 +14,11 @@ from convopt.graph.nodes import is_quantised, is_random, name_of, seed_random_no
 from convopt.graph.snapshot import ModelSource, snapshot_of, source_name
 from convopt.progress import track
 from convopt.verification.outputs import OutputJudge, needed_for_outputs
-from convopt.verification.reference import Reference, reference_model
+from convopt.verification.reference import Reference, may_optimise_for, reference_model
 from convopt.verification.report import Report
 from convopt.verification.runs import Runs
 from convopt.verification.steps import StepJudge
+from convopt.verification.upstream import Upstream
 
 
 @delays_forks
@@ -55,7 +56,7 @@ def verify(
     outputs = dict(zip(map(name_of, graph.outputs), arrays, strict=True))
     with naming(source_name(source)):
         reference = Reference(
-            reference_model(source, compiled), feeds, outputs, compiled.evaluation.may_optimise
+            reference_model(source, compiled), feeds, outputs, may_optimise_for(compiled, feeds)
         )
     for name in outputs:
         if len(given or ()) < len(feeds) and says_nothing(reference.outputs[name]):
@@ -70,7 +71,8 @@ def verify(
     with naming(source_name(source)):
         rows = [judge.row(step) for step, _ in zip(steps, progress, strict=True)]
     by_steps_alone = is_quantised(graph) and is_quantised(reference.model.graph)
-    output_rows = list(map(OutputJudge(runs, rows, by_steps_alone).row, graph.outputs))
+    output_judge = OutputJudge(runs, Upstream(runs, rows), by_steps_alone)
+    output_rows = list(map(output_judge.row, graph.outputs))
     notes = []
     if not was_edited(reference.model.graph):
         notes.append(

@@ -6,6 +6,7 @@ import pytest
 from support.graphs import Graph, noise, with_wrong_weight
 
 import convopt
+from convopt.executors.own_part import OwnPart
 from convopt.session import Session
 
 
@@ -219,3 +220,50 @@ def test_a_wide_softmax_over_the_wrong_axes_fails():
 
     assert convopt.verify(heatmaps(2)).passed
     assert not convopt.verify(heatmaps(1), against=heatmaps(2)).passed
+
+
+def vocoder(has_branch_cut=True):
+    """As in a speech model: a pitch adds up to a large phase, whose waves give an angle."""
+    graph = Graph()
+    pitch = graph.Softmax(graph.conv(graph.input(1, 16, 4, 200), 16, 16, name="before"), axis=1)
+    waves = graph.conv(graph.Sin(graph.Mul(graph.CumSum(pitch, 3), 3e5)), 16, 16, 1)
+    real, imaginary = graph.Split(waves, [8, 8], axis=1, outputs=2)
+    angle = graph.Atan(graph.Div(imaginary, real))
+    if has_branch_cut:
+        angle = graph.Where(graph.Less(real, 0.0), graph.Add(angle, 3.14), angle)
+    graph.conv(angle, 8, 8, name="after")
+    return graph.model()
+
+
+ALL_LAYERS_KEPT = {"algorithm": "direct"}  # A forced layer is never handed over to save time.
+
+
+@pytest.mark.parametrize("has_branch_cut", [False, True])
+def test_rounding_that_several_steps_magnify_leaves_the_output_unjudged(has_branch_cut):
+    report = convopt.verify(vocoder(has_branch_cut), **ALL_LAYERS_KEPT)
+    assert report.passed
+    assert report.outputs[0].comparison.relative > 0.1
+    assert report.outputs[0].passed is None
+
+
+@pytest.mark.parametrize("layer", ["before", "after"])
+def test_a_wrong_weight_on_either_side_of_magnified_rounding_fails(layer):
+    wrong = with_wrong_weight(vocoder(), layer)
+    assert convopt.verify(wrong, against=vocoder(), **ALL_LAYERS_KEPT).first_failure == layer
+
+
+@pytest.mark.parametrize("has_branch_cut", [False, True])
+def test_magnified_rounding_hides_no_fault_of_a_whole_part(has_branch_cut, monkeypatch):
+    """Like a wrong memory plan, this fault vanishes when the tensors between steps are kept."""
+    model, run = vocoder(has_branch_cut), OwnPart.run
+    between, last = (node.output[0] for node in model.graph.node[:2])
+
+    def run_wrongly(part, arrays):
+        is_whole = last in part.outputs and between not in part.outputs
+        return [y * np.float32(1.02) if is_whole else y for y in run(part, arrays)]
+
+    monkeypatch.setattr(OwnPart, "run", run_wrongly)
+    report = convopt.verify(model, **ALL_LAYERS_KEPT)
+    (output,) = report.outputs
+    assert "does not give what its steps give" in output.note
+    assert report.first_failure == output.name
