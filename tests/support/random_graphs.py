@@ -123,6 +123,22 @@ class RandomGraph:
         )
         return self.graph.Mul(x, self.graph.HardSigmoid(summary)), channels, level
 
+    def add_modulation(self, x, channels, level):
+        """A gain and an offset for each channel, cut from a style vector with one pixel."""
+        graph = self.graph
+        source, width, _ = self.pick(*self.maps)
+        means = graph.Flatten(graph.GlobalAveragePool(source))
+        style = graph.Gemm(means, graph.normal(width, 2 * channels, scale=width**-0.5))
+        gain, offset = graph.Split(
+            graph.Unsqueeze(style, [2, 3]), [channels] * 2, axis=1, outputs=2
+        )
+        y = graph.Softmax(graph.conv(x, channels, channels), axis=1)
+        return (
+            graph.Add(graph.Mul(graph.conv(y, channels, channels, 1), gain), offset),
+            channels,
+            level,
+        )
+
     def add_pool(self, x, channels, level):
         stride = 1 + (level < 2 and self.pick(0, 1))
         pool = getattr(self.graph, self.pick("MaxPool", "AveragePool"))

@@ -256,10 +256,10 @@ def test_a_wrong_weight_on_either_side_of_magnified_rounding_fails(layer):
 def test_magnified_rounding_hides_no_fault_of_a_whole_part(has_branch_cut, monkeypatch):
     """Like a wrong memory plan, this fault vanishes when the tensors between steps are kept."""
     model, run = vocoder(has_branch_cut), OwnPart.run
-    between, last = (node.output[0] for node in model.graph.node[:2])
+    (pitch,) = model.graph.node[1].output
 
     def run_wrongly(part, arrays):
-        is_whole = last in part.outputs and between not in part.outputs
+        is_whole = (part.inputs, part.outputs) == (("x",), (pitch,))
         return [y * np.float32(1.02) if is_whole else y for y in run(part, arrays)]
 
     monkeypatch.setattr(OwnPart, "run", run_wrongly)
