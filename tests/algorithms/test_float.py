@@ -1,5 +1,7 @@
 """Every algorithm, in every executor, against convolution in float64."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -10,6 +12,7 @@ from support.guards import guarded
 
 import convopt
 from convopt.algorithms import ALGORITHMS
+from convopt.targets import host_target
 
 FLOAT_ALGORITHMS = [name for name in ALGORITHMS if name != "ntt"]
 TRANSFORMS = ["winograd_f2", "winograd_f4", "winograd_f6", "decomposed", "fft"]
@@ -96,7 +99,7 @@ def test_each_algorithm_rounds_in_its_own_way():
         assert len({session.run(None, feeds)[0].tobytes() for session in sessions}) == len(names)
 
 
-@pytest.mark.parametrize("algorithm", ["direct", "winograd_f4"])
+@pytest.mark.parametrize("algorithm", ["direct", "winograd_f4", "fft"])
 @pytest.mark.parametrize("dilation", [6, 18])
 def test_a_dilation_near_the_maps_size(algorithm, dilation):
     case, shape = Case(1, 24, 20, (3, 3), (1, 1), (dilation,) * 2, (dilation,) * 4), (2, 24, 17, 29)
@@ -104,3 +107,31 @@ def test_a_dilation_near_the_maps_size(algorithm, dilation):
     x = np.random.default_rng(0).standard_normal(shape, np.float32)
     for backend in BACKENDS:
         assert_close(compiled.session(backend, 3).run(None, {"x": x}), [truth(x)])
+
+
+def weighted_stage(case, algorithm, shape):
+    (part,) = layer(case, algorithm, shape)[0].session()._program.parts
+    return next(stage for stage in part._executors[0].packed.weights if stage.parameters)
+
+
+@pytest.mark.parametrize("algorithm", ["decomposed", "fft"])
+def test_dilation_does_not_enlarge_the_transformed_weights(algorithm):
+    def packed_bytes(dilation):
+        case = Case(1, 16, 16, (7,), (1,), (dilation,), (0, 0))
+        return weighted_stage(case, algorithm, (1, 16, 200)).kernel.packed_bytes(host_target())
+
+    assert packed_bytes(5) == packed_bytes(1) > 0
+
+
+@pytest.mark.parametrize("algorithm", ["direct", "winograd_f4", "decomposed", "fft"])
+def test_packing_takes_no_large_array_from_the_c_allocator(algorithm):
+    """The allocator would keep that memory, once for each thread that packs."""
+    taps, channels = (7, 512) if algorithm == "decomposed" else (3, 768)
+    case = Case(1, channels, channels, (taps,), (1,), (1,), (0, 0))
+    stage = weighted_stage(case, algorithm, (1, channels, 16))
+    tracemalloc.start()
+    try:
+        stage.kernel.pack(stage.parameters, host_target())
+        assert tracemalloc.get_traced_memory()[1] < stage.parameters.weights.nbytes
+    finally:
+        tracemalloc.stop()
