@@ -1,6 +1,7 @@
 """Object code kept on disk, so that a kernel is generated once on a machine."""
 
 import hashlib
+import logging
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -16,10 +17,11 @@ from convopt.errors import ConvoptError
 from convopt.files import replacing
 from convopt.progress import track
 from convopt.targets import Target
-from convopt.targets.host import process_triple
+from convopt.targets.host.processor import host_processor
 
 Generator = Callable[[ir.Module], None]
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_first_warning = iter([True])  # Taking its one item is atomic, so threads cannot both warn.
 
 
 def cache_folder() -> Path:
@@ -62,10 +64,21 @@ def read_cached(kind: str, symbol: str) -> bytes:
 
 
 def write_cached(kind: str, symbol: str, image: bytes) -> None:
-    with suppress(OSError, ConvoptError):
+    """A cache that cannot be written costs only time, so it gets one warning and no error."""
+    try:
         _path(kind, symbol).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with replacing(_path(kind, symbol)) as file:
             file.write(_checksum(symbol, image) + image)
+    except (OSError, ConvoptError) as error:
+        # Windows refuses to replace an entry that another process has just written and is reading.
+        if not read_cached(kind, symbol) and next(_first_warning, False):
+            cause = error.__cause__ or error
+            logging.getLogger("convopt").warning(
+                "convopt cannot write its code cache in %s (%s), so every process will generate "
+                "its code again. Set CONVOPT_CACHE_DIR to a folder that it can write.",
+                cache_folder(),
+                getattr(cause, "strerror", cause),
+            )
 
 
 def _path(kind: str, symbol: str) -> Path:
@@ -79,7 +92,7 @@ def _checksum(symbol: str, image: bytes) -> bytes:
 @cache
 def _generator_version() -> str:
     """A digest of the source itself, since a version number is easily left unchanged."""
-    digest = hashlib.sha256(f"{llvmlite.__version__} {process_triple()}".encode())
+    digest = hashlib.sha256(f"{llvmlite.__version__} {host_processor().triple}".encode())
     package = Path(__file__).parents[1]
     for folder in (
         "algorithms",

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 ASSUMED = "assumed"
-_ARM_FEATURES = ("neon", "dotprod")
+_ARM_FEATURES = ("neon", "dotprod", "fullfp16")
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,7 @@ import pytest
 from support.graphs import BACKENDS, Graph
 
 import convopt
-from convopt.targets import cgroups
-from convopt.targets.host import usable_cores
+from convopt.targets.host import cgroups
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these limits are Linux's")
 MIB = 1 << 20
@@ -73,10 +72,9 @@ def test_a_containers_memory(container, backend):
     session.run(None, rows(2))
 
 
-def test_a_containers_cpu_quota(container, monkeypatch):
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8))
+def test_a_containers_cpu_quota(container):
     container(0, 0, 0, quota=350)
-    assert usable_cores() == 3
+    assert list(cgroups.cpu_quotas()) == [3]
 
 
 def test_a_limit_on_the_address_space():
