@@ -34,11 +34,13 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
                 yield file
                 if nameless:
                     _give_name(nameless, draft)
-            if final.exists():
+            # Windows' only mode is read-only, and a read-only draft could not be removed.
+            if final.exists() and sys.platform != "win32":
                 shutil.copymode(final, draft)
             draft.replace(final)
         finally:
-            draft.unlink(missing_ok=True)
+            with suppress(OSError):  # Windows keeps a draft that an interrupt has left open.
+                draft.unlink()
     except OSError as error:
         raise ConvoptError(f"cannot write {path}: {error.strerror}") from error
 

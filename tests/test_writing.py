@@ -28,7 +28,8 @@ def write(path):
 def test_an_interrupt_anywhere(path):
     def check():
         assert path.read_bytes() in (b"old", b"new")
-        assert list(path.parent.iterdir()) == [path]
+        if sys.platform != "win32":  # There, a draft that is still open waits to be swept.
+            assert list(path.parent.iterdir()) == [path]
 
     assert interrupt_everywhere(lambda: write(path), check) > 50
     assert path.read_bytes() == b"new"

@@ -25,7 +25,8 @@ class _Commands(click.Group):
             # a full disk is met here and not as Python exits.
             sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
         try:
-            return super().main(*arguments, **options)
+            # A pattern such as --layer "conv*" is for layers, so click must not match it to files.
+            return super().main(*arguments, windows_expand_args=False, **options)
         except (ConvoptError, MemoryError) as error:
             _fail(str(error))
         except OSError as error:

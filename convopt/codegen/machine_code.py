@@ -26,8 +26,13 @@ def compile_module(module: ir.Module, target: Target, system: str = sys.platform
     """
     if system == "win32":
         _follow_windows_conventions(module, target)
-    keeps_x18 = target.architecture == "aarch64" and system != "linux"  # the system's register
-    return in_one_section(_compile(module, target, ("reserve-x18",) * keeps_x18))
+    features: tuple[str, ...] = ()
+    if target.architecture == "aarch64" and system != "linux":
+        # macOS and Windows keep x18 for themselves, and require x29 to be the frame pointer.
+        features = ("reserve-x18",)
+        for function in module.functions:
+            set.add(function.attributes, '"frame-pointer"="non-leaf"')
+    return in_one_section(_compile(module, target, features))
 
 
 def cross_compile(module: ir.Module, target: Target, *, as_assembly: bool = False) -> bytes:
@@ -79,7 +84,7 @@ class Library:
         for symbol in symbols:
             builder.export_symbol(symbol)
         # One engine a library: a shared engine keeps some memory of each, for ever.
-        engine = llvm.create_lljit_compiler(_engine_machine())
+        engine = llvm.create_lljit_compiler(_engine_machine(llvm.get_process_triple()))
         tracker = builder.link(engine, "convopt")
         _loaded[weakref.ref(self, _dropped.append)] = tracker, engine
         self._addresses = {symbol: int(tracker[symbol]) for symbol in symbols}
@@ -123,10 +128,9 @@ def _target_machine(architecture: str, features: tuple[str, ...]) -> llvm.Target
 
 
 @cache
-def _engine_machine() -> llvm.TargetMachine:
+def _engine_machine(triple: str) -> llvm.TargetMachine:
     """An engine generates a few functions of its own. These get 64-bit references, in ELF."""
     _initialise()
-    triple = llvm.get_process_triple() + "-elf" * (sys.platform in ("win32", "darwin"))
-    return llvm.Target.from_triple(triple).create_target_machine(
-        reloc="static", codemodel="large", jit=True
-    )
+    return llvm.Target.from_triple(
+        triple if "linux" in triple else f"{triple}-elf"
+    ).create_target_machine(reloc="static", codemodel="large", jit=True)

@@ -66,8 +66,9 @@ class OnnxRuntime:
         import onnxruntime
 
         try:
+            # Its fallback would print to stdout, and then try the same provider again.
             session = onnxruntime.InferenceSession(
-                self._source, self._options, ["CPUExecutionProvider"]
+                self._source, self._options, ["CPUExecutionProvider"], enable_fallback=False
             )
         except Exception as error:
             raise ModelError(

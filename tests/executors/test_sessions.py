@@ -158,6 +158,7 @@ def test_many_threads_share_a_session(session):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork")
 def test_a_session_works_after_a_fork(session):
     (expected,) = session.run(None, {"image": IMAGE})
     child = multiprocessing.get_context("fork").Process(

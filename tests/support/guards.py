@@ -6,6 +6,7 @@ and inside it until it is written, lie bytes that read as NaN.
 
 import ctypes
 import mmap
+import sys
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -14,6 +15,16 @@ import numpy as np
 from convopt.executors.native import constants, executor, runner
 
 _POISON = 0xFF
+_PAGE_NOACCESS = 1
+
+
+def _forbid_page(address):
+    size = ctypes.c_size_t(mmap.PAGESIZE)
+    if sys.platform == "win32":
+        before = ctypes.byref(ctypes.c_ulong())
+        assert ctypes.windll.kernel32.VirtualProtect(address, size, _PAGE_NOACCESS, before)
+    else:
+        assert ctypes.CDLL(None).mprotect(address, size, 0) == 0
 
 
 class Guards:
@@ -24,8 +35,7 @@ class Guards:
         room = (size // mmap.PAGESIZE + 2) * mmap.PAGESIZE
         memory = np.frombuffer(mmap.mmap(-1, room + mmap.PAGESIZE), np.uint8)[:room]
         memory[:] = _POISON
-        fence = ctypes.c_void_p(memory.ctypes.data + room)
-        assert ctypes.CDLL(None).mprotect(fence, mmap.PAGESIZE, 0) == 0
+        _forbid_page(ctypes.c_void_p(memory.ctypes.data + room))
         start = (room - size) // alignment * alignment
         self._bands += [memory[:start], memory[start + size :]]
         return memory[start : start + size]
