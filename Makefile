@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-platforms test-windows test-cortex-a76 test-cortex-a72 lint
 
 demo: $(VENV)/installed
 	mkdir -p build
@@ -11,6 +11,24 @@ demo: $(VENV)/installed
 
 test: $(VENV)/installed-test
 	$(BIN)/python -m pytest -q
+
+# The limit turns a hang under an emulator into a failure.
+EMULATE := HOST_PYTHON=$(BIN)/python timeout 900 tests/platforms/emulate
+EMULATED_TESTS := -m pytest -q -p no:cacheprovider tests/platforms/test_this_platform.py
+
+test-platforms: $(VENV)/installed
+	$(MAKE) --jobs=2 --keep-going --output-sync test-cortex-a76 test-windows test-cortex-a72
+
+test-windows: $(VENV)/installed
+	$(EMULATE) windows $(EMULATED_TESTS) tests/platforms/test_windows.py tests/codegen \
+		tests/algorithms/test_float.py tests/executors/test_determinism.py \
+		tests/executors/test_service.py tests/test_writing.py
+
+test-cortex-a76: $(VENV)/installed
+	$(EMULATE) cortex-a76 $(EMULATED_TESTS) tests/platforms/test_macos.py
+
+test-cortex-a72: $(VENV)/installed
+	$(EMULATE) cortex-a72 $(EMULATED_TESTS) -k dot_product
 
 lint: $(VENV)/installed-lint $(VENV)/installed-test
 	$(BIN)/ruff check .
