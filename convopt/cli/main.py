@@ -2,7 +2,9 @@
 
 import errno
 import io
+import logging
 import os
+import signal
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -11,7 +13,7 @@ from typing import Any, NoReturn, TextIO
 import click
 
 from convopt import __version__, progress
-from convopt.cli import machine_commands, model_commands
+from convopt.cli import exec_command, machine_commands, model_commands
 from convopt.errors import ConvoptError
 from convopt.text import printable
 
@@ -34,9 +36,14 @@ class _Commands(click.Group):
             _fail(f"cannot write the output: {error.strerror}" if is_stdout else str(error))
 
     def invoke(self, context: click.Context) -> Any:
-        if sys.stderr.isatty():
+        # onnx-ir logs the defects that the importer then reports itself.
+        logging.getLogger("onnx_ir").setLevel(logging.ERROR)
+        if sys.stderr and sys.stderr.isatty():  # A daemon may have closed it.
             progress.tracker.set(_progress_bar)
-        return super().invoke(context)
+        try:
+            return super().invoke(context)
+        except KeyboardInterrupt:  # click would exit with 1, which means a failed verification.
+            sys.exit(128 + signal.SIGINT)
 
 
 def _fail(message: str) -> NoReturn:
@@ -69,7 +76,7 @@ def _progress_bar(items: Sequence[Any], description: str) -> Iterable[Any]:
 
 @click.group(
     cls=_Commands,
-    commands=[*model_commands.COMMANDS, *machine_commands.COMMANDS],
+    commands=[*model_commands.COMMANDS, *machine_commands.COMMANDS, exec_command.exec_program],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="convopt")

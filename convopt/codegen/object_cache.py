@@ -1,7 +1,6 @@
 """Object code kept on disk, so that a kernel is generated once on a machine."""
 
 import hashlib
-import logging
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -15,6 +14,7 @@ from platformdirs import user_cache_path
 from convopt.codegen.machine_code import compile_module
 from convopt.errors import ConvoptError
 from convopt.files import replacing
+from convopt.log import log
 from convopt.progress import track
 from convopt.targets import Target
 from convopt.targets.host.processor import host_processor
@@ -73,8 +73,8 @@ def write_cached(kind: str, symbol: str, image: bytes) -> None:
         # Windows refuses to replace an entry that another process has just written and is reading.
         if not read_cached(kind, symbol) and next(_first_warning, False):
             cause = error.__cause__ or error
-            logging.getLogger("convopt").warning(
-                "convopt cannot write its code cache in %s (%s), so every process will generate "
+            log.warning(
+                "convopt: cannot write the code cache in %s (%s), so every process will generate "
                 "its code again. Set CONVOPT_CACHE_DIR to a folder that it can write.",
                 cache_folder(),
                 getattr(cause, "strerror", cause),

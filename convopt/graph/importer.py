@@ -13,13 +13,14 @@ from convopt.graph.limits import check_limits
 from convopt.graph.nodes import Names, name_nodes, name_of, values_read
 from convopt.graph.opsets import opset_refusal, opsets_of, plain_domain
 from convopt.graph.proto_text import with_valid_text
-from convopt.graph.protos import from_proto
+from convopt.graph.protos import from_proto, repeated_weights, scopes_of
 from convopt.graph.raw_weights import borrow_weights, own_weights, parse
-from convopt.graph.snapshot import ModelSource, snapshot_of
+from convopt.graph.snapshot import ModelSource, Snapshot, snapshot_of
 from convopt.graph.tensors import Decoder
 from convopt.operators import OPERATORS
 
 HAD_EXTERNAL_DATA = "convopt.had_external_data"
+_DATA_TYPES = frozenset(ir.DataType)
 _OTHER_FORMATS = {
     (0, b"version https://git-lfs"): "is a Git LFS pointer, not the model: run `git lfs pull`",
     (0, b"PK\x03\x04"): "is a zip archive, such as a PyTorch checkpoint: export it to ONNX",
@@ -30,19 +31,17 @@ _OTHER_FORMATS = {
 
 
 def import_model(source: ModelSource) -> ir.Model:
-    """A sorted graph of its own, with named nodes and with its weights in memory."""
+    """A sorted graph with named nodes, which shares no memory with `source`."""
     own_weights(model := borrow_model(source))
     return model
 
 
 def borrow_model(source: ModelSource) -> ir.Model:
-    """The same, but until `own_weights` is called, it keeps all the file's bytes in memory."""
+    """Like `import_model`, but large weights lie in the file's bytes until `own_weights` runs."""
     snapshot = snapshot_of(source)
-    content, decoder = snapshot.content, Decoder(snapshot)
-    proto, left_out = _parse(content) if isinstance(content, bytes) else (content, {})
-    proto = unfuse(with_valid_text(_complete(proto)))
-    check_limits(proto)
+    (proto, left_out), decoder = read_proto(snapshot), Decoder(snapshot)
     _check_nodes(proto)
+    _check_structure(proto)
     try:
         model = from_proto(proto, decoder.array)
         borrow_weights(model, left_out)
@@ -50,13 +49,22 @@ def borrow_model(source: ModelSource) -> ir.Model:
     except (ir.serde.SerdeError, IndexError, TypeError, ValueError) as error:
         raise UnreadableError(f"is not a valid ONNX model: {_root_cause(error)}") from error
     model.meta[HAD_EXTERNAL_DATA] = decoder.met_external_data
-    if model.ir_version < 4:  # when every weight had to be an input, and none could be overridden
+    if model.ir_version < 4:  # These versions list every weight as an input, yet none is fed.
         model.ir_version = 4
         freeze_overridable(model.graph)
     name_nodes(model.graph)
     _check_and_sort(model.graph)
     _rename_shadows(model.graph)
     return model
+
+
+def read_proto(snapshot: Snapshot) -> tuple[onnx.ModelProto, dict[str, memoryview]]:
+    """The model, and by name the data that its large initializers may be left without."""
+    content = snapshot.content
+    proto, left_out = _parse(content) if isinstance(content, bytes) else (content, {})
+    proto = unfuse(with_valid_text(_complete(proto)))
+    check_limits(proto)
+    return proto, left_out
 
 
 def _parse(data: bytes) -> tuple[onnx.ModelProto, dict[str, memoryview]]:
@@ -66,7 +74,10 @@ def _parse(data: bytes) -> tuple[onnx.ModelProto, dict[str, memoryview]]:
         if data[offset : offset + len(magic)] == magic:
             raise UnreadableError(explanation)
     try:
-        return parse(memoryview(data))
+        proto, left_out = parse(memoryview(data))
+        if repeated_weights(proto.graph):  # Their contents are needed, to compare them.
+            return onnx.ModelProto.FromString(data), {}
+        return proto, left_out
     except DecodeError as error:
         raise ModelError("is not an ONNX model, or is truncated or damaged") from error
 
@@ -87,6 +98,11 @@ def _check_nodes(proto: onnx.ModelProto) -> None:
     checked = set() if opset_refusal(opsets) else OPERATORS.keys() - {"Constant"}
     for node in proto.graph.node:
         if not plain_domain(node.domain) and node.op_type in checked:
+            if "" not in opsets:
+                raise UnreadableError(
+                    f"uses {node.op_type}, but states no version of the standard operators: "
+                    "add the domain '' to its opset_import"
+                )
             if node.domain:  # The checker knows the standard domain by its empty name only.
                 (node := deepcopy(node)).domain = ""
             try:
@@ -95,9 +111,33 @@ def _check_nodes(proto: onnx.ModelProto) -> None:
                 problem = str(error).splitlines()[0]
                 if "is deprecated" in problem or "No Op registered" in problem:
                     continue  # onnxruntime runs some of these, and its optimiser writes them
-                raise UnreadableError(
-                    f"node {node.name!r} ({node.op_type}) is not valid: {problem}"
-                ) from error
+                raise _invalid(node, problem) from error
+
+
+def _check_structure(proto: onnx.ModelProto) -> None:
+    """What the passes assume of every node, whichever engine runs it and however deep it lies."""
+    results = {
+        (each.domain, each.name, each.overload): len(each.output) for each in proto.functions
+    }
+    for node in (node for scope in scopes_of(proto) for node in scope.node):
+        attributes = {attribute.name: attribute for attribute in node.attribute}
+        standard = None if plain_domain(node.domain) else node.op_type
+        count = results.get((node.domain, node.op_type, node.overload), len(node.output))
+        if not all(attribute.type for attribute in node.attribute):
+            problem = "an attribute has no type"
+        elif standard == "If" and not attributes.keys() >= {"then_branch", "else_branch"}:
+            problem = "it lacks a branch"
+        elif standard == "Cast" and "to" in attributes and attributes["to"].i not in _DATA_TYPES:
+            problem = f"there is no element type {attributes['to'].i}"
+        elif count != len(node.output):
+            problem = f"its function has {count} output(s), not {len(node.output)}"
+        else:
+            continue
+        raise _invalid(node, problem)
+
+
+def _invalid(node: onnx.NodeProto, problem: str) -> UnreadableError:
+    return UnreadableError(f"node {node.name!r} ({node.op_type}) is not valid: {problem}")
 
 
 def _check_and_sort(graph: ir.Graph) -> None:
@@ -116,6 +156,12 @@ def _check_and_sort(graph: ir.Graph) -> None:
     for value in graph.outputs:
         if value not in defined:
             raise ModelError(f"nothing makes its output {value.name!r}")
+    for value in (value for scope in graph.subgraphs() for value in scope.outputs):
+        if not (value.producer() or value.is_initializer() or value.is_graph_input()):
+            raise UnreadableError(
+                f"a subgraph does not make its output {value.name!r}: "
+                "a value from outside must pass through an Identity"
+            )
     if not is_sorted:
         try:
             graph.sort()
@@ -124,7 +170,7 @@ def _check_and_sort(graph: ir.Graph) -> None:
 
 
 def _rename_shadows(graph: ir.Graph) -> None:
-    """A subgraph may reuse a name that its parent defines later, but steps get reordered."""
+    """A subgraph may reuse a name that its parent defines later. Reordered, the two would clash."""
     outer, names = {name_of(value) for node in graph for value in node.outputs} - {""}, None
     for scope in graph.subgraphs():
         for value in (
