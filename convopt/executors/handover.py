@@ -111,7 +111,8 @@ class OnnxRuntime(RealSession):
             write_model(model, path := Path(folder, "model.onnx"))
             model = path
         source = str(model) if isinstance(model, Path) else model.SerializeToString()
-        super().__init__(source, options, [CPU])
+        # Its fallback would print to stdout, and then try the same provider again.
+        super().__init__(source, options, [CPU], enable_fallback=False)
 
 
 _open_sessions: weakref.WeakSet[RealSession] = weakref.WeakSet()
