@@ -22,13 +22,13 @@ from nchw_kernels import SLACK, Block
 from onnx import helper, numpy_helper
 
 import convopt
+from convopt.arithmetic.comparison import compare
 from convopt.codegen.machine_code import cross_compile
-from convopt.comparison import compare
 from convopt.compiler.plugins import COST_MODELS, plugin
 from convopt.executors.executor import aligned_bytes
 from convopt.executors.handover import OnnxRuntime
+from convopt.support.timing import time_alternately
 from convopt.targets import Target, find_target
-from convopt.timing import time_alternately
 
 TARGET = 2 * 4.79  # fused over scalar at full width: twice what was published for four lanes
 BLOCKS = [

@@ -12,7 +12,7 @@ import convopt
 from convopt.executors.handover import OnnxRuntime
 from convopt.feeds import completed_feeds
 from convopt.graph.one_layer import one_layer
-from convopt.timing import time_alternately
+from convopt.support.timing import time_alternately
 
 # (channels, groups, map, window, stride)
 LAYERS = [

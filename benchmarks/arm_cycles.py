@@ -21,7 +21,7 @@ from convopt.codegen.machine_code import cross_compile
 from convopt.executors.native.step_code import emit_step
 from convopt.kernels.encoding import Encoding
 from convopt.kernels.window import Axis, Window
-from convopt.schedule.steps import Recipe
+from convopt.program.schedule import Recipe
 from convopt.targets import find_target
 
 _TURNS = 100

@@ -21,7 +21,7 @@ from suite import NAMES, Network, networks_named
 
 import convopt
 from convopt.algorithms.tiled import Tiled
-from convopt.timing import time_alternately
+from convopt.support.timing import time_alternately
 
 CHECK_TARGET = 1.03  # the suite's mean time over that without the check
 LETTERBOX_TARGET = 1.10  # any network's time over that on the clean photograph

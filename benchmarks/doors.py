@@ -23,7 +23,7 @@ from suite import SUITE, networks_named
 import convopt
 from convopt.executors.handover import OnnxRuntime
 from convopt.graph.one_layer import one_layer
-from convopt.timing import time_alternately
+from convopt.support.timing import time_alternately
 
 MODELS = {
     "tiny": Path(__file__).parents[1] / "samples/tiny_resnet.onnx",

@@ -9,7 +9,7 @@ from suite import networks_named
 
 import convopt
 from convopt.graph.one_layer import one_layer
-from convopt.pareto import Point
+from convopt.tools.pareto import Point
 
 
 def costs(model: object, target: str, cost_model: str) -> dict[str, float]:

@@ -18,9 +18,9 @@ import skimage
 from suite import NAMES, Network, networks_named
 
 import convopt
-from convopt.comparison import compare
+from convopt.arithmetic.comparison import compare
 from convopt.executors.handover import OnnxRuntime
-from convopt.timing import time_alternately
+from convopt.support.timing import time_alternately
 
 NETWORK_TARGETS = {"resnet50": 1.4}  # over float32, at a budget of 0.1
 CALIBRATION = ("astronaut", "coffee", "retina")

@@ -14,10 +14,10 @@ from suite import networks_named
 
 import convopt
 from convopt.algorithms import LISTED
-from convopt.api import compile_once
-from convopt.comparison import compare
+from convopt.arithmetic.comparison import compare
 from convopt.compiler.context import Admission
 from convopt.compiler.options import Options
+from convopt.compiling import compile_once
 from convopt.executors.profiling import profile
 from convopt.graph.one_layer import one_layer
 

@@ -13,17 +13,17 @@ from llvmlite import ir
 from suite import SUITE
 
 import convopt
-from convopt.calibration import candidates_of
 from convopt.codegen.code import Code
 from convopt.codegen.dots import dot_bytes
 from convopt.codegen.machine_code import Library, compile_module
 from convopt.codegen.values import ADDRESS, F32, I32
-from convopt.executors.stopwatch import time_step
+from convopt.estimate.stopwatch import time_step
 from convopt.graph.nodes import name_of
 from convopt.graph.one_layer import one_layer
-from convopt.schedule.lowering import lower
-from convopt.schedule.plan import make_plan
+from convopt.lowering.schedules import lower
+from convopt.program.plan import make_plan
 from convopt.targets import Target, find_target, runs_here
+from convopt.tools.calibration import candidates_of
 
 PEAK_TARGET, ARENA_TARGET = 0.85, 1.2
 _SUMS, _TURNS = 12, 1_000_000

@@ -16,7 +16,7 @@ import peers
 from suite import QUANTISED, Network, networks_named
 
 import convopt
-from convopt.timing import time_alternately
+from convopt.support.timing import time_alternately
 
 MEAN_TARGET = 1.5  # over the faster peer
 RIVALS = ("onnxruntime", "openvino")

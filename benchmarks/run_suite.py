@@ -13,10 +13,10 @@ import peers
 from suite import NAMES, SETS, Network, networks_named
 
 import convopt
-from convopt.comparison import compare, tolerance_for
+from convopt.arithmetic.comparison import compare, tolerance_for
 from convopt.executors.handover import OnnxRuntime
 from convopt.feeds import completed_feeds
-from convopt.timing import time_alternately
+from convopt.support.timing import time_alternately
 
 # The least speed-ups: of any network over every peer, of some over onnxruntime, and of the means.
 EACH_TARGET, NETWORK_TARGETS = 1.0, {"resnet18": 1.5}

@@ -10,13 +10,13 @@ import click
 import numpy as np
 
 from convopt import Candidate, Target
-from convopt.calibration import FITTING_LAYERS, candidates_of
 from convopt.compiler.plugins import COST_MODELS, plugin
 from convopt.compiler.records import CostModel
-from convopt.executors.stopwatch import time_step
+from convopt.estimate.stopwatch import time_step
 from convopt.graph.one_layer import one_layer
 from convopt.reports.decisions import algorithm_text
 from convopt.targets import find_target
+from convopt.tools.calibration import FITTING_LAYERS, candidates_of
 
 MEAN_TARGET, WORST_TARGET = 0.05, 0.25
 _ROUNDS = 3

@@ -4,15 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from convopt.errors import ConvoptError
-from convopt.forks import delays_forks
+from convopt.support.forks import delays_forks
 
 if TYPE_CHECKING:
-    from convopt.api import compile, load
-    from convopt.compiled import CompiledModel
+    from convopt.api import compile
+    from convopt.compiled import CompiledModel, load
     from convopt.compiler.records import Candidate, Estimate, Layer
     from convopt.drop_in.session import InferenceSession
     from convopt.drop_in.switch import install
-    from convopt.providers import get_available_providers, get_device
+    from convopt.support.providers import get_available_providers, get_device
     from convopt.targets import Target
     from convopt.verification.verify import verify
 
@@ -42,10 +42,10 @@ _HOMES = {
     "Layer": "compiler.records",
     "Target": "targets",
     "compile": "api",
-    "get_available_providers": "providers",
-    "get_device": "providers",
+    "get_available_providers": "support.providers",
+    "get_device": "support.providers",
     "install": "drop_in.switch",
-    "load": "api",
+    "load": "compiled",
     "verify": "verification.verify",
 }
 # These are onnxruntime's own, so that a program still runs once its import has been changed.

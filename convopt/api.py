@@ -1,24 +1,20 @@
-"""compile and load."""
+"""`compile`, and opening a model for a session or for export."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from convopt.compiled import CompiledModel
-from convopt.compiler.audit import audit
-from convopt.compiler.context import Admission, Bans
 from convopt.compiler.options import Options
-from convopt.compiler.pipeline import decide
 from convopt.compiler.records import CostModel
-from convopt.errors import ModelError, OptionError, naming
-from convopt.forks import delays_forks
-from convopt.graph.decisions import read_annotations, was_edited
-from convopt.graph.importer import borrow_model, import_model
-from convopt.graph.raw_weights import own_weights
+from convopt.compiling import compiler_for, options_to_run
+from convopt.errors import OptionError, naming
+from convopt.graph.decisions import read_annotations
+from convopt.graph.importer import borrow_model
 from convopt.graph.snapshot import ModelSource, snapshot_of, source_name
-from convopt.targets import Target, find_target
+from convopt.support.forks import delays_forks
+from convopt.targets import Target
 
 
 def compile(
@@ -56,19 +52,6 @@ def compile(
     return _open(model, options, options.any_given, verify)
 
 
-@delays_forks
-def load(model: ModelSource) -> CompiledModel:
-    """Read a compiled model's decisions back, in either form. Nothing is decided again."""
-    with naming(source_name(model)):
-        imported = import_model(model)
-        provenance = read_annotations(imported)
-        if provenance is None:
-            raise ModelError("has not been compiled: use convopt.compile")
-        if was_edited(imported.graph):
-            raise ModelError("was changed after it was compiled: compile it again")
-        return CompiledModel(imported, audit(imported.graph, provenance), provenance)
-
-
 def open_to_run(
     source: ModelSource,
     threads: int | None = None,
@@ -76,8 +59,7 @@ def open_to_run(
     **compile_options: Any,
 ) -> CompiledModel:
     """Like `compile`, but a thread count alone leaves a compiled file's decisions standing."""
-    options = Options.of(**compile_options)
-    return _open(source, replace(options, threads=threads), options.any_given, verify)
+    return _open(source, *options_to_run(threads, compile_options), verify)
 
 
 @delays_forks
@@ -96,60 +78,13 @@ def open_to_export(source: ModelSource, **compile_options: Any) -> CompiledModel
 
 
 @delays_forks
-def with_files_read(options: Options) -> Options:
-    """The same options, holding what is in the target's and the calibration's files."""
-    if options.target:
-        options = replace(options, target=find_target(options.target))
-    if isinstance(options.calibration, str | os.PathLike):
-        from convopt.budget.inputs import CalibrationFile
-
-        options = replace(options, calibration=CalibrationFile(options.calibration))
-    return options
-
-
-@delays_forks
 def _open(
     source: ModelSource, options: Options, decide_again: bool, verify: bool | Mapping[str, Any]
 ) -> CompiledModel:
-    # Verifying and keeping to a budget compile several times, from files that are read once.
     source = snapshot_of(source)
-    with naming(source.name):
-        options = with_files_read(options)
-    compile_with = partial(_compile_within_budget, source, options, decide_again)
+    compile_with = compiler_for(source, options, decide_again)
     if verify is False or verify is None:
         return compile_with({})
     from convopt.verification.fallback import compile_verified
 
     return compile_verified(compile_with, source, None if verify is True else verify)
-
-
-def _compile_within_budget(
-    source: ModelSource, options: Options, decide_again: bool, bans: Bans
-) -> CompiledModel:
-    if options.max_error is None:
-        return compile_once(source, options, decide_again, bans, {})
-    from convopt.budget.search import compile_within_budget
-
-    with naming(source_name(source)):
-        return compile_within_budget(
-            lambda model, settings, admitted: compile_once(model, settings, True, bans, admitted),
-            source,
-            options,
-        )
-
-
-def compile_once(
-    source: ModelSource,
-    options: Options,
-    decide_again: bool,
-    bans: Bans,
-    admitted: Mapping[str, Admission],
-) -> CompiledModel:
-    with naming(source_name(source)):
-        model = borrow_model(source)
-        earlier = None if was_edited(model.graph) else read_annotations(model)
-        if earlier is not None and not (decide_again or bans):
-            own_weights(model)
-            return CompiledModel(model, audit(model.graph, earlier), earlier)
-        evaluation, provenance = decide(model, options, earlier, bans, admitted)
-        return CompiledModel(model, evaluation, provenance, is_fresh=True)

@@ -9,20 +9,23 @@ from typing import TYPE_CHECKING, Any
 import onnx
 import onnx_ir as ir
 
+from convopt.compiler.audit import audit
 from convopt.compiler.records import Layer, layer_record
+from convopt.errors import ModelError, naming
 from convopt.executors.program import Backend
 from convopt.executors.signature import FeedChecker
 from convopt.feeds import completed_feeds
-from convopt.forks import delays_forks
-from convopt.graph.decisions import CONVOPT, Provenance
+from convopt.graph.decisions import CONVOPT, Provenance, read_annotations, was_edited
 from convopt.graph.fused_form import fuse
 from convopt.graph.groups import groups_of
-from convopt.graph.importer import HAD_EXTERNAL_DATA
+from convopt.graph.importer import HAD_EXTERNAL_DATA, import_model
 from convopt.graph.protos import to_proto
 from convopt.graph.shapes import Evaluation
+from convopt.graph.snapshot import ModelSource, source_name
 from convopt.graph.writer import write_model
-from convopt.schedule.stages import stage_for
+from convopt.lowering.stages import stage_for
 from convopt.session import Session
+from convopt.support.forks import delays_forks
 from convopt.targets import checked_threads, host_target, runs_here
 
 if TYPE_CHECKING:
@@ -114,9 +117,20 @@ class CompiledModel:
         return Backend(name, target, checked_threads(threads, host), self.provenance.strict)
 
 
-def _unpickle(graph: bytes, weights: list[bytes]) -> CompiledModel:
-    from convopt.api import load
+@delays_forks
+def load(model: ModelSource) -> CompiledModel:
+    """Read a compiled model's decisions back, in either form. Nothing is decided again."""
+    with naming(source_name(model)):
+        imported = import_model(model)
+        provenance = read_annotations(imported)
+        if provenance is None:
+            raise ModelError("has not been compiled: use convopt.compile")
+        if was_edited(imported.graph):
+            raise ModelError("was changed after it was compiled: compile it again")
+        return CompiledModel(imported, audit(imported.graph, provenance), provenance)
 
+
+def _unpickle(graph: bytes, weights: list[bytes]) -> CompiledModel:
     proto = onnx.ModelProto.FromString(graph)
     for tensor in weights:
         proto.graph.initializer.add().ParseFromString(tensor)

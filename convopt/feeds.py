@@ -14,12 +14,12 @@ import onnx_ir as ir
 from convopt.arithmetic.primitives import Array
 from convopt.errors import InputError, OptionError
 from convopt.executors.signature import FeedChecker
-from convopt.files import replacing
 from convopt.graph.importer import borrow_model
 from convopt.graph.interface import required_inputs
 from convopt.graph.nodes import name_of
 from convopt.graph.shapes import declared_shape, is_static
 from convopt.graph.snapshot import ModelSource
+from convopt.support.files import replacing
 
 if TYPE_CHECKING:
     from convopt.compiled import CompiledModel

@@ -11,10 +11,10 @@ from convopt.executors.executor import Runner
 from convopt.executors.own_part import OwnPart
 from convopt.executors.program import Program
 from convopt.executors.signature import FeedChecker, ModelMetadata, NodeArg, describe, metadata_of
-from convopt.forks import delays_forks
 from convopt.graph.interface import required_inputs
 from convopt.graph.nodes import name_of
-from convopt.providers import CPU
+from convopt.support.forks import delays_forks
+from convopt.support.providers import CPU
 from convopt.targets.memory import out_of_memory
 
 if TYPE_CHECKING:

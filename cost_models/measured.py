@@ -7,7 +7,7 @@ from llvmlite import binding as llvm
 
 from convopt import Candidate, ConvoptError, Estimate, Target
 from convopt.codegen.object_cache import read_cached, symbol_for, write_cached
-from convopt.executors.stopwatch import time_step
+from convopt.estimate.stopwatch import time_step
 from convopt.targets import runs_here
 
 

@@ -15,9 +15,9 @@ from convopt.graph.groups import Group, groups_of
 from convopt.graph.nodes import name_of, operation_of, permutation, values_read
 from convopt.graph.shapes import Evaluation
 from convopt.kernels.passthrough import Elementwise
-from convopt.schedule.layout import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Layout, conversion_is_free
-from convopt.schedule.patterns import pattern_of
-from convopt.schedule.stages import stage_for
+from convopt.lowering.patterns import pattern_of
+from convopt.lowering.stages import stage_for
+from convopt.program.layout import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Layout, conversion_is_free
 
 NCHW, NHWC = "NCHW", "NHWC"
 Users = dict[Hashable, None]  # each a layout, or a layer that is free to choose

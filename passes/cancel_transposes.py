@@ -20,7 +20,7 @@ from convopt.graph.nodes import (
     name_of,
     permutation,
 )
-from convopt.schedule.layout import TO_CHANNELS_FIRST, TO_CHANNELS_LAST
+from convopt.program.layout import TO_CHANNELS_FIRST, TO_CHANNELS_LAST
 
 
 class CancelTransposes:

@@ -31,7 +31,7 @@ from convopt.graph.nodes import (
 )
 from convopt.kernels.allocation import empty_weights
 from convopt.operators.normalisation import scale_and_shift
-from convopt.parallel import map_weights
+from convopt.support.parallel import map_weights
 
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm")
 _EXACT_SUMS = "the weights are small integers, whose sums would no longer be exact"

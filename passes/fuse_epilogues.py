@@ -11,8 +11,8 @@ from convopt.compiler.context import Context
 from convopt.graph.decisions import decision_of
 from convopt.graph.groups import groups_of, grown_groups
 from convopt.graph.shapes import Evaluation
-from convopt.schedule.epilogues import is_elementwise
-from convopt.schedule.stages import stage_for
+from convopt.lowering.epilogues import is_elementwise
+from convopt.lowering.stages import stage_for
 
 _LONGEST = 32
 

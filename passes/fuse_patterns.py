@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from convopt.compiler.context import Context
 from convopt.graph.decisions import decision_of
-from convopt.schedule.patterns import pattern_from
+from convopt.lowering.patterns import pattern_from
 
 
 class FusePatterns:

@@ -17,11 +17,11 @@ from convopt.graph.decisions import decision_of
 from convopt.graph.groups import Group, grown_groups
 from convopt.graph.nodes import Names, is_standard, name_nodes, name_of
 from convopt.graph.shapes import Evaluation
+from convopt.lowering.epilogues import is_elementwise
+from convopt.lowering.patterns import quantised_pattern
+from convopt.lowering.quantised_layers import acts_on_each_element
+from convopt.lowering.stages import quantised_stage
 from convopt.operators.quantised import BYTES
-from convopt.schedule.epilogues import is_elementwise
-from convopt.schedule.patterns import quantised_pattern
-from convopt.schedule.quantised_layers import acts_on_each_element
-from convopt.schedule.stages import quantised_stage
 
 _LONGEST = 16
 

@@ -12,8 +12,8 @@ from convopt.algorithms import Algorithm
 from convopt.compiler.context import Context
 from convopt.compiler.pricing import Member
 from convopt.graph.groups import groups_of
-from convopt.schedule.stages import link_refusal, stage_for
-from convopt.schedule.steps import Stage
+from convopt.lowering.stages import link_refusal, stage_for
+from convopt.program.schedule import Stage
 
 
 class FuseVertical:

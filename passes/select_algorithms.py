@@ -18,8 +18,8 @@ from convopt.compiler.search import cheapest, fastest_within
 from convopt.errors import OptionError
 from convopt.graph.decisions import FORCED
 from convopt.graph.groups import Group, groups_of
-from convopt.progress import track
-from convopt.schedule.stages import stage_for
+from convopt.lowering.stages import stage_for
+from convopt.support.progress import track
 
 
 class SelectAlgorithms:

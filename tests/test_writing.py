@@ -7,7 +7,7 @@ import sys
 import pytest
 from support.hosting import interrupt_everywhere
 
-from convopt import files
+from convopt.support import files
 
 
 @pytest.fixture(params=["nameless drafts", "named drafts"])
@@ -39,8 +39,8 @@ def test_an_interrupt_anywhere(path):
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
 def test_a_process_that_is_killed(tmp_path, name):
     script = f"""
-import pathlib, signal, convopt.files
-with convopt.files.replacing(pathlib.Path("file")) as file:
+import pathlib, signal, convopt.support.files
+with convopt.support.files.replacing(pathlib.Path("file")) as file:
     file.write(bytes(100_000))
     signal.raise_signal(signal.{name})
 """

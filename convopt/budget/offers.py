@@ -14,7 +14,7 @@ from convopt.compiler.pricing import Pricing
 from convopt.compiler.safety import Safety
 from convopt.graph.decisions import CONVOPT, FORCED
 from convopt.graph.groups import groups_of
-from convopt.schedule.stages import stage_for, with_algorithm
+from convopt.lowering.stages import stage_for, with_algorithm
 
 _LEAST_SAVING = 0.03  # of the layer's cost; estimates are no finer
 

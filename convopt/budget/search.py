@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
+from convopt.arithmetic.comparison import DEFAULT_TOLERANCE, compare, says_nothing
 from convopt.budget.inputs import calibration_feeds
 from convopt.budget.offers import Offer, offers_for
 from convopt.budget.sensitivity import Sensitivity
-from convopt.comparison import DEFAULT_TOLERANCE, compare, says_nothing
 from convopt.compiled import CompiledModel
 from convopt.compiler.context import Admission
 from convopt.compiler.options import Options
@@ -27,7 +27,7 @@ from convopt.executors.handover import OnnxRuntime
 from convopt.graph.decisions import Budget, write_annotations
 from convopt.graph.nodes import is_quantised, name_of, squashed
 from convopt.graph.snapshot import ModelSource
-from convopt.progress import track
+from convopt.support.progress import track
 
 MARGIN = 0.6  # the share of the budget that calibration inputs may use; fresh ones need the rest
 _MOST_TRIAL_INPUTS = 3  # each variant of each layer is run on them

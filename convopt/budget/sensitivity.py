@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from convopt.arithmetic.comparison import compare
 from convopt.budget.offers import Offer
-from convopt.comparison import compare
 from convopt.compiled import CompiledModel
 from convopt.executors.program import Program
 from convopt.graph.decisions import Decision

@@ -6,8 +6,8 @@ from pathlib import Path
 import click
 
 from convopt.errors import OptionError
-from convopt.files import replacing
-from convopt.text import printable
+from convopt.support.files import replacing
+from convopt.support.text import printable
 
 
 @click.command()
@@ -33,10 +33,10 @@ def targets(name: str | None) -> None:
 )
 def calibrate(output: Path, target: str) -> None:
     """Time some layers, and write a target file that fits this machine."""
-    from convopt import calibration
     from convopt.reports.targets import target_figures
     from convopt.targets import find_target
     from convopt.targets.files import as_toml
+    from convopt.tools import calibration
 
     if output.suffix.lower() != ".toml":
         raise OptionError(f"{output}: a target's file name must end in .toml")

@@ -12,10 +12,11 @@ from typing import Any, NoReturn, TextIO
 
 import click
 
-from convopt import __version__, progress
+from convopt import __version__
 from convopt.cli import exec_command, machine_commands, model_commands
 from convopt.errors import ConvoptError
-from convopt.text import printable
+from convopt.support import progress
+from convopt.support.text import printable
 
 _FAILED_WRITES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 

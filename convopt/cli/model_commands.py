@@ -13,8 +13,8 @@ import click
 import convopt
 from convopt.cli.options import takes_backend, takes_inputs, takes_json, takes_model
 from convopt.errors import ModelError, NeedsShapeError, OptionError, UnreadableError, naming
-from convopt.files import is_stream, replacing
-from convopt.text import printable
+from convopt.support.files import is_stream, replacing
+from convopt.support.text import printable
 
 if TYPE_CHECKING:
     from convopt.compiled import CompiledModel
@@ -104,8 +104,8 @@ def inspect(
     if pattern and not layers:
         raise OptionError(f"no layer matches {pattern!r}")
     if html:
-        from convopt.pareto import pareto_front
         from convopt.reports.page import report_page
+        from convopt.tools.pareto import pareto_front
 
         with replacing(html) as file:
             front = pareto_front(compiled, options["cost_model"])
@@ -234,14 +234,14 @@ def bench(
     **options: Any,
 ) -> None:
     """Time the model beside onnxruntime, in alternating rounds."""
-    from convopt.comparison import compare
+    from convopt.arithmetic.comparison import compare
     from convopt.executors import profiling
     from convopt.executors.handover import OnnxRuntime
     from convopt.feeds import completed_feeds
     from convopt.graph.protos import to_proto
     from convopt.reports.data import to_json
     from convopt.reports.timings import profile_rows, profile_text, timing_text
-    from convopt.timing import time_alternately
+    from convopt.support.timing import time_alternately
     from convopt.verification.reference import may_optimise_for, reference_model
 
     source = _read_once(model)

@@ -10,7 +10,7 @@ from llvmlite import binding as llvm
 from llvmlite import ir
 
 from convopt.codegen.sections import in_one_section
-from convopt.interrupts import uninterrupted
+from convopt.support.interrupts import uninterrupted
 from convopt.targets import Target
 
 # By library, its tracker and its engine. The garbage collector would free these in any thread at

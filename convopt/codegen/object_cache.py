@@ -13,9 +13,9 @@ from platformdirs import user_cache_path
 
 from convopt.codegen.machine_code import compile_module
 from convopt.errors import ConvoptError
-from convopt.files import replacing
-from convopt.log import log
-from convopt.progress import track
+from convopt.support.files import replacing
+from convopt.support.log import log
+from convopt.support.progress import track
 from convopt.targets import Target
 from convopt.targets.host.processor import host_processor
 
@@ -93,17 +93,6 @@ def _checksum(symbol: str, image: bytes) -> bytes:
 def _generator_version() -> str:
     """A digest of the source itself, since a version number is easily left unchanged."""
     digest = hashlib.sha256(f"{llvmlite.__version__} {host_processor().triple}".encode())
-    package = Path(__file__).parents[1]
-    for folder in (
-        "algorithms",
-        "arithmetic",
-        "codegen",
-        "executors",
-        "kernels",
-        "operators",
-        "schedule",
-        "targets",
-    ):
-        for path in sorted((package / folder).rglob("*.py")):
-            digest.update(path.read_bytes())
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
     return digest.hexdigest()

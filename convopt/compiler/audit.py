@@ -10,9 +10,9 @@ from convopt.errors import OptionError
 from convopt.graph.decisions import CONVOPT, ONNXRUNTIME, Provenance, damaged, decision_of
 from convopt.graph.groups import Group, groups_of, steps_of
 from convopt.graph.shapes import Evaluation, evaluate_graph, sample_shapes, tolerate_refusals
-from convopt.schedule.patterns import pattern_of
-from convopt.schedule.stages import algorithm_refusal, link_refusal, stage_for
-from convopt.schedule.steps import Stage
+from convopt.lowering.patterns import pattern_of
+from convopt.lowering.stages import algorithm_refusal, link_refusal, stage_for
+from convopt.program.schedule import Stage
 
 
 def audit(graph: ir.Graph, provenance: Provenance) -> Evaluation:

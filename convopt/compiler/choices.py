@@ -15,8 +15,8 @@ from convopt.compiler.records import Candidate, Estimate, matches
 from convopt.compiler.safety import Safety
 from convopt.errors import OptionError
 from convopt.graph.decisions import Verdict
-from convopt.schedule.stages import algorithm_refusal, link_refusal, with_algorithm
-from convopt.schedule.steps import Stage
+from convopt.lowering.stages import algorithm_refusal, link_refusal, with_algorithm
+from convopt.program.schedule import Stage
 from convopt.targets import Target
 
 _FORBIDDEN = "forbidden by the cost model"

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from convopt.compiler.context import Context
 from convopt.graph.decisions import decision_of
 from convopt.graph.nodes import name_of
-from convopt.text import printable
+from convopt.support.text import printable
 
 _SHOWN = ("prologue_of", "epilogue_of", "folded", "layout", "algorithm", "step")
 

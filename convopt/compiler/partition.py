@@ -18,8 +18,8 @@ from convopt.graph.decisions import CONVOPT
 from convopt.graph.groups import Group, groups_of
 from convopt.graph.nodes import name_of, values_read
 from convopt.graph.shapes import Evaluation
+from convopt.lowering.stages import stage_for
 from convopt.operators.operation import is_plain
-from convopt.schedule.stages import stage_for
 
 _HANDOVER_SECONDS = 40e-6
 _NUMPY_CALL_SECONDS, _NUMPY_SECONDS_A_VALUE = 15e-6, 2e-9

@@ -12,7 +12,7 @@ from convopt.compiler.options import Options
 from convopt.compiler.refusals import hand_over_refusals
 from convopt.errors import ConvoptError, ModelError, NeedsShapeError, OptionError, ShapeError
 from convopt.graph.decisions import Provenance
-from convopt.graph.interface import TO_NCHW, TO_NHWC, fix_inputs, freeze_overridable, make_nhwc
+from convopt.graph.interface import fix_inputs, freeze_overridable, make_nhwc
 from convopt.graph.nodes import constant_of, is_standard, name_of, permutation
 from convopt.graph.shapes import (
     Evaluation,
@@ -22,6 +22,7 @@ from convopt.graph.shapes import (
     sample_shapes,
 )
 from convopt.operators import Shape
+from convopt.program.layout import TO_NCHW, TO_NHWC
 
 # Rows and columns to try for a dynamic input: a photograph, a line of text, and then larger ones.
 _GUESSES = ((224, 224), (48, 320), (32, 320), (256, 256), (640, 640), (1, 16000))

@@ -11,14 +11,14 @@ from convopt.algorithms import Algorithm
 from convopt.compiler.plugins import COST_MODELS, plugin
 from convopt.compiler.records import Candidate, CostModel, Estimate, Layer, layer_record
 from convopt.errors import ConvoptError, OptionError
+from convopt.estimate.work_counts import SizedChain
 from convopt.graph.groups import Group
 from convopt.graph.nodes import name_of
 from convopt.graph.shapes import Evaluation
 from convopt.kernels.window import Frame
 from convopt.kernels.work import Work
 from convopt.operators import Shape
-from convopt.schedule.steps import Chain, Stage
-from convopt.schedule.work_counts import SizedChain
+from convopt.program.schedule import Chain, Stage
 from convopt.targets import Target
 
 Member = tuple[Group, Stage]

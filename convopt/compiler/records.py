@@ -8,14 +8,14 @@ from typing import Protocol
 
 from convopt.algorithms import Algorithm, Convolution
 from convopt.algorithms.ntt import Ntt
+from convopt.estimate.work_counts import SizedChain
 from convopt.graph.decisions import CONVOPT, Verdict
 from convopt.graph.groups import Group
 from convopt.graph.nodes import name_of
 from convopt.graph.shapes import Evaluation
 from convopt.kernels.work import Work
 from convopt.operators import Shape
-from convopt.schedule.steps import Stage
-from convopt.schedule.work_counts import SizedChain
+from convopt.program.schedule import Stage
 from convopt.targets import Target
 
 

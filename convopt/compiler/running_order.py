@@ -14,10 +14,10 @@ from convopt.graph.groups import Group, groups_of, steps_of
 from convopt.graph.nodes import is_standard, name_of, operation_of, permutation, values_read
 from convopt.graph.shapes import Evaluation
 from convopt.kernels.passthrough import Elementwise
+from convopt.lowering.stages import stage_for
 from convopt.operators.qlinear import FLOAT_TYPES, QLINEAR_CONCAT
-from convopt.schedule.layout import Layout
-from convopt.schedule.stages import stage_for
-from convopt.schedule.steps import Stage, Tensor
+from convopt.program.layout import Layout
+from convopt.program.schedule import Stage, Tensor
 
 _NATIVE_ON_BYTES = ("Concat", "QuantizeLinear", QLINEAR_CONCAT, *FLOAT_TYPES)
 

@@ -8,7 +8,7 @@ from convopt.algorithms.designed import design_of
 from convopt.algorithms.tiled import Tiled
 from convopt.graph.decisions import FORCED, store_decision
 from convopt.graph.groups import Group
-from convopt.schedule.steps import Stage
+from convopt.program.schedule import Stage
 
 # Formats 3 and 4 have these, for which no bound on the error is known.
 _RETIRED_VARIANTS = {(name, "paired") for name in ("winograd_f2", "winograd_f4", "decomposed")}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from convopt.algorithms import ALGORITHMS
 from convopt.compiler.choices import Choice
 from convopt.errors import OptionError
-from convopt.progress import track
+from convopt.support.progress import track
 
 Edges = Sequence[Sequence[Choice]]  # for each layer in order, the steps that can start with it
 Price = Callable[[Choice], Sequence[float]]  # one for each of its layers

@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from convopt.errors import ConvoptError, InputError, ModelError
-from convopt.forks import delays_forks
+from convopt.support.forks import delays_forks
 
 
 @delays_forks

@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 import onnx
 import onnx_ir as ir
 
-from convopt.api import with_files_read
 from convopt.compiled import CompiledModel
 from convopt.compiler.options import Options
+from convopt.compiling import with_files_read
 from convopt.drop_in.options import effects_of, has_external_data
 from convopt.drop_in.outline import has_custom_operators, outline_of
 from convopt.drop_in.own_engine import OwnEngine, Request
@@ -21,9 +21,9 @@ from convopt.errors import ModelError, OptionError, UnreadableError, naming
 from convopt.executors.signature import describe
 from convopt.graph.importer import read_proto
 from convopt.graph.snapshot import ModelSource, Snapshot, snapshot_of, source_name
-from convopt.log import log
-from convopt.providers import CPU, accelerators_among
-from convopt.text import printable
+from convopt.support.log import log
+from convopt.support.providers import CPU, accelerators_among
+from convopt.support.text import printable
 
 Engine: TypeAlias = OwnEngine | RealEngine
 

@@ -18,9 +18,9 @@ from onnx import helper
 
 from convopt.errors import ConvoptError
 from convopt.executors.handover import OnnxRuntime, RealSession
-from convopt.forks import delays_forks
 from convopt.graph.protos import scopes_of
-from convopt.providers import CPU
+from convopt.support.forks import delays_forks
+from convopt.support.providers import CPU
 
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _MARK = np.full((1,) * 7, 40503, np.uint16)  # No weight of a real model looks like this.

@@ -17,15 +17,15 @@ from convopt.drop_in.outline import inferred_outputs
 from convopt.errors import InputError, NeedsShapeError
 from convopt.executors.handover import OnnxRuntime
 from convopt.executors.signature import NodeArg
-from convopt.forks import delays_forks
 from convopt.graph.importer import borrow_model, import_model
 from convopt.graph.interface import fix_inputs, freeze_overridable, make_nhwc
 from convopt.graph.protos import to_proto
 from convopt.graph.shapes import Evaluation, is_static
 from convopt.graph.snapshot import Snapshot
-from convopt.log import log
 from convopt.session import Session
-from convopt.text import printable
+from convopt.support.forks import delays_forks
+from convopt.support.log import log
+from convopt.support.text import printable
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 from convopt.drop_in.exceptions import make_catchable
 from convopt.errors import ConvoptError, InputError
-from convopt.forks import delays_forks
-from convopt.log import log
-from convopt.providers import CPU, has_accelerator_for
+from convopt.support.forks import delays_forks
+from convopt.support.log import log
+from convopt.support.providers import CPU, has_accelerator_for
 
 if TYPE_CHECKING:
     from convopt.compiled import CompiledModel

@@ -14,8 +14,8 @@ import xxhash
 
 from convopt.drop_in.session import InferenceSession
 from convopt.graph.protos import scopes_of
-from convopt.log import log
-from convopt.text import printable
+from convopt.support.log import log
+from convopt.support.text import printable
 
 _MOST_SESSIONS = 8  # of one graph; an ensemble has one for each set of weights
 _RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")  # how those operators' names begin

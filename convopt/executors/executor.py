@@ -9,9 +9,9 @@ import numpy as np
 
 from convopt.arithmetic.primitives import Array
 from convopt.operators import Fact
-from convopt.schedule.memory import ALIGNMENT
-from convopt.schedule.plan import Place, Plan
-from convopt.schedule.steps import Schedule, Tensor
+from convopt.program.memory import ALIGNMENT
+from convopt.program.plan import Place, Plan
+from convopt.program.schedule import Schedule, Tensor
 from convopt.targets import Target
 
 # Takes contiguous inputs of the planned shapes, and returns arrays that nothing else refers to.

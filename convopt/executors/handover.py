@@ -18,14 +18,14 @@ import onnx_ir as ir
 from convopt.arithmetic.primitives import Array
 from convopt.errors import ConvoptError, InputError, ModelError
 from convopt.executors.profiling import StepTime, recording
-from convopt.forks import delays_forks
 from convopt.graph.decisions import ONNXRUNTIME
 from convopt.graph.nodes import name_of
 from convopt.graph.parts import Part, cut_out
 from convopt.graph.protos import declared_type
 from convopt.graph.shapes import Evaluation
 from convopt.graph.writer import is_too_large_to_inline, write_model
-from convopt.providers import CPU
+from convopt.support.forks import delays_forks
+from convopt.support.providers import CPU
 
 
 @delays_forks

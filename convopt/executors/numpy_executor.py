@@ -10,17 +10,17 @@ from convopt.arithmetic.primitives import Array, ArrayMath, RowByRowMath
 from convopt.codegen.values import round_up
 from convopt.executors.executor import Executor, Memory, Runner, aligned_bytes, new_results
 from convopt.executors.profiling import step_time, timed
-from convopt.forks import delays_forks
 from convopt.kernels.kernel import Kernel
 from convopt.kernels.slab import Slab
 from convopt.kernels.window import Frame, Span
 from convopt.operators import Fact
 from convopt.operators.array_steps import ArraySteps
-from convopt.schedule.layout import Layout, with_rank
-from convopt.schedule.plan import Plan, make_plan, total_bytes
-from convopt.schedule.steps import Call, Chain, Schedule, Stage, Step, Tensor
-from convopt.schedule.strips import NOTHING, Move, walk
-from convopt.schedule.tiling import TiledChain, unsized
+from convopt.program.layout import Layout, with_rank
+from convopt.program.plan import Plan, make_plan, total_bytes
+from convopt.program.schedule import Call, Chain, Schedule, Stage, Step, Tensor
+from convopt.program.strips import NOTHING, Move, walk
+from convopt.program.tiling import TiledChain, unsized
+from convopt.support.forks import delays_forks
 from convopt.targets import Target
 from convopt.targets.memory import check_free_memory
 

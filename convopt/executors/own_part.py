@@ -9,13 +9,13 @@ from convopt.arithmetic.primitives import Array
 from convopt.errors import ConvoptError, ShapeError
 from convopt.executors.executor import Executor, Runner
 from convopt.executors.handover import HandedOverPart
-from convopt.forks import delays_forks
 from convopt.graph.nodes import name_of
 from convopt.graph.parts import Part
 from convopt.graph.shapes import Evaluation, evaluate
+from convopt.lowering.schedules import lower
 from convopt.operators import Fact
-from convopt.schedule.lowering import lower
-from convopt.schedule.steps import Schedule, StaleSchedule
+from convopt.program.schedule import Schedule, StaleSchedule
+from convopt.support.forks import delays_forks
 from convopt.targets.memory import out_of_memory
 
 _MOST_PLANS = 256

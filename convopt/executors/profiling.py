@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from convopt.kernels.passthrough import Conversion
-from convopt.schedule.steps import Call, Step
+from convopt.program.schedule import Call, Step
 
 
 class StepTime(NamedTuple):

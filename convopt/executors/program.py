@@ -18,7 +18,7 @@ from convopt.graph.decisions import CONVOPT
 from convopt.graph.parts import parts_of
 from convopt.graph.protos import to_proto
 from convopt.graph.shapes import Evaluation
-from convopt.schedule.steps import Schedule
+from convopt.program.schedule import Schedule
 from convopt.targets import Target
 
 EXECUTORS: dict[str, type[Executor]] = {

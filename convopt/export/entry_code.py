@@ -11,7 +11,7 @@ from convopt.codegen.values import ADDRESS, I1, I32, I64, VOID, Flag, Int, Point
 from convopt.executors.native.entries import generator_of
 from convopt.executors.native.runtime_code import emit_runtime, worker_symbol
 from convopt.export.network import Network, Run
-from convopt.schedule.memory import ALIGNMENT
+from convopt.program.memory import ALIGNMENT
 
 _RUNTIME = "convopt.runtime"  # the dot keeps it apart from any name in C
 

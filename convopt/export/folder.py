@@ -8,16 +8,16 @@ from pathlib import Path
 import jinja2
 import numpy as np
 
+from convopt.arithmetic.comparison import DEFAULT_TOLERANCE
 from convopt.arithmetic.primitives import Array
 from convopt.codegen.machine_code import cross_compile
-from convopt.comparison import DEFAULT_TOLERANCE
 from convopt.errors import ConvoptError, InputError, OptionError
 from convopt.executors.native.executor import NativeExecutor
 from convopt.executors.native.runtime_code import team_words
 from convopt.export.entry_code import Status, module_of
 from convopt.export.network import Network
-from convopt.files import replacing
 from convopt.operators import Fact
+from convopt.support.files import replacing
 from convopt.targets import host_target, runs_here
 
 

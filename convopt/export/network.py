@@ -15,11 +15,11 @@ from convopt.export.weights_file import WeightsFile
 from convopt.graph.decisions import Provenance
 from convopt.graph.nodes import name_of
 from convopt.graph.shapes import evaluate_graph, is_static
+from convopt.lowering.schedules import lower
 from convopt.operators import Fact, Shape
-from convopt.schedule.lowering import lower
-from convopt.schedule.plan import Plan, make_plan
-from convopt.schedule.steps import Call, Schedule, Tensor
-from convopt.schedule.tiling import TiledChain
+from convopt.program.plan import Plan, make_plan
+from convopt.program.schedule import Call, Schedule, Tensor
+from convopt.program.tiling import TiledChain
 from convopt.targets import Target
 
 

@@ -7,7 +7,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from convopt.arithmetic.primitives import Array
 from convopt.executors.native.constants import Constants
-from convopt.schedule.memory import ALIGNMENT
+from convopt.program.memory import ALIGNMENT
 
 
 class WeightsFile(Constants):

@@ -9,8 +9,7 @@ import onnx_ir as ir
 from convopt.errors import OptionError
 from convopt.graph.nodes import Names, name_nodes, name_of
 from convopt.graph.shapes import declared_shape, fits
-
-TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
+from convopt.program.layout import TO_NCHW, TO_NHWC
 
 
 def required_inputs(graph: ir.Graph) -> list[ir.Value]:

@@ -13,7 +13,7 @@ import onnx
 from google.protobuf.message import Message
 
 from convopt.errors import OptionError
-from convopt.files import is_stream, replacing
+from convopt.support.files import is_stream, replacing
 
 _LARGEST_INLINE_MODEL = 2**31 - 2**26  # protobuf's limit, less room for the graph
 _SMALLEST_EXTERNAL_TENSOR = 1024  # elements

@@ -14,8 +14,8 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter, PercentF
 from convopt.algorithms import ALGORITHMS
 from convopt.compiler.records import Layer
 from convopt.graph.decisions import Budget
-from convopt.pareto import Point
 from convopt.targets import Target
+from convopt.tools.pareto import Point
 
 _COLOURS = dict(zip(ALGORITHMS, cycle([*TABLEAU_COLORS, "navy"]))) | {"other": "#b8bec6"}
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from convopt.compiled import CompiledModel
 from convopt.compiler.records import Layer
-from convopt.text import printable
+from convopt.support.text import printable
 from convopt.verification.report import Report
 
 _CSV_COLUMNS = (

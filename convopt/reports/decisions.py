@@ -9,7 +9,7 @@ from convopt.compiled import CompiledModel
 from convopt.compiler.records import Layer
 from convopt.graph.decisions import ONNXRUNTIME, Verdict
 from convopt.reports.text import WIDTH, duration, plural, quantity, shape_text, table
-from convopt.text import printable
+from convopt.support.text import printable
 
 _SHORT_NAMES = {
     "AveragePool": "AvgPool",

@@ -6,7 +6,6 @@ import jinja2
 
 from convopt.compiled import CompiledModel
 from convopt.compiler.records import Layer
-from convopt.pareto import Point
 from convopt.reports import charts
 from convopt.reports.decisions import (
     algorithm_text,
@@ -16,7 +15,8 @@ from convopt.reports.decisions import (
     summary_lines,
 )
 from convopt.reports.text import quantity, shape_text
-from convopt.text import printable
+from convopt.support.text import printable
+from convopt.tools.pareto import Point
 
 
 def report_page(

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len
 
-from convopt.text import printable
+from convopt.support.text import printable
 
 WIDTH = 100
 

@@ -9,7 +9,7 @@ from convopt.executors.program import Backend
 from convopt.graph.decisions import ONNXRUNTIME
 from convopt.reports.decisions import labelled
 from convopt.reports.text import duration, plural, table
-from convopt.timing import Timing
+from convopt.support.timing import Timing
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,12 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from convopt.arithmetic.comparison import DEFAULT_TOLERANCE, SMALLEST_NORMAL, largest
 from convopt.arithmetic.contract import PIXEL_TOLERANCE
 from convopt.arithmetic.primitives import Array
-from convopt.comparison import DEFAULT_TOLERANCE, SMALLEST_NORMAL, largest
 from convopt.graph.nodes import constant_of, is_standard, name_of, operation_of
+from convopt.lowering.epilogues import is_elementwise
 from convopt.operators.normalisation import scale_and_shift
-from convopt.schedule.epilogues import is_elementwise
 from convopt.verification.float64 import run_node, widened
 from convopt.verification.products import ExactProduct, is_product
 

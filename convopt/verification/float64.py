@@ -15,9 +15,9 @@ from convopt.graph.nodes import constant_of, is_standard, name_of, operation_of
 from convopt.kernels.kernel import Kernel
 from convopt.kernels.slab import Slab
 from convopt.kernels.window import Span
+from convopt.lowering.node_kernels import convolution_of, pool_of
 from convopt.operators import Unsupported
-from convopt.schedule.layout import Layout
-from convopt.schedule.node_kernels import convolution_of, pool_of
+from convopt.program.layout import Layout
 
 _DEEPEST = 100
 _STRIP_PIXELS = 4096

@@ -9,8 +9,7 @@ from types import EllipsisType
 import numpy as np
 import onnx_ir as ir
 
-from convopt.arithmetic.primitives import Array
-from convopt.comparison import (
+from convopt.arithmetic.comparison import (
     DEFAULT_TOLERANCE,
     SMALLEST_NORMAL,
     largest,
@@ -18,12 +17,13 @@ from convopt.comparison import (
     over_largest,
     scaled_error,
 )
+from convopt.arithmetic.primitives import Array
 from convopt.errors import ShapeError
 from convopt.executors.program import Program
 from convopt.graph.nodes import is_standard, name_of
+from convopt.lowering.epilogues import is_elementwise
+from convopt.lowering.node_kernels import averages_pixels
 from convopt.operators import Unsupported
-from convopt.schedule.epilogues import is_elementwise
-from convopt.schedule.node_kernels import averages_pixels
 from convopt.verification.bounds import Bounded, as_given, bound, is_bounded, is_resize
 from convopt.verification.float64 import in_float64
 from convopt.verification.products import ExactProduct, is_product, with_contrast

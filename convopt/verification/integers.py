@@ -12,7 +12,7 @@ from convopt.executors.handover import OnnxRuntime
 from convopt.graph.groups import Group
 from convopt.graph.nodes import is_standard, name_of, operation_of
 from convopt.graph.shapes import Evaluation
-from convopt.schedule.integer_layers import IntegerLayer, integer_layer
+from convopt.lowering.integer_layers import IntegerLayer, integer_layer
 from convopt.verification.report import StepRow
 
 

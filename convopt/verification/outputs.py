@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from convopt.arithmetic.primitives import Array
-from convopt.comparison import (
+from convopt.arithmetic.comparison import (
     WIDEST_TOLERANCE,
     Comparison,
     compare,
@@ -18,6 +17,7 @@ from convopt.comparison import (
     says_nothing,
     tolerance_for,
 )
+from convopt.arithmetic.primitives import Array
 from convopt.graph.nodes import REARRANGING, name_of, squashed, values_read
 from convopt.verification.joined import joined_parts, part_masks
 from convopt.verification.report import SESSION_DEPARTS, OutputRow

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from convopt.arithmetic.comparison import SMALLEST_NORMAL, scaled_error
 from convopt.arithmetic.contract import PIXEL_TOLERANCE
 from convopt.arithmetic.primitives import Array
-from convopt.comparison import SMALLEST_NORMAL, scaled_error
 from convopt.graph.nodes import is_standard, operation_of
 from convopt.operators import Operation
 from convopt.verification.float64 import run_node, widened

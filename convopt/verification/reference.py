@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from convopt.comparison import compare
+from convopt.arithmetic.comparison import compare
 from convopt.compiled import CompiledModel
 from convopt.errors import ConvoptError, ModelError, ShapeError
 from convopt.executors.handover import OnnxRuntime, type_of

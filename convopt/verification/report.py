@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from convopt.comparison import Comparison, tolerance_for
+from convopt.arithmetic.comparison import Comparison, tolerance_for
 
 SESSION_DEPARTS = "the session does not give what its steps give one after another"
 

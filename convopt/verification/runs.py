@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from convopt.comparison import Comparison, compare, tolerance_for
+from convopt.arithmetic.comparison import Comparison, compare, tolerance_for
 from convopt.compiled import CompiledModel
 from convopt.errors import ConvoptError
 from convopt.executors.own_part import OwnPart

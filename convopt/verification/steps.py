@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from convopt.arithmetic.contract import PIXEL_TOLERANCE
-from convopt.comparison import (
+from convopt.arithmetic.comparison import (
     DEFAULT_TOLERANCE,
     Comparison,
     compare,
     says_nothing,
     tolerance_for,
 )
+from convopt.arithmetic.contract import PIXEL_TOLERANCE
 from convopt.graph.decisions import CONVOPT
 from convopt.graph.groups import Group
 from convopt.graph.nodes import SQUASHING, is_standard, name_of
+from convopt.lowering.integer_layers import IntegerLayer, integer_layer
 from convopt.operators import Operation
-from convopt.schedule.integer_layers import IntegerLayer, integer_layer
 from convopt.verification.bounds import is_bounded, magnifies
 from convopt.verification.floats import Findings, FloatStep, can_be_bounded, only_copies
 from convopt.verification.integers import judge_integers

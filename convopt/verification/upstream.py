@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from convopt.comparison import (
+from convopt.arithmetic.comparison import (
     DEFAULT_TOLERANCE,
     FLOAT16_ROUNDING,
     WIDEST_TOLERANCE,

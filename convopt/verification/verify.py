@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from convopt.api import load, open_to_run
-from convopt.comparison import says_nothing
-from convopt.compiled import CompiledModel
+from convopt.arithmetic.comparison import says_nothing
+from convopt.compiled import CompiledModel, load
+from convopt.compiling import compile_to_run
 from convopt.errors import InputError, naming
 from convopt.feeds import completed_feeds
-from convopt.forks import delays_forks
 from convopt.graph.decisions import ONNXRUNTIME, was_edited
 from convopt.graph.nodes import is_quantised, is_random, name_of, seed_random_nodes
 from convopt.graph.snapshot import ModelSource, snapshot_of, source_name
-from convopt.progress import track
+from convopt.support.forks import delays_forks
+from convopt.support.progress import track
 from convopt.verification.outputs import OutputJudge, needed_for_outputs
 from convopt.verification.reference import Reference, may_optimise_for, reference_model
 from convopt.verification.report import Report
@@ -38,7 +38,7 @@ def verify(
     if isinstance(model, CompiledModel) and not compile_options:
         compiled = model
     else:
-        compiled = open_to_run(
+        compiled = compile_to_run(
             model.to_onnx() if isinstance(model, CompiledModel) else model,
             threads,
             **compile_options,

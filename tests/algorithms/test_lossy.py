@@ -15,10 +15,10 @@ import convopt
 from convopt.algorithms import LISTED, Convolution
 from convopt.algorithms.lossy.fixed_fft import q15_fft
 from convopt.algorithms.lossy.low_rank import SparseFactors
-from convopt.api import compile_once
-from convopt.comparison import compare
+from convopt.arithmetic.comparison import compare
 from convopt.compiler.context import Admission
 from convopt.compiler.options import Options
+from convopt.compiling import compile_once
 
 
 def compiled_as(algorithm, variant, case, weights, shape, target="host"):

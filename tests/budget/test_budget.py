@@ -13,8 +13,8 @@ from support.graphs import Graph, noise, run_reference
 from support.quantised import quantised_network
 
 import convopt
+from convopt.arithmetic.comparison import compare
 from convopt.cli.main import main
-from convopt.comparison import compare
 from convopt.targets import find_target
 
 V4 = find_target("x86-64-v4")

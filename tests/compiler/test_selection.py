@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from support.graphs import MOBILENET, RESNET, Graph, check, structure
 
 import convopt
-from convopt.pareto import Point, pareto_front
 from convopt.targets import find_target
+from convopt.tools.pareto import Point, pareto_front
 
 NAMES = ["direct", "im2col", "winograd_f2"]
 

@@ -6,10 +6,10 @@ import pytest
 from support.graphs import MOBILENET, RESNET, SAMPLES, Graph
 
 import convopt
-from convopt.calibration import RATES, candidates_of, fit
 from convopt.compiler.plugins import COST_MODELS, plugin
 from convopt.graph.one_layer import one_layer
 from convopt.targets import find_target
+from convopt.tools.calibration import RATES, candidates_of, fit
 
 
 def verdicts(model, **options):

@@ -107,7 +107,7 @@ def test_assigning_the_class_leaves_convopt_the_real_one(request):
 @pytest.fixture
 def accelerator(monkeypatch):
     """Of the providers that really start without a GPU, Azure's plays the part."""
-    monkeypatch.setattr("convopt.providers._NOT_ACCELERATORS", {"CPUExecutionProvider"})
+    monkeypatch.setattr("convopt.support.providers._NOT_ACCELERATORS", {"CPUExecutionProvider"})
     return "AzureExecutionProvider"
 
 

@@ -98,7 +98,7 @@ import os, threading
 lock, is_forking = threading.Lock(), threading.Event()
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release)
 os.register_at_fork(before=is_forking.set)
-from convopt import forks
+from convopt.support import forks
 forks._LONGEST_WAIT = 0.1
 with lock:
     threading.Thread(target=lambda: os.fork() or os._exit(0)).start()

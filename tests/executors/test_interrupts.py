@@ -13,8 +13,8 @@ from support.graphs import RESNET, Graph, assert_close, noise, run_reference
 from support.hosting import interrupt_everywhere, succeeds_in_child
 
 import convopt
-from convopt.interrupts import uninterrupted
-from convopt.parallel import map_weights
+from convopt.support.interrupts import uninterrupted
+from convopt.support.parallel import map_weights
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning"),

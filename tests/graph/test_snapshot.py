@@ -46,9 +46,9 @@ def save(model, path="model.onnx", external=False):
 
 OPEN_WHILE_TRUNCATED = """
 import os, numpy, convopt
-from convopt import api
-decide = api.decide
-api.decide = lambda *arguments: (os.truncate("model.onnx", 0), decide(*arguments))[1]
+from convopt import compiling
+decide = compiling.decide
+compiling.decide = lambda *arguments: (os.truncate("model.onnx", 0), decide(*arguments))[1]
 session = convopt.InferenceSession("model.onnx", backend="numpy")
 numpy.save("y.npy", session.run(None, dict(numpy.load("x.npz")))[0])
 """

@@ -14,7 +14,7 @@ from convopt.codegen.code import Code
 from convopt.codegen.machine_code import Library, compile_module
 from convopt.codegen.values import ADDRESS, I32, I64
 from convopt.errors import ConvoptError
-from convopt.files import replacing
+from convopt.support.files import replacing
 from convopt.targets import host_target
 from convopt.targets.host.caches import cache_sizes
 

@@ -12,7 +12,7 @@ from support.graphs import BACKENDS, Graph, Indifferent, noise, run_reference, s
 import convopt
 from convopt.algorithms import ALGORITHMS
 from convopt.algorithms.direct import Direct
-from convopt.comparison import scaled_error
+from convopt.arithmetic.comparison import scaled_error
 from convopt.graph.importer import import_model
 from convopt.reports.data import verification_json
 from convopt.reports.verification import verification_text

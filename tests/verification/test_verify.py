@@ -6,7 +6,7 @@ import pytest
 from support.graphs import BACKENDS, MOBILENET, RESNET, Graph, noise, with_wrong_weight
 
 import convopt
-from convopt.comparison import compare, tolerance_for
+from convopt.arithmetic.comparison import compare, tolerance_for
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

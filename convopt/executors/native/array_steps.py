@@ -20,8 +20,8 @@ from convopt.executors.native.constants import Constants
 from convopt.executors.native.step_code import CONSTANTS_SLOT, FIRST_REGION_SLOT
 from convopt.operators import Unsupported
 from convopt.operators.array_steps import RUN, ArraySteps, Formula
-from convopt.schedule.memory import ALIGNMENT
-from convopt.schedule.plan import ARENA
+from convopt.program.memory import ALIGNMENT
+from convopt.program.plan import ARENA
 from convopt.targets import Target
 
 _SMALLEST_SHARED_LOOP = 20_000  # elements

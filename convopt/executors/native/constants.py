@@ -9,9 +9,9 @@ from convopt.arithmetic.primitives import Array
 from convopt.codegen.values import round_up
 from convopt.executors.executor import address_of, aligned_bytes
 from convopt.kernels.kernel import Parameters, footprint
-from convopt.parallel import map_weights
-from convopt.schedule.memory import ALIGNMENT
-from convopt.schedule.steps import Stage
+from convopt.program.memory import ALIGNMENT
+from convopt.program.schedule import Stage
+from convopt.support.parallel import map_weights
 from convopt.targets import Target
 
 

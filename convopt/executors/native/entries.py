@@ -23,11 +23,11 @@ from convopt.executors.native.step_code import (
     step_arguments,
 )
 from convopt.operators import Unsupported
-from convopt.schedule.layout import with_rank
-from convopt.schedule.plan import Plan
-from convopt.schedule.rounds import Rounds
-from convopt.schedule.steps import Call, Chain, Schedule, Stage, Step, Tensor
-from convopt.schedule.tiling import TiledChain, unsized
+from convopt.program.layout import with_rank
+from convopt.program.plan import Plan
+from convopt.program.rounds import Rounds
+from convopt.program.schedule import Call, Chain, Schedule, Stage, Step, Tensor
+from convopt.program.tiling import TiledChain, unsized
 from convopt.targets import Target
 
 _PAGE = 4096

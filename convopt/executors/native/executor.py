@@ -14,8 +14,8 @@ from convopt.executors.native.runner import NativeRunner
 from convopt.executors.native.thread_pool import thread_pool
 from convopt.executors.numpy_executor import NumpySteps
 from convopt.operators import Fact
-from convopt.schedule.plan import make_plan
-from convopt.schedule.steps import Chain, Schedule
+from convopt.program.plan import make_plan
+from convopt.program.schedule import Chain, Schedule
 from convopt.targets import Target
 from convopt.targets.memory import SMALLEST_CHECKED, check_free_memory
 

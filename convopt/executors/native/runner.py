@@ -17,9 +17,9 @@ from convopt.executors.native.entries import Entries, Entry
 from convopt.executors.native.runtime_code import TIMESPEC
 from convopt.executors.native.step_code import FIRST_REGION_SLOT
 from convopt.executors.profiling import StepTime, recording, step_time
-from convopt.schedule.plan import Place, Plan, total_bytes
-from convopt.schedule.steps import Call, Step, Tensor
-from convopt.schedule.tiling import TiledChain, unsized
+from convopt.program.plan import Place, Plan, total_bytes
+from convopt.program.schedule import Call, Step, Tensor
+from convopt.program.tiling import TiledChain, unsized
 
 if TYPE_CHECKING:
     from convopt.executors.native.executor import NativeExecutor

@@ -20,10 +20,10 @@ from convopt.kernels.encoding import Encoding
 from convopt.kernels.kernel import Kernel, footprint
 from convopt.kernels.task import Map, Sink, Task
 from convopt.kernels.window import Frame, Span
-from convopt.schedule.memory import ALIGNMENT
-from convopt.schedule.steps import Recipe, Stage, Tensor
-from convopt.schedule.strips import NOTHING, Move, advance
-from convopt.schedule.tiling import TiledChain, buffer_bytes, strip_pitch
+from convopt.program.memory import ALIGNMENT
+from convopt.program.schedule import Recipe, Stage, Tensor
+from convopt.program.strips import NOTHING, Move, advance
+from convopt.program.tiling import TiledChain, buffer_bytes, strip_pitch
 from convopt.targets import Target
 
 STEP_PARAMETERS = [ADDRESS, I64, ADDRESS, ADDRESS]

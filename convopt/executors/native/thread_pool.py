@@ -15,7 +15,7 @@ from convopt.codegen.machine_code import Library
 from convopt.codegen.object_cache import object_code, symbol_for
 from convopt.executors.executor import aligned_bytes
 from convopt.executors.native.runtime_code import emit_runtime, team_words, worker_symbol
-from convopt.interrupts import uninterrupted
+from convopt.support.interrupts import uninterrupted
 from convopt.targets import host_target
 from convopt.targets.host import MOST_THREADS
 

@@ -8,7 +8,7 @@ from numpy._core._multiarray_umath import (  # type: ignore[import-not-found]
     __cpu_features__ as numpy_features,
 )
 
-from convopt.interrupts import uninterrupted
+from convopt.support.interrupts import uninterrupted
 
 # LLVM does not detect these Arm features, but NumPy does. Each is listed under LLVM's name.
 _NUMPY_NAMES = {"neon": "ASIMD", "dotprod": "ASIMDDP", "fullfp16": "ASIMDHP"}

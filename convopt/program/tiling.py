@@ -7,8 +7,8 @@ from math import gcd
 from convopt.codegen.values import ceil_div, round_up
 from convopt.kernels.kernel import FLOAT_BYTES, Kernel, footprint
 from convopt.kernels.window import Frame, Span
-from convopt.schedule.steps import Call, Chain, Step
-from convopt.schedule.strips import buffer_rows
+from convopt.program.schedule import Call, Chain, Step
+from convopt.program.strips import buffer_rows
 from convopt.targets import Target
 
 # Below this many values read, written and multiplied by, a second thread costs more than it saves.

@@ -11,7 +11,7 @@ from convopt.kernels.kernel import Kernel, Parameters
 from convopt.kernels.passthrough import Conversion
 from convopt.kernels.window import Frame
 from convopt.operators import Fact, Operation, Shape
-from convopt.schedule.layout import Layout, with_rank
+from convopt.program.layout import Layout, with_rank
 
 
 class Recipe(NamedTuple):

@@ -13,9 +13,9 @@ from convopt.kernels.kernel import Kernel, footprint
 from convopt.kernels.window import Frame
 from convopt.kernels.work import Work, missed
 from convopt.operators import Fact
-from convopt.schedule.steps import Chain
-from convopt.schedule.strips import Move, walk
-from convopt.schedule.tiling import Tiling, buffer_bytes, tile
+from convopt.program.schedule import Chain
+from convopt.program.strips import Move, walk
+from convopt.program.tiling import Tiling, buffer_bytes, tile
 from convopt.targets import Target
 
 _MOST_STRIPS = 64

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from functools import wraps
 
-from convopt.forks import Parameters, Result, delays_forks
+from convopt.support.forks import Parameters, Result, delays_forks
 
 
 def uninterrupted(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from convopt.kernels.kernel import footprint
 from convopt.operators import Fact
-from convopt.schedule.layout import with_rank
-from convopt.schedule.memory import Lifetime
-from convopt.schedule.steps import Call, Tensor
-from convopt.schedule.tiling import TiledChain
+from convopt.program.layout import with_rank
+from convopt.program.memory import Lifetime
+from convopt.program.schedule import Call, Tensor
+from convopt.program.tiling import TiledChain
 from convopt.targets import Target
 
 

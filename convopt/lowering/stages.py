@@ -11,20 +11,20 @@ from convopt.graph.nodes import is_standard, name_of
 from convopt.graph.shapes import Evaluation
 from convopt.kernels.kernel import Kernel
 from convopt.kernels.passthrough import Elementwise
-from convopt.operators import Operation
-from convopt.operators.quantised import BYTES
-from convopt.schedule.epilogues import EpilogueWriter, derived_constant, is_elementwise
-from convopt.schedule.integer_layers import IntegerLayer, integer_layer
-from convopt.schedule.layout import Layout
-from convopt.schedule.node_kernels import (
+from convopt.lowering.epilogues import EpilogueWriter, derived_constant, is_elementwise
+from convopt.lowering.integer_layers import IntegerLayer, integer_layer
+from convopt.lowering.node_kernels import (
     Computation,
     convolution_of,
     finish_of,
     kernel_of,
     with_alpha,
 )
-from convopt.schedule.quantised_layers import quantised_layer
-from convopt.schedule.steps import Stage, Tensor, view_of
+from convopt.lowering.quantised_layers import quantised_layer
+from convopt.operators import Operation
+from convopt.operators.quantised import BYTES
+from convopt.program.layout import Layout
+from convopt.program.schedule import Stage, Tensor, view_of
 
 
 def stage_for(group: Group, evaluation: Evaluation, *, channels_last: bool = False) -> Stage | None:

@@ -21,13 +21,13 @@ from convopt.kernels.kernel import Parameters
 from convopt.kernels.lookup import ENTRIES, Table
 from convopt.kernels.passthrough import Elementwise
 from convopt.kernels.pooling import LpPool
+from convopt.lowering.epilogues import EpilogueWriter, is_elementwise
+from convopt.lowering.node_kernels import Computation, node_pool
+from convopt.lowering.quantisation import Quantised, by_tensor
 from convopt.operators import Operation
 from convopt.operators.qlinear import FLOAT_TYPES, float_operation, triples
 from convopt.operators.quantised import BYTES
-from convopt.schedule.epilogues import EpilogueWriter, is_elementwise
-from convopt.schedule.layout import Layout
-from convopt.schedule.node_kernels import Computation, node_pool
-from convopt.schedule.quantisation import Quantised, by_tensor
+from convopt.program.layout import Layout
 
 
 @dataclass(frozen=True)

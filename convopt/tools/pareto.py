@@ -9,7 +9,7 @@ from convopt.compiler.options import AUTO, Options
 from convopt.compiler.pipeline import decide
 from convopt.compiler.plugins import COST_MODELS, plugin
 from convopt.compiler.records import Candidate, Estimate, Layer
-from convopt.progress import track
+from convopt.support.progress import track
 from convopt.targets import Target
 
 _ENERGY_SHARES = (0, 0.1, 0.3, 0.5, 0.7, 0.9, 1)

@@ -13,9 +13,9 @@ from convopt.arithmetic.primitives import Array
 from convopt.compiler.plugins import COST_MODELS, plugin
 from convopt.compiler.records import Candidate
 from convopt.errors import OptionError
-from convopt.executors.stopwatch import time_step
+from convopt.estimate.stopwatch import time_step
 from convopt.graph.one_layer import one_layer
-from convopt.progress import track
+from convopt.support.progress import track
 from convopt.targets import Target, runs_here
 
 RATES = (

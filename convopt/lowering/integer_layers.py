@@ -20,8 +20,8 @@ from convopt.graph.groups import Group
 from convopt.graph.nodes import is_standard, operation_of
 from convopt.graph.shapes import Evaluation
 from convopt.kernels.kernel import Parameters
+from convopt.lowering.quantisation import Quantised, by_tensor, quantised
 from convopt.operators.quantised import BYTES
-from convopt.schedule.quantisation import Quantised, by_tensor, quantised
 
 # Where each operator has x's scale and zero point, the weights' triple, y's pair, and the bias.
 _INPUTS: dict[str, tuple[int | None, ...]] = {

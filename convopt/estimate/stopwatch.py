@@ -11,14 +11,14 @@ from functools import cache
 import numpy as np
 
 from convopt.arithmetic.primitives import Array
+from convopt.estimate.work_counts import SizedChain
 from convopt.executors.native.executor import NativeExecutor
 from convopt.executors.profiling import profile
 from convopt.kernels.passthrough import Elementwise
 from convopt.kernels.pooling import GlobalAveragePool
 from convopt.operators import Fact
-from convopt.schedule.layout import Layout
-from convopt.schedule.steps import Chain, Schedule, Stage, Tensor
-from convopt.schedule.work_counts import SizedChain
+from convopt.program.layout import Layout
+from convopt.program.schedule import Chain, Schedule, Stage, Tensor
 
 _BALLAST_CHANNELS = 128
 _MOST_BALLAST = 96 << 20  # beyond any last-level cache that one core can use

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from convopt.progress import track
+from convopt.support.progress import track
 
 # A runtime's threads spin for a while after a call, and would slow whichever runs next.
 _SETTLING_SECONDS = 0.06

@@ -11,12 +11,12 @@ import onnx_ir as ir
 from convopt.graph.groups import Group
 from convopt.graph.nodes import is_standard, operation_of, sole_reader
 from convopt.graph.shapes import Evaluation
+from convopt.lowering.quantisation import by_tensor
 from convopt.operators import Operation
 from convopt.operators.qlinear import QLINEAR_CONCAT
 from convopt.operators.rearranging import REARRANGE
 from convopt.operators.reductions import reduced_axes
-from convopt.schedule.layout import with_rank
-from convopt.schedule.quantisation import by_tensor
+from convopt.program.layout import with_rank
 
 _MOVES = ("Flatten", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from convopt.kernels.passthrough import Conversion
 from convopt.operators import Fact
-from convopt.schedule.layout import Layout
-from convopt.schedule.steps import Call, Chain, ChannelView, Step, Tensor
+from convopt.program.layout import Layout
+from convopt.program.schedule import Call, Chain, ChannelView, Step, Tensor
 
 
 def share_channels(

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from convopt.interrupts import uninterrupted
+from convopt.support.interrupts import uninterrupted
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

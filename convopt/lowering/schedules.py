@@ -15,12 +15,12 @@ from convopt.graph.groups import Group, groups_of, steps_of
 from convopt.graph.nodes import name_of, operation_of, permutation
 from convopt.graph.shapes import Evaluation
 from convopt.kernels.passthrough import ToChannelsFirst, ToChannelsLast
+from convopt.lowering.channel_views import share_channels
+from convopt.lowering.patterns import pattern_of
+from convopt.lowering.stages import link_refusal, stage_for
 from convopt.operators import Fact, Operation
-from convopt.schedule.channel_views import share_channels
-from convopt.schedule.layout import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Layout, with_rank
-from convopt.schedule.patterns import pattern_of
-from convopt.schedule.stages import link_refusal, stage_for
-from convopt.schedule.steps import Call, Chain, Schedule, Stage, Step, Tensor
+from convopt.program.layout import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Layout, with_rank
+from convopt.program.schedule import Call, Chain, Schedule, Stage, Step, Tensor
 
 # An image's first layer divides among threads by rows. A wide one may not, which a chain requires.
 _MOST_CHAINED_CHANNELS = 16

@@ -10,11 +10,11 @@ import numpy as np
 from convopt.errors import ShapeError
 from convopt.kernels.passthrough import Conversion
 from convopt.operators import Fact, Unsupported
-from convopt.schedule.layout import conversion_is_free, with_rank
-from convopt.schedule.memory import Lifetime, assign_offsets
-from convopt.schedule.rounds import Rounds, find_rounds, fit_to_rounds
-from convopt.schedule.steps import Call, Chain, Schedule, StaleSchedule, Tensor
-from convopt.schedule.tiling import TiledChain, tile
+from convopt.program.layout import conversion_is_free, with_rank
+from convopt.program.memory import Lifetime, assign_offsets
+from convopt.program.rounds import Rounds, find_rounds, fit_to_rounds
+from convopt.program.schedule import Call, Chain, Schedule, StaleSchedule, Tensor
+from convopt.program.tiling import TiledChain, tile
 from convopt.targets import Target
 from convopt.targets.memory import check_total_memory
 

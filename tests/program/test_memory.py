@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.graphs import Graph, check
 
-from convopt.schedule.memory import ALIGNMENT, Lifetime, assign_offsets
+from convopt.program.memory import ALIGNMENT, Lifetime, assign_offsets
 
 
 @settings(max_examples=100)

@@ -5,9 +5,9 @@ from math import prod
 from typing import NamedTuple
 
 from convopt.arithmetic.primitives import Array
-from convopt.graph.interface import TO_NCHW, TO_NHWC
 from convopt.operators import Shape
 
+TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 # The Transposes that go between the layouts, for three axes and for four.
 TO_CHANNELS_LAST = ((0, 2, 1), TO_NHWC)
 TO_CHANNELS_FIRST = ((0, 2, 1), TO_NCHW)

@@ -10,10 +10,10 @@ from convopt.arithmetic.epilogue import Argument, Epilogue, Instruction, Operand
 from convopt.arithmetic.primitives import Array
 from convopt.graph.nodes import is_standard, name_of, operation_of
 from convopt.graph.shapes import Evaluation
+from convopt.lowering.quantisation import Quantised
 from convopt.operators import Fact
 from convopt.operators.normalisation import scale_and_shift
-from convopt.schedule.layout import Layout, with_rank
-from convopt.schedule.quantisation import Quantised
+from convopt.program.layout import Layout, with_rank
 
 
 def is_elementwise(node: ir.Node) -> bool:

@@ -1,0 +1,1 @@
+"""What a step costs: its work counted, or its time measured."""

@@ -1,0 +1,1 @@
+"""From the graph and its decisions to a program."""

@@ -1,1 +1,0 @@
-"""From a graph with its decisions to steps that executors can run, and their plan for one shape."""

@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of networks: files, logging, forks and interrupts."""
