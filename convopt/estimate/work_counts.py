@@ -15,7 +15,7 @@ from convopt.kernels.work import Work, missed
 from convopt.operators import Fact
 from convopt.program.schedule import Chain
 from convopt.program.strips import Move, walk
-from convopt.program.tiling import Tiling, buffer_bytes, tile
+from convopt.program.tiling import Tiler, Tiling
 from convopt.targets import Target
 
 _MOST_STRIPS = 64
@@ -38,7 +38,7 @@ class SizedChain:
 
     @cached_property
     def tiling(self) -> Tiling:
-        return tile(self.chain, self.frames, self.images, self.target, self.threads)
+        return Tiler(self.chain, self.target).tile(self.frames, self.images, self.threads)
 
     @cached_property
     def scratch_bytes(self) -> int:
@@ -73,7 +73,7 @@ class SizedChain:
 
     @cached_property
     def _buffers(self) -> int:
-        return sum(buffer_bytes(self.kernels, self.frames, self.tiling.strip_rows, self.target))
+        return sum(self.tiling.buffer_bytes)
 
     @cached_property
     def _strips(self) -> list[list[Move]]:

@@ -2,15 +2,16 @@
 
 import ctypes
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import prod
 
 import numpy as np
 
 from convopt.arithmetic.primitives import Array
 from convopt.operators import Fact
+from convopt.program.layout import Layout
 from convopt.program.memory import ALIGNMENT
-from convopt.program.plan import Place, Plan
+from convopt.program.plan import Place
 from convopt.program.schedule import Schedule, Tensor
 from convopt.targets import Target
 
@@ -33,24 +34,17 @@ class Executor(ABC):
 class Memory:
     """The arrays of one run: the arena, the inputs, and the results."""
 
-    def __init__(self, plan: Plan, regions: Sequence[Array]) -> None:
-        self._plan, self._regions = plan, regions
+    def __init__(
+        self, facts: Mapping[str, Fact], places: Mapping[Tensor, Place], regions: Sequence[Array]
+    ) -> None:
+        self._facts, self._places, self._regions = facts, places, regions
 
     def view(self, tensor: Tensor) -> Array:
         """A tensor with its axes in ONNX's order, whatever its layout."""
-        shape, dtype, value, _ = self._plan.facts[tensor.name]
-        if value is not None:
-            return value
-        region, offset, pitch, _ = self._plan.places[tensor]
-        sizes = tensor.layout.stored_shape(shape)
-        strides = None
-        if pitch is not None and all(sizes):
-            strides = [
-                *(prod(sizes[axis:-1]) * pitch * dtype.itemsize for axis in range(1, len(sizes))),
-                dtype.itemsize,
-            ]
-        stored = np.ndarray(sizes, dtype, self._regions[region], offset * all(sizes), strides)
-        return tensor.layout.logical_view(stored, shape)
+        if (fact := self._facts[tensor.name]).value is not None:
+            return fact.value
+        region, offset, pitch, _ = self._places[tensor]
+        return view_in(self._regions[region], offset, pitch, tensor.layout, fact)
 
     def outputs(self, schedule: Schedule) -> list[Array]:
         """Each result once; a copy of an output that is an input, a constant or another output."""
@@ -60,9 +54,21 @@ class Memory:
         }
         arrays = []
         for tensor in map(Tensor, schedule.outputs):
-            array = unclaimed.pop(self._plan.places.get(tensor, Place(0)), None)
+            array = unclaimed.pop(self._places.get(tensor, Place(0)), None)
             arrays.append(np.array(self.view(tensor), order="C") if array is None else array)
         return arrays
+
+
+def view_in(region: Array, offset: int, pitch: int | None, layout: Layout, fact: Fact) -> Array:
+    shape, dtype, _, _ = fact
+    sizes, strides = layout.stored_shape(shape), None
+    if pitch is not None and all(sizes):
+        strides = [
+            *(prod(sizes[axis:-1]) * pitch * dtype.itemsize for axis in range(1, len(sizes))),
+            dtype.itemsize,
+        ]
+    stored = np.ndarray(sizes, dtype, region, offset * all(sizes), strides)
+    return layout.logical_view(stored, shape)
 
 
 def new_results(facts: Sequence[Fact]) -> list[Array]:
@@ -71,10 +77,7 @@ def new_results(facts: Sequence[Fact]) -> list[Array]:
 
 def new_aligned_results(facts: Sequence[Fact]) -> list[Array]:
     """Slower to make, but whole cache lines are up to three times as quick to write."""
-    return [
-        np.ndarray(shape, dtype, aligned_bytes(prod(shape) * dtype.itemsize))
-        for shape, dtype, *_ in facts
-    ]
+    return [np.ndarray(fact.shape, fact.dtype, aligned_bytes(fact.nbytes)) for fact in facts]
 
 
 def address_of(array: Array) -> int:

@@ -16,7 +16,7 @@ from convopt.kernels.window import Frame, Span
 from convopt.operators import Fact
 from convopt.operators.array_steps import ArraySteps
 from convopt.program.layout import Layout, with_rank
-from convopt.program.plan import Plan, make_plan, total_bytes
+from convopt.program.plan import Plan, Planner, total_bytes
 from convopt.program.schedule import Call, Chain, Schedule, Stage, Step, Tensor
 from convopt.program.strips import NOTHING, Move, walk
 from convopt.program.tiling import TiledChain, unsized
@@ -33,14 +33,17 @@ class NumpyExecutor(Executor):
     def __init__(self, schedule: Schedule, target: Target, threads: int) -> None:
         super().__init__(schedule, target, threads=1)
         self._steps = NumpySteps(schedule.steps, self.math)
+        self._planner = Planner(schedule, target, self.threads)
 
     def runner(self, inputs: Sequence[Fact]) -> Runner:
-        return partial(self._run, make_plan(self.schedule, inputs, self.target, self.threads))
+        return partial(self._run, self._planner.make_plan(inputs))
 
     def _run(self, plan: Plan, inputs: Sequence[Array]) -> list[Array]:
         check_free_memory(plan.arena_bytes + total_bytes(plan.results))
         results = new_results(plan.results)
-        memory = Memory(plan, [aligned_bytes(plan.arena_bytes), *inputs, *results])
+        memory = Memory(
+            plan.facts, plan.places, [aligned_bytes(plan.arena_bytes), *inputs, *results]
+        )
         for step in plan.steps:
             self._steps.run(step, memory)
         return memory.outputs(self.schedule)

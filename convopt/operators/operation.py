@@ -43,6 +43,10 @@ class Fact(NamedTuple):
         return self.value if self.fixed else None
 
     @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    @property
     def is_map(self) -> bool:
         """Whether it could be stored channels last."""
         return (

@@ -30,23 +30,25 @@ class Layout(Enum):
 
     __hash__ = object.__hash__  # Enum's own is written in Python, and every Tensor is hashed by it
 
-    @property
-    def is_channels_last(self) -> bool:
-        return self is Layout.NHWC or self is Layout.NWC
+    def __init__(self, rank: int) -> None:
+        # Planning reads these for every tensor, and an Enum's `value` and properties are slow.
+        self.rank, self.is_channels_last = rank, rank > 0
 
     def stored_shape(self, shape: Shape) -> Shape:
-        if self is Layout.PLAIN:
+        if not self.is_channels_last:
             return shape
-        images, channels, *pixels = with_rank(shape, self.value)
+        images, channels, *pixels = with_rank(shape, self.rank)
         return images, *pixels, channels
 
     def logical_view(self, stored: Array, shape: Shape) -> Array:
         """Stored data with its axes in ONNX's order."""
-        if self is Layout.PLAIN:
+        if not self.is_channels_last:
             return stored
-        return stored.transpose(0, -1, *range(1, self.value - 1)).reshape(shape)
+        return stored.transpose(0, -1, *range(1, self.rank - 1)).reshape(shape)
 
     def map_shape(self, shape: Shape) -> MapShape:
+        if len(shape) == self.rank == 4:  # The usual case needs no padding and no products.
+            return MapShape(shape[0], shape[2], shape[3], shape[1])
         images, pixels, channels = self.axes(shape)
         rows, columns = (prod(pixels), 1) if self is Layout.ROWS else (*pixels, 1, 1)[:2]
         return MapShape(prod(images), rows, columns, prod(channels))
@@ -55,8 +57,8 @@ class Layout(Enum):
         """[images, rows, columns, channels], sharing memory with `logical`."""
         shape = self.map_shape(logical.shape)
         if self.is_channels_last:
-            logical = logical.reshape(with_rank(logical.shape, self.value))
-            logical = logical.transpose(0, *range(2, self.value), 1)
+            logical = logical.reshape(with_rank(logical.shape, self.rank))
+            logical = logical.transpose(0, *range(2, self.rank), 1)
         return logical.reshape(shape)
 
     def axes(self, shape: Shape) -> tuple[Shape, Shape, Shape]:
@@ -64,7 +66,7 @@ class Layout(Enum):
         if not self.is_channels_last:
             shape, split = with_rank(shape, 3), -1 if self is Layout.ROWS else 2
             return shape[:1], shape[1:split], shape[split:]
-        shape = with_rank(shape, self.value)
+        shape = with_rank(shape, self.rank)
         return shape[:1], shape[2:], shape[1:2]
 
     def variation(self, operand: Shape, result: Shape) -> tuple[bool, bool] | None:
@@ -74,12 +76,11 @@ class Layout(Enum):
         """
         if len(operand) > len(result):
             return None
-        pairs = list(
-            zip(self.axes(with_rank(operand, len(result))), self.axes(result), strict=True)
-        )
-        if any(own != whole and prod(own) != 1 for own, whole in pairs):
-            return None
-        return pairs[1][0] == pairs[1][1], pairs[2][0] == pairs[2][1]
+        own, whole = self.axes(with_rank(operand, len(result))), self.axes(result)
+        for part in range(3):
+            if own[part] != whole[part] and prod(own[part]) != 1:
+                return None
+        return own[1] == whole[1], own[2] == whole[2]
 
 
 def with_rank(shape: Shape, rank: int) -> Shape:

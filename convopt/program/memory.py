@@ -1,17 +1,20 @@
 """Offsets in one arena for buffers that are each alive for a run of steps."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from itertools import accumulate
+from typing import Generic, TypeVar
 
 from convopt.codegen.values import round_up
 
 ALIGNMENT = 64
+_TOLERANCE = 1.02  # by which an old order may waste more than it did when it was found
+_NEGLIGIBLE = 4096  # bytes
 Key = TypeVar("Key", bound=Hashable)
 
 
-@dataclass
+@dataclass(slots=True)
 class Lifetime:
     size: int
     first: int
@@ -39,3 +42,50 @@ def assign_offsets(lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, int], i
             alive[step].append(block)
         offsets[key], total = offset, max(total, offset + size)
     return offsets, total
+
+
+def live_bytes(lifetimes: Mapping[Key, Lifetime]) -> int:
+    """The most that is alive at once, which no arena could be smaller than."""
+    changes = [0] * (_steps(lifetimes) + 1)
+    for lifetime in lifetimes.values():
+        changes[lifetime.first] += lifetime.size
+        changes[lifetime.last + 1] -= lifetime.size
+    return max(accumulate(changes))
+
+
+class Stacking(Generic[Key]):
+    """Offsets for the same buffers at one size after another.
+
+    Buffers that are stacked in any order never overlap. The order that `assign_offsets` found at
+    one size is much quicker to follow than to find, so it is kept for as long as it stays as tight.
+    """
+
+    def __init__(self) -> None:
+        self._order: list[Key] = []  # from the bottom up
+        self._slack = 0.0  # the arena over the live bytes, where the order was found
+
+    def offsets(self, lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, int], int]:
+        """Also the total."""
+        live = max(1, live_bytes(lifetimes))
+        if self._order:
+            offsets, total = _stack(self._order, lifetimes)
+            if total <= live * self._slack * _TOLERANCE + _NEGLIGIBLE:
+                return offsets, total
+        offsets, total = assign_offsets(lifetimes)
+        self._order, self._slack = sorted(offsets, key=offsets.__getitem__), total / live
+        return offsets, total
+
+
+def _stack(order: Sequence[Key], lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, int], int]:
+    """Each buffer lies on the highest of those before it that are alive with it."""
+    heights, offsets = [0] * _steps(lifetimes), {}
+    for key in order:
+        lifetime = lifetimes[key]
+        first, end = lifetime.first, lifetime.last + 1
+        offsets[key] = offset = max(heights[first:end])
+        heights[first:end] = [offset + lifetime.size + -lifetime.size % ALIGNMENT] * (end - first)
+    return offsets, max(heights)
+
+
+def _steps(lifetimes: Mapping[Key, Lifetime]) -> int:
+    return 1 + max([lifetime.last for lifetime in lifetimes.values()], default=0)

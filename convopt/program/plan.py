@@ -1,24 +1,19 @@
 """A schedule at one set of input shapes: every size, every tiling, and where every tensor lies."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from math import prod
 from typing import NamedTuple
 
-import numpy as np
-
-from convopt.errors import ShapeError
-from convopt.kernels.passthrough import Conversion
-from convopt.operators import Fact, Unsupported
-from convopt.program.layout import conversion_is_free, with_rank
-from convopt.program.memory import Lifetime, assign_offsets
+from convopt.operators import Fact
+from convopt.program.memory import Lifetime, Stacking, live_bytes
 from convopt.program.rounds import Rounds, find_rounds, fit_to_rounds
-from convopt.program.schedule import Call, Chain, Schedule, StaleSchedule, Tensor
-from convopt.program.tiling import TiledChain, tile
+from convopt.program.schedule import Call, Schedule, StaleSchedule, Tensor
+from convopt.program.sizing import IS_VIEW, RUNS, Sizer, Sizing, whole_of
+from convopt.program.tiling import TiledChain
 from convopt.targets import Target
 from convopt.targets.memory import check_total_memory
 
 ARENA = 0
+_MOST_LIVENESSES = 8
 
 
 class Place(NamedTuple):
@@ -30,24 +25,73 @@ class Place(NamedTuple):
     by_rounds: bool = False  # it holds only the images of the round in hand
 
 
-@dataclass(frozen=True)
-class Plan:
-    steps: tuple[TiledChain | Call, ...]  # without those that are views, or were known ahead
+class Plan(NamedTuple):
+    steps: Sequence[TiledChain | Call]  # without those that are views, or were known ahead
+    sizings: Sequence[Sizing]  # of those steps
     facts: Mapping[str, Fact]
     places: Mapping[Tensor, Place]  # of each tensor whose value is not among the facts
     results: tuple[Fact, ...]  # the arrays that a run allocates afresh
     arena_bytes: int
-    lifetimes: tuple[Lifetime, ...]  # of the arena's buffers
+    lifetimes: Mapping[Tensor, Lifetime]  # of the arena's buffers
     rounds: tuple[Rounds, ...]
 
     @property
     def live_bytes(self) -> int:
-        """The most that is alive at once, which no arena could be smaller than."""
-        alive = (
-            sum(each.size for each in self.lifetimes if each.first <= step <= each.last)
-            for step in range(len(self.steps))
-        )
-        return max(alive, default=0)
+        return live_bytes(self.lifetimes)
+
+
+class Planner:
+    """Makes a schedule's plans, and keeps for the next one whatever did not depend on sizes."""
+
+    def __init__(
+        self, schedule: Schedule, target: Target, threads: int, *, in_rounds: bool = False
+    ) -> None:
+        """With `in_rounds`, the executor has to follow each plan's `rounds`."""
+        self._schedule, self._target, self._threads = schedule, target, threads
+        self._sizer, self._in_rounds = Sizer(schedule, target, threads), in_rounds
+        self._livenesses: dict[bytes, _Liveness] = {}  # by the role of each step
+
+    def make_plan(self, inputs: Sequence[Fact]) -> Plan:
+        sizings, facts = self._sizer.size(inputs)
+        _check_views(self._schedule, facts)
+        roles = bytes([sizing.role for sizing in sizings])
+        if (liveness := self._livenesses.get(roles)) is None:
+            if len(self._livenesses) >= _MOST_LIVENESSES:
+                self._livenesses.clear()
+            liveness = self._livenesses[roles] = _Liveness(self._schedule, roles)
+
+        sizings = [sizing for sizing in sizings if sizing.role == RUNS]
+        steps: list[TiledChain | Call] = []
+        is_batched = False
+        for step, sizing in zip(liveness.steps, sizings, strict=True):
+            if isinstance(step, Call):
+                steps.append(step)
+            else:
+                assert sizing.tiling is not None
+                steps.append(TiledChain(step, sizing.frames, sizing.tiling))
+                is_batched |= sizing.tiling.images > 1
+        lifetimes = {
+            tensor: Lifetime(facts[tensor.name].nbytes, first, last)
+            for tensor, (first, last) in liveness.buffers.items()
+        }
+        rounds: tuple[Rounds, ...] = ()
+        if self._in_rounds and is_batched:
+            rounds = tuple(find_rounds(steps, facts, self._target, self._threads))
+        by_rounds = fit_to_rounds(lifetimes, rounds) if rounds else set()
+        offsets, arena_bytes = liveness.stacking.offsets(lifetimes)
+        results = tuple([facts[name] for name in liveness.results])
+        check_total_memory(arena_bytes + total_bytes(results))
+
+        places = liveness.regions.copy()
+        for tensor, offset in offsets.items():
+            places[tensor] = Place(ARENA, offset, None, tensor in by_rounds)
+        for tensor, root in liveness.roots.items():
+            places[tensor] = places[root]
+        for tensor, view in self._schedule.views.items():
+            region, offset, _, is_by_rounds = places[view.whole]
+            skipped = view.first * facts[tensor.name].dtype.itemsize
+            places[tensor] = Place(region, offset + skipped, view.pitch, is_by_rounds)
+        return Plan(steps, sizings, facts, places, results, arena_bytes, lifetimes, rounds)
 
 
 def make_plan(
@@ -58,33 +102,46 @@ def make_plan(
     *,
     in_rounds: bool = False,
 ) -> Plan:
-    """With `in_rounds`, the executor has to follow the plan's `rounds`."""
-    facts = dict(schedule.constants)
-    facts.update((tensor.name, fact) for tensor, fact in zip(schedule.inputs, inputs, strict=True))
-    steps: list[TiledChain | Call] = []
-    roots: dict[Tensor, Tensor] = {}  # for a view, the tensor whose memory it shares
-    lifetimes: dict[Tensor, Lifetime] = {}
-    views = schedule.views
-    for step in schedule.steps:
-        planned: TiledChain | Call
-        if isinstance(step, Chain):
-            planned, is_view = _size_chain(step, facts, target, threads)
-        else:
-            planned, is_view = _size_call(step, facts), step.is_view
-        if all(facts[tensor.name].value is not None for tensor in step.outputs):
-            continue
-        if is_view:
-            roots[step.outputs[0]] = roots.get(step.inputs[0], step.inputs[0])
-            continue
-        for tensor in (*step.inputs, *step.outputs):
-            # A run of channels lies within a whole map, which may itself be a view of another.
-            owner = views[tensor].whole if tensor in views else tensor
-            owner = roots.get(owner, owner)
-            if owner in lifetimes or (tensor in step.outputs and owner not in schedule.inputs):
-                lifetimes.setdefault(owner, Lifetime(0, len(steps), 0)).last = len(steps)
-        steps.append(planned)
+    """For a schedule that is planned only once."""
+    return Planner(schedule, target, threads, in_rounds=in_rounds).make_plan(inputs)
 
-    for tensor, view in views.items():
+
+def total_bytes(facts: Sequence[Fact]) -> int:
+    return sum([fact.nbytes for fact in facts])
+
+
+class _Liveness:
+    """Which tensors own memory, and for which steps, given the role of each step."""
+
+    def __init__(self, schedule: Schedule, roles: bytes) -> None:
+        self.steps = []  # those that run
+        self.roots: dict[Tensor, Tensor] = {}  # for a view, the tensor whose memory it shares
+        self.buffers: dict[Tensor, list[int]] = {}  # the first and last step of each in the arena
+        self.regions = {tensor: Place(1 + index) for index, tensor in enumerate(schedule.inputs)}
+        self.results: list[str] = []
+        self.stacking: Stacking[Tensor] = Stacking()
+        for step, role in zip(schedule.steps, roles, strict=True):
+            if role == IS_VIEW:
+                self.roots[step.outputs[0]] = self._root(step.inputs[0])
+            elif role == RUNS:
+                index, outputs = len(self.steps), step.outputs
+                for tensor in (*step.inputs, *outputs):
+                    # A run of channels lies within a whole map, which may be a view of another.
+                    owner = self._root(whole_of(tensor, schedule))
+                    if owner in self.buffers or (tensor in outputs and owner not in self.regions):
+                        self.buffers.setdefault(owner, [index, index])[1] = index
+                self.steps.append(step)
+        for name in schedule.outputs:
+            if self.buffers.pop(root := self._root(Tensor(name)), None):
+                self.regions[root] = Place(1 + len(schedule.inputs) + len(self.results))
+                self.results.append(name)
+
+    def _root(self, tensor: Tensor) -> Tensor:
+        return self.roots.get(tensor, tensor)
+
+
+def _check_views(schedule: Schedule, facts: Mapping[str, Fact]) -> None:
+    for tensor, view in schedule.views.items():
         part, whole = facts[tensor.name], facts[view.whole.name]
         if (
             part.value is not None
@@ -93,75 +150,3 @@ def make_plan(
             != ((whole.shape[0], view.channels, *whole.shape[2:]), view.pitch)
         ):
             raise StaleSchedule
-    for tensor, lifetime in lifetimes.items():
-        lifetime.size = prod(facts[tensor.name].shape) * facts[tensor.name].dtype.itemsize
-
-    places = {tensor: Place(1 + index) for index, tensor in enumerate(schedule.inputs)}
-    results: list[Fact] = []
-    for name in schedule.outputs:
-        root = roots.get(Tensor(name), Tensor(name))
-        if lifetimes.pop(root, None):
-            places[root] = Place(1 + len(schedule.inputs) + len(results))
-            results.append(facts[name])
-    all_rounds = tuple(find_rounds(steps, facts, target, threads)) if in_rounds else ()
-    by_rounds = fit_to_rounds(lifetimes, all_rounds)
-    offsets, arena_bytes = assign_offsets(lifetimes)
-    check_total_memory(arena_bytes + total_bytes(results))
-    places |= {
-        tensor: Place(ARENA, offset, None, tensor in by_rounds)
-        for tensor, offset in offsets.items()
-    }
-    places |= {view: places[root] for view, root in roots.items()}
-    for tensor, view in views.items():
-        place, skipped = places[view.whole], view.first * facts[tensor.name].dtype.itemsize
-        places[tensor] = place._replace(offset=place.offset + skipped, pitch=view.pitch)
-    return Plan(
-        tuple(steps),
-        facts,
-        places,
-        tuple(results),
-        arena_bytes,
-        tuple(lifetimes.values()),
-        all_rounds,
-    )
-
-
-def total_bytes(facts: Sequence[Fact]) -> int:
-    return sum(prod(fact.shape) * fact.dtype.itemsize for fact in facts)
-
-
-def _size_chain(
-    chain: Chain, facts: dict[str, Fact], target: Target, threads: int
-) -> tuple[TiledChain, bool]:
-    """The tiled chain, and whether it is a conversion that would move nothing."""
-    frames = []
-    for stage in chain.stages:
-        try:
-            images, frame, shape = stage.geometry(facts)
-        except ShapeError as error:
-            raise ShapeError(f"node {stage.layer!r}: {error}") from error
-        frames.append(frame)
-        if stage.result.name != stage.source.name:
-            facts[stage.result.name] = Fact(shape, np.dtype(stage.epilogue.dtype))
-    tiling = tile(chain, frames, images, target, threads)
-    is_view = isinstance(stage.kernel, Conversion) and conversion_is_free(
-        with_rank(shape, stage.layout.value)
-    )
-    return TiledChain(chain, tuple(frames), tiling), is_view
-
-
-def _size_call(call: Call, facts: dict[str, Fact]) -> Call:
-    try:
-        results = call.operation.evaluate([facts.get(tensor.name) for tensor in call.inputs])
-    except Unsupported as error:
-        raise StaleSchedule from error
-    except ShapeError as error:
-        raise ShapeError(f"node {call.layer!r} ({call.operation.op_type}): {error}") from error
-    facts.update(zip((tensor.name for tensor in call.outputs), results, strict=True))
-    if any(
-        0 < tensor.layout.value != len(facts[tensor.name].shape)
-        for tensor in (*call.inputs, *call.outputs)
-        if tensor.name
-    ):
-        raise StaleSchedule
-    return call

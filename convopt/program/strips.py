@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from convopt.codegen.values import Index, least, most, round_up
 from convopt.kernels.kernel import Kernel
-from convopt.kernels.window import Frame, Span
+from convopt.kernels.window import Axis, Frame, Span
 
 NOTHING = Span(0, 0)
 
@@ -18,6 +18,13 @@ NOTHING = Span(0, 0)
 class Move(NamedTuple):
     held: Span  # the rows in the stage's buffer afterwards
     fresh: Span  # those of them that it computes now
+
+
+class Link(NamedTuple):
+    """From one stage to the next."""
+
+    reader: Axis  # the rows of the next stage's window
+    row_multiple: int  # of the stage that writes
 
 
 def advance(
@@ -44,12 +51,11 @@ def walk(
         yield moves
 
 
-def buffer_rows(kernels: Sequence[Kernel], frames: Sequence[Frame], strip_rows: int) -> list[int]:
+def buffer_rows(links: Sequence[Link], frames: Sequence[Frame], strip_rows: int) -> list[int]:
     """The most rows that each stage but the last ever holds."""
-    counts = [strip_rows]
-    for index in reversed(range(len(kernels) - 1)):
-        needed = kernels[index + 1].window.rows.inputs_for(counts[0])
-        counts.insert(
-            0, min(needed + 2 * (kernels[index].row_multiple - 1), frames[index].out_rows)
-        )
-    return counts[:-1]
+    counts = [strip_rows] * len(links)
+    for index in reversed(range(len(links))):
+        reader, multiple = links[index]
+        needed = reader.inputs_for(strip_rows) + 2 * (multiple - 1)
+        counts[index] = strip_rows = min(needed, frames[index].out_rows)
+    return counts

@@ -1,9 +1,11 @@
 """Noting an operator's array steps down, for generated loops to carry out in every run.
 
 The operator is shown real NumPy views of memory that is reserved but never touched. Their addresses
-and strides are all that is kept.
+and strides are all that is kept. An address is kept as a distance from one of the call's tensors,
+so the notes serve every call that is alike, wherever a plan puts its tensors.
 """
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
@@ -16,22 +18,24 @@ from convopt.codegen.values import ceil_div, round_up
 from convopt.executors.executor import address_of
 from convopt.executors.native import array_code
 from convopt.executors.native.array_code import MATMUL_BLOCK, OWN_NUMBERS, ROW_AXES, ArrayLoop
-from convopt.executors.native.constants import Constants
-from convopt.executors.native.step_code import CONSTANTS_SLOT, FIRST_REGION_SLOT
+from convopt.executors.native.step_code import CONSTANTS_SLOT
 from convopt.operators import Unsupported
 from convopt.operators.array_steps import RUN, ArraySteps, Formula
 from convopt.program.memory import ALIGNMENT
-from convopt.program.plan import ARENA
 from convopt.targets import Target
 
+TEMPORARY, _OWN_CONSTANT = -1, -2  # in place of the index of a tensor
 _SMALLEST_SHARED_LOOP = 20_000  # elements
 _CONVERTIBLE = ("float32", "float64", "int32", "int8", "uint8")
 
 
 class Noted(NamedTuple):
     loop: ArrayLoop
-    arguments: list[int]
+    arguments: "array[int]"
     tasks: int
+    # Where a slot and an offset stand, and the index of the tensor from which the offset counts.
+    references: list[tuple[int, int]]
+    tables: list[tuple[int, Array]]  # where the offset of each of the loop's own constants goes
 
 
 class _Axis(NamedTuple):
@@ -42,36 +46,20 @@ class _Axis(NamedTuple):
 class NativeArraySteps(ArraySteps):
     """Raises Unsupported for what no loop can do, and the operator then runs in NumPy."""
 
-    def __init__(
-        self,
-        regions: Sequence[Array],
-        constants: Constants,
-        free: int,
-        target: Target,
-        threads: int,
-    ) -> None:
-        """Temporaries go into the arena from the offset `free` on."""
+    def __init__(self, target: Target, threads: int) -> None:
         self.noted: list[Noted] = []
-        self._constants = constants
-        self.arena_bytes, self._target, self._threads = free, target, threads
-        # By an owning array's id: the array, its slot, and what to add to an address in it.
-        self._homes = {
-            id(array): (array, FIRST_REGION_SLOT + index, -address_of(array))
-            for index, array in enumerate(regions)
-        }
+        self.temporary_bytes, self._target, self._threads = 0, target, threads
+        # By an owning array's id: that array, a tensor's index, and the address of the tensor.
+        self._homes: dict[int, tuple[Array, int, int]] = {}
 
-    def know(self, constant: Array) -> None:
-        self._homes[id(_owner(constant))] = constant, CONSTANTS_SLOT, 0
+    def know(self, tensor: Array, index: int) -> None:
+        self._homes[id(_owner(tensor))] = tensor, index, address_of(tensor)
 
     def temporary(self, like: Array, shape: Sequence[int], dtype: Any = None) -> Array:
-        array = super().temporary(like, shape, dtype)
-        self._homes[id(array)] = (
-            array,
-            FIRST_REGION_SLOT + ARENA,
-            self.arena_bytes - address_of(array),
-        )
-        self.arena_bytes += round_up(array.nbytes, ALIGNMENT)
-        return array
+        made = super().temporary(like, shape, dtype)
+        self._homes[id(made)] = made, TEMPORARY, address_of(made) - self.temporary_bytes
+        self.temporary_bytes += round_up(made.nbytes, ALIGNMENT)
+        return made
 
     def copy(self, out: Array, source: Array | float) -> None:
         if isinstance(source, np.ndarray) and source.shape == out.shape:
@@ -164,11 +152,7 @@ class NativeArraySteps(ArraySteps):
         others = _axes([1 if each == axis else size for each, size in enumerate(out.shape)], out, x)
         along, across = (array.strides[axis] // array.itemsize for array in (out, x))
         inner = others.pop() if others and others[-1].strides[0] < along else _Axis(1, (0, 0))
-        tables = [
-            self._constants.offset(np.ascontiguousarray(table))
-            for table in (indices, weights)
-            if table is not None
-        ]
+        tables = [np.ascontiguousarray(table) for table in (indices, weights) if table is not None]
         loop = array_code.Mix(2, inner.strides != (1, 1), indices.shape[1], weights is not None)
         rows = [*others, _Axis(out.shape[axis], (along, 0))]
         self._note(
@@ -176,8 +160,9 @@ class NativeArraySteps(ArraySteps):
             [out, x],
             rows,
             [(0, inner.strides[0]), (across, inner.strides[1])],
-            [inner.size, *tables],
+            [inner.size],
             out.size,
+            tables,
         )
 
     def matmul(self, out: Array, a: Array, b: Array) -> None:
@@ -233,32 +218,40 @@ class NativeArraySteps(ArraySteps):
         strides: Sequence[tuple[int, int]],
         numbers: Sequence[int],
         effort: int,
+        own_tables: Sequence[Array] = (),
     ) -> None:
+        """The offsets of `own_tables` follow the `numbers`."""
         if not arrays[0].size:
             return
         if len(rows) > ROW_AXES:
             raise Unsupported
         rows = [*[_Axis(1, (0,) * len(arrays))] * (ROW_AXES - len(rows)), *rows]
-        sizes = [axis.size for axis in rows]
+        sizes, row_strides = zip(*rows, strict=True)
         tasks = min(self._threads, prod(sizes)) if effort >= _SMALLEST_SHARED_LOOP else 1
-        arguments = [tasks, *sizes, *numbers, *[0] * (OWN_NUMBERS - len(numbers))]
-        for index, array in enumerate(arrays):
+        arguments = [tasks, *sizes, *numbers]
+        references, tables = [], list(enumerate(own_tables, len(arguments)))
+        arguments += [0] * (OWN_NUMBERS - len(numbers))
+        for each, outer, inner in zip(arrays, zip(*row_strides, strict=True), strides, strict=True):
             # An array with no home is a copy that NumPy made, where the operator wanted a view.
-            if (home := self._homes.get(id(_owner(array)))) is None:
+            if (home := self._homes.get(id(_owner(each)))) is None:
                 raise Unsupported
-            _, slot, shift = home
-            is_constant = slot == CONSTANTS_SLOT
-            offset = self._constants.offset(array) if is_constant else address_of(array) + shift
-            arguments += [slot, offset, *[axis.strides[index] for axis in rows], *strides[index]]
-        self.noted.append(Noted(loop, arguments, tasks))
+            _, index, origin = home
+            if index == _OWN_CONSTANT:
+                tables.append((len(arguments) + 1, each))
+            else:
+                references.append((len(arguments), index))
+            arguments += CONSTANTS_SLOT, address_of(each) - origin, *outer, *inner
+        self.noted.append(Noted(loop, array("q", arguments), tasks, references, tables))
 
     def _constant(self, array: Array) -> Array:
-        self.know(array)
+        self.know(array, _OWN_CONSTANT)
         return array
 
 
 def _owner(array: Array) -> Array:
-    return _owner(array.base) if isinstance(array.base, np.ndarray) else array
+    while isinstance(base := array.base, np.ndarray):
+        array = base
+    return array
 
 
 def _require_floats(*arrays: Array) -> None:

@@ -1,9 +1,9 @@
 """A plan as a list of calls to generated functions, each with the numbers that it reads."""
 
+from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,22 +11,23 @@ from convopt.arithmetic.primitives import Array
 from convopt.codegen.object_cache import Generator, symbol_for
 from convopt.codegen.values import round_up
 from convopt.errors import ShapeError
-from convopt.executors.executor import Memory
+from convopt.executors.executor import view_in
 from convopt.executors.native.array_code import ArrayLoop
-from convopt.executors.native.array_steps import NativeArraySteps
+from convopt.executors.native.array_steps import TEMPORARY, NativeArraySteps, Noted
 from convopt.executors.native.constants import Constants
 from convopt.executors.native.step_code import (
     CONSTANTS_SLOT,
     FIRST_REGION_SLOT,
-    Reference,
     emit_step,
+    referents,
     step_arguments,
 )
 from convopt.operators import Unsupported
 from convopt.program.layout import with_rank
-from convopt.program.plan import Plan
+from convopt.program.plan import ARENA, Plan
 from convopt.program.rounds import Rounds
 from convopt.program.schedule import Call, Chain, Schedule, Stage, Step, Tensor
+from convopt.program.sizing import Sizing
 from convopt.program.tiling import TiledChain, unsized
 from convopt.targets import Target
 
@@ -36,7 +37,7 @@ _PAGE = 4096
 class Entry(NamedTuple):
     step: TiledChain | Call  # which may have several entries
     code: Chain | ArrayLoop | None  # what to generate; None where the step runs in NumPy
-    arguments: Sequence[int] = ()
+    arguments: "array[int]" = array("q")
     tasks: int = 0
 
 
@@ -59,32 +60,45 @@ class PackedSchedule:
         stages = [stage for chain in self.chains for stage in chain.stages]
         self.weights: Mapping[Stage, int] = constants.add_weights(stages, target, threads)
         self.operands: dict[Tensor, Array] = {}  # constant ones, in the layout that is read
+        self.referents = {chain: referents(chain) for chain in self.chains}
+
+
+class _ChainArguments(NamedTuple):
+    """A chain's numbers, but for the slots and offsets of its references."""
+
+    numbers: "array[int]"
+    positions: Sequence[int]  # of the references
+    scratch_stride: int
+    tasks: int
+
+
+class _CallArguments(NamedTuple):
+    noted: Sequence[Noted] | None  # None where the call runs in NumPy
+    temporary_bytes: int = 0
 
 
 class Entries:
-    """A run's workspace is its arena, and then scratch for each thread."""
+    """A run's workspace is its arena, and then scratch for each thread.
+
+    A step's numbers are worked out once for its sizing. Each plan fills in where things lie.
+    """
 
     def __init__(
         self, packed: PackedSchedule, plan: Plan, threads: int, constants: Constants
     ) -> None:
         self._packed, self._plan, self._threads, self._constants = packed, plan, threads, constants
-        self.scratch_stride, self._arena_bytes = 0, plan.arena_bytes
-        # Never touched: operators only take views of them.
-        facts = *(plan.facts[tensor.name] for tensor in packed.schedule.inputs), *plan.results
-        regions = [
-            np.empty(plan.arena_bytes, np.uint8),
-            *(np.empty(fact.shape, fact.dtype) for fact in facts),
-        ]
+        self.scratch_stride = self._temporary_bytes = 0
         self.all: list[Entry] = []
         ending = {rounds.steps[-1]: rounds for rounds in plan.rounds}
-        for index, step in enumerate(plan.steps):
-            self.all += (
-                self._of_call(step, regions) if isinstance(step, Call) else [self._of_chain(step)]
-            )
+        for index, (step, sizing) in enumerate(zip(plan.steps, plan.sizings, strict=True)):
+            if isinstance(step, Call):
+                self._add_call(step, sizing)
+            else:
+                self.all.append(self._of_chain(step, sizing))
             if rounds := ending.get(index):
                 first = len(self.all) - len(rounds.steps)
                 self.all[first:] = self._in_rounds(self.all[first:], rounds)
-        self.scratch_offset = round_up(self._arena_bytes, _PAGE)
+        self.scratch_offset = round_up(plan.arena_bytes + self._temporary_bytes, _PAGE)
         self.workspace_bytes = self.scratch_offset + self.scratch_stride * threads
 
     def _in_rounds(self, entries: Sequence[Entry], rounds: Rounds) -> Iterator[Entry]:
@@ -92,57 +106,113 @@ class Entries:
         alike = [self._is_alike_in_every_round(unsized(entry.step)) for entry in entries]
         for first in range(0, rounds.batch, rounds.images):
             images = min(rounds.images, rounds.batch - first)
-            for (step, code, arguments, tasks), is_alike in zip(entries, alike, strict=True):
+            for index, entry, is_alike in zip(rounds.steps, entries, alike, strict=True):
+                step, code, arguments, tasks = entry
                 if first and not is_alike and isinstance(step, TiledChain):
-                    arguments = self._of_chain(step, first).arguments
+                    arguments = self._of_chain(step, self._plan.sizings[index], first).arguments
                 yield Entry(step, code, arguments, tasks // rounds.batch * images)
 
     def _is_alike_in_every_round(self, step: Step) -> bool:
         places = map(self._plan.places.get, (*step.inputs, *step.outputs))
         return all(place and place.by_rounds for place in places)
 
-    def _of_chain(self, step: TiledChain, first_image: int = 0) -> Entry:
-        if not step.chain.has_native_form:
+    def _of_chain(self, step: TiledChain, sizing: Sizing, first_image: int = 0) -> Entry:
+        if (referents := self._packed.referents.get(step.chain)) is None:
             return Entry(step, None)
-        numbers, scratch = step_arguments(
-            step, partial(self._refer, first_image), self._packed.weights, self._packed.target
-        )
-        self.scratch_stride = max(self.scratch_stride, round_up(scratch, _PAGE))
-        return Entry(step, step.chain, numbers, step.tiling.tasks)
+        if sizing.arguments is None:
+            strides = [self._image_stride(*each) if each[1] else 0 for each in referents]
+            own, positions, scratch = step_arguments(step, strides)
+            sizing.arguments = _ChainArguments(
+                array("q", own), positions, round_up(scratch, _PAGE), step.tiling.tasks
+            )
+        numbers, positions, scratch, tasks = sizing.arguments
+        numbers, places = numbers[:], self._plan.places
+        for at, (stage, tensor) in zip(positions, referents, strict=True):
+            if tensor is None:
+                numbers[at], numbers[at + 1] = CONSTANTS_SLOT, self._packed.weights[stage]
+                continue
+            if place := places.get(tensor):
+                numbers[at], numbers[at + 1] = FIRST_REGION_SLOT + place.region, place.offset
+            else:
+                numbers[at], numbers[at + 1] = CONSTANTS_SLOT, self._operand_offset(tensor)
+            if first_image and not (place and place.by_rounds):
+                itemsize = self._plan.facts[tensor.name].dtype.itemsize
+                numbers[at + 1] += first_image * numbers[at + 2] * itemsize
+        if scratch > self.scratch_stride:
+            self.scratch_stride = scratch
+        return Entry(step, step.chain, numbers, tasks)
 
-    def _of_call(self, call: Call, regions: Sequence[Array]) -> list[Entry]:
-        plan, memory = self._plan, Memory(self._plan, regions)
-        tables = (call.inputs[index].name for index in call.operation.operator.tables)
-        if any(plan.facts[name].value is None for name in tables):
-            return [Entry(call, None)]
-        steps = NativeArraySteps(
-            regions, self._constants, plan.arena_bytes, self._packed.target, self._threads
-        )
-        inputs = [memory.view(tensor) if tensor.name else None for tensor in call.inputs]
-        for tensor, array in zip(call.inputs, inputs, strict=True):
-            if array is not None and plan.facts[tensor.name].value is not None:
-                steps.know(array)
-        try:
-            call.operation.run_into(steps, list(map(memory.view, call.outputs)), inputs, ahead=True)
-        except (ShapeError, Unsupported):
-            return [Entry(call, None)]
-        self._arena_bytes = max(self._arena_bytes, steps.arena_bytes)
-        return [Entry(call, *noted) for noted in steps.noted]
+    def _image_stride(self, stage: Stage, tensor: Tensor) -> int:
+        """In elements. It is zero where one image is broadcast to all."""
+        shape = self._plan.facts[tensor.name].shape
+        if len(shape) == stage.rank > 0 and shape[0] == 1:
+            return 0
+        images, rows, columns, channels = stage.view.map_shape(with_rank(shape, stage.rank))
+        place = self._plan.places.get(tensor)
+        return rows * columns * ((place and place.pitch) or channels) if images > 1 else 0
 
-    def _refer(self, first_image: int, stage: Stage, tensor: Tensor) -> Reference:
-        fact = self._plan.facts[tensor.name]
-        images, *image = stage.view.map_shape(with_rank(fact.shape, stage.rank))
-        stride = prod(image) if images > 1 else 0
-        if fact.value is None:
-            region, offset, pitch, by_rounds = self._plan.places[tensor]
-            stride = stride // image[-1] * pitch if pitch and stride else stride
-            skipped = 0 if by_rounds else first_image * stride * fact.dtype.itemsize
-            return Reference(FIRST_REGION_SLOT + region, offset + skipped, stride)
-        stored = self._packed.operands.get(tensor)
-        if stored is None:
+    def _operand_offset(self, tensor: Tensor) -> int:
+        """Of a value that is known ahead, in the tensor's layout."""
+        if (stored := self._packed.operands.get(tensor)) is None:
+            fact = self._plan.facts[tensor.name]
             stored = np.empty(tensor.layout.stored_shape(fact.shape), fact.dtype)
             tensor.layout.logical_view(stored, fact.shape)[...] = fact.value
             if tensor.name in self._packed.schedule.constants:
                 self._packed.operands[tensor] = stored
-        skipped = first_image * stride * fact.dtype.itemsize
-        return Reference(CONSTANTS_SLOT, self._constants.offset(stored) + skipped, stride)
+        return self._constants.offset(stored)
+
+    def _add_call(self, call: Call, sizing: Sizing) -> None:
+        if sizing.arguments is None:
+            sizing.arguments = self._note(call)
+        noted, temporary_bytes = sizing.arguments
+        if noted is None:
+            self.all.append(Entry(call, None))
+            return
+        self._temporary_bytes = max(self._temporary_bytes, temporary_bytes)
+        plan, tensors = self._plan, call.inputs + call.outputs
+        for loop, numbers, tasks, references, tables in noted:
+            numbers = numbers[:]
+            for at, index in references:
+                if index == TEMPORARY:
+                    slot, offset = FIRST_REGION_SLOT + ARENA, plan.arena_bytes
+                elif (value := plan.facts[tensors[index].name].value) is None:
+                    region, offset, _, _ = plan.places[tensors[index]]
+                    slot = FIRST_REGION_SLOT + region
+                else:
+                    slot, offset = CONSTANTS_SLOT, self._constants.offset(value)
+                numbers[at] = slot
+                numbers[at + 1] += offset
+            for at, table in tables:
+                numbers[at] = self._constants.offset(table)
+            self.all.append(Entry(call, loop, numbers, tasks))
+
+    def _note(self, call: Call) -> _CallArguments:
+        facts, views = self._plan.facts, self._packed.schedule.views
+        if any(
+            facts[call.inputs[index].name].value is None for index in call.operation.operator.tables
+        ):
+            return _CallArguments(None)
+        steps = NativeArraySteps(self._packed.target, self._threads)
+        regions: dict[Tensor, Array] = {}  # Never touched: operators only take views of them.
+        arrays: list[Any] = []
+        for index, tensor in enumerate(call.inputs + call.outputs):
+            if not tensor.name:
+                arrays.append(None)
+                continue
+            if (fact := facts[tensor.name]).value is not None:
+                # Constants may be views of one array, but each needs an owner of its own here.
+                shown = np.asarray(fact.value.data)
+            else:
+                whole, first, _, pitch = views.get(tensor) or (tensor, 0, 0, None)
+                if whole not in regions:
+                    regions[whole] = np.empty(facts[whole.name].nbytes, np.uint8)
+                offset = first * fact.dtype.itemsize
+                shown = view_in(regions[whole], offset, pitch, tensor.layout, fact)
+            steps.know(shown, index)
+            arrays.append(shown)
+        inputs = len(call.inputs)
+        try:
+            call.operation.run_into(steps, arrays[inputs:], arrays[:inputs], ahead=True)
+        except (ShapeError, Unsupported):
+            return _CallArguments(None)
+        return _CallArguments(steps.noted, steps.temporary_bytes)

@@ -14,7 +14,7 @@ from convopt.executors.native.runner import NativeRunner
 from convopt.executors.native.thread_pool import thread_pool
 from convopt.executors.numpy_executor import NumpySteps
 from convopt.operators import Fact
-from convopt.program.plan import make_plan
+from convopt.program.plan import Planner
 from convopt.program.schedule import Chain, Schedule
 from convopt.targets import Target
 from convopt.targets.memory import SMALLEST_CHECKED, check_free_memory
@@ -45,11 +45,11 @@ class NativeExecutor(Executor):
         self.functions: dict[Chain | ArrayLoop, int] = {}
         self.pool = thread_pool()
         self.idle_workspaces: list[Workspace] = []
+        self._planner = Planner(schedule, target, threads, in_rounds=True)
         self.load(self.packed.chains)
 
     def runner(self, inputs: Sequence[Fact]) -> Runner:
-        plan = make_plan(self.schedule, inputs, self.target, self.threads, in_rounds=True)
-        return NativeRunner(self, plan)
+        return NativeRunner(self, self._planner.make_plan(inputs))
 
     def load(self, wanted: Iterable[Chain | ArrayLoop]) -> None:
         """Give each an address in `functions`."""

@@ -4,7 +4,7 @@ import ctypes
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain, groupby
+from itertools import groupby
 from math import prod
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -58,7 +58,7 @@ class NativeRunner:
         self._returns_results = places == [Place(first_result + n) for n in range(len(places))]
         # A plan is thousands of objects, and a session keeps a runner for each of many shapes.
         is_all_native = self._returns_results and all(entry.code for entry in entries.all)
-        self._plan = None if is_all_native else plan
+        self._memory = None if is_all_native else partial(Memory, plan.facts, plan.places)
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         executor, results = self._executor, self._new_results()
@@ -69,20 +69,20 @@ class NativeRunner:
         try:
             for segment in self._segments:
                 if not isinstance(segment, _Table):
-                    executor.in_numpy.run(segment, self._memory(memory, *inputs, *results))
+                    executor.in_numpy.run(segment, self._arrays(memory, *inputs, *results))
                 elif (record := recording.get()) is None:
                     segment.run(context, scratch)
                 else:
                     self._run_timed(segment, context, scratch, record)
             if self._returns_results:
                 return results
-            return self._memory(memory, *inputs, *results).outputs(executor.schedule)
+            return self._arrays(memory, *inputs, *results).outputs(executor.schedule)
         finally:
             executor.idle_workspaces.append(workspace)
 
-    def _memory(self, *regions: Array) -> Memory:
-        assert self._plan is not None
-        return Memory(self._plan, regions)
+    def _arrays(self, *regions: Array) -> Memory:
+        assert self._memory is not None
+        return self._memory(regions)
 
     def _run_timed(
         self, table: _Table, context: object, scratch: int, record: list[StepTime]
@@ -96,7 +96,7 @@ class NativeRunner:
         record += [step_time(step, total, natively=True) for step, total in totals.items()]
 
     def _table(self, entries: Sequence[Entry], scratch_stride: int) -> _Table:
-        numbers = np.fromiter(chain.from_iterable(entry.arguments for entry in entries), np.int64)
+        numbers = np.frombuffer(b"".join([entry.arguments for entry in entries]), np.int64)
         address, rows = self._constants.offset(numbers), []
         for entry in entries:
             assert entry.code is not None

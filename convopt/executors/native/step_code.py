@@ -6,7 +6,7 @@ A context is the address of the constants, and that of each region of the run. A
 to memory as (context slot, offset), so one table serves every run of a plan.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, count, islice
 from typing import NamedTuple
@@ -21,9 +21,9 @@ from convopt.kernels.kernel import Kernel, footprint
 from convopt.kernels.task import Map, Sink, Task
 from convopt.kernels.window import Frame, Span
 from convopt.program.memory import ALIGNMENT
-from convopt.program.schedule import Recipe, Stage, Tensor
+from convopt.program.schedule import Chain, Recipe, Stage, Tensor
 from convopt.program.strips import NOTHING, Move, advance
-from convopt.program.tiling import TiledChain, buffer_bytes, strip_pitch
+from convopt.program.tiling import TiledChain, strip_pitch
 from convopt.targets import Target
 
 STEP_PARAMETERS = [ADDRESS, I64, ADDRESS, ADDRESS]
@@ -36,26 +36,38 @@ class Reference(NamedTuple):
     image_stride: Index = 0  # elements; 0 where one image is broadcast to all
 
 
-def step_arguments(
-    step: TiledChain,
-    refer: Callable[[Stage, Tensor], Reference],
-    weights: Mapping[Stage, int],
-    target: Target,
-) -> tuple[list[int], int]:
-    """The numbers that `emit_step` reads, and the scratch bytes that one thread needs."""
-    stages, tiling = step.chain.stages, step.tiling
-    kernels = [stage.kernel for stage in stages]
-    shared = round_up(max(footprint(kernel, target).scratch_bytes for kernel in kernels), ALIGNMENT)
-    buffers = list(
-        accumulate(buffer_bytes(kernels, step.frames, tiling.strip_rows, target), initial=shared)
-    )
-    numbers = [tiling.band_rows, tiling.parts, tiling.strip_rows]
-    numbers += [*refer(stages[0], stages[0].source), *refer(stages[-1], stages[-1].result)]
-    for stage, frame, buffer in zip(stages, step.frames, buffers, strict=True):
-        numbers += [*frame, buffer, *Reference(CONSTANTS_SLOT, weights[stage])]
-        for operand in stage.operands:
-            numbers += refer(stage, operand)
-    return numbers, buffers[-1]
+def step_arguments(step: TiledChain, strides: Sequence[int]) -> tuple[list[int], list[int], int]:
+    """The numbers that `emit_step` reads, where its references stand, and one thread's scratch.
+
+    `strides` has an image stride for each of `referents`. Slots and offsets are left at zero.
+    """
+    tiling = step.tiling
+    numbers = [
+        tiling.band_rows,
+        tiling.parts,
+        tiling.strip_rows,
+        0,
+        0,
+        strides[0],
+        0,
+        0,
+        strides[1],
+    ]
+    positions = [3, 6]
+    buffers = accumulate(tiling.buffer_bytes, initial=round_up(tiling.own_bytes, ALIGNMENT))
+    for stage, frame, buffer in zip(step.chain.stages, step.frames, buffers, strict=True):
+        numbers += *frame, buffer
+        for _ in range(1 + len(stage.operands)):
+            numbers += 0, 0, strides[len(positions)]
+            positions.append(len(numbers) - 3)
+    return numbers, positions, buffer
+
+
+def referents(chain: Chain) -> list[tuple[Stage, Tensor | None]]:
+    """What a step's references stand for, in order. None stands for the stage's weights."""
+    first, last = chain.stages[0], chain.stages[-1]
+    own = [(stage, tensor) for stage in chain.stages for tensor in (None, *stage.operands)]
+    return [(first, first.source), (last, last.result), *own]
 
 
 @dataclass(frozen=True)
