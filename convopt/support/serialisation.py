@@ -1,0 +1,130 @@
+"""convopt's frozen records as JSON, with their arrays kept apart.
+
+The JSON is a list of rows. Each is a kind followed by its fields, and a field is either a plain
+value or `[n]`, which stands for what row n made. Unlike a pickle, it cannot call a function: the
+only kinds are containers, arrays, and convopt's own dataclasses, named tuples and enums.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import fields, is_dataclass
+from enum import Enum
+from functools import cache, partial
+from importlib import import_module
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_PLAIN = (type(None), bool, int, float, str)
+_CONTAINERS: dict[str, Callable[..., Any]] = {
+    "tuple": lambda *items: items,
+    "list": lambda *items: list(items),
+    "frozenset": lambda *items: frozenset(items),
+    "dict": lambda *items: dict(zip(items[::2], items[1::2], strict=True)),
+}
+
+
+class NotSerialisable(TypeError):
+    """The message names the value's type."""
+
+
+def serialise(value: object) -> tuple[str, list[NDArray[np.uint8]]]:
+    """The JSON, and the bytes of the arrays that it refers to."""
+    writer = _Writer()
+    writer.field((value,))
+    return f"[{','.join(writer.rows)}]", writer.buffers
+
+
+def deserialise(text: str | bytes, buffers: Sequence[NDArray[np.uint8]]) -> Any:
+    """The arrays are views of `buffers`."""
+    makers = _CONTAINERS | {
+        "dtype": np.dtype,
+        "scalar": lambda array: array[()],
+        "bytes": lambda index: buffers[index].tobytes(),
+        "array": partial(_array, buffers),
+        "strings": lambda shape, *items: np.array(items, object).reshape(shape),
+    }
+    made: list[Any] = []
+    for kind, *row in json.loads(text):
+        make = makers.get(kind) or _record_class(kind)
+        made.append(make(*[made[field[0]] if type(field) is list else field for field in row]))
+    return made[-1][0]
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.rows: list[str] = []
+        self.buffers: list[NDArray[np.uint8]] = []
+        self._by_text: dict[str, int] = {}
+        self._by_identity: dict[int, tuple[object, int]] = {}  # It keeps each object alive.
+
+    def field(self, value: Any) -> Any:
+        if type(value) in _PLAIN:
+            return value
+        if id(value) not in self._by_identity:
+            kind, *row = self._row(value)
+            text, number = json.dumps([kind, *map(self.field, row)]), len(self.rows)
+            # Equal values share a row, unless their class tells its objects apart by identity.
+            if type(value).__eq__ is not object.__eq__ or isinstance(value, Enum):
+                number = self._by_text.setdefault(text, number)
+            if number == len(self.rows):
+                self.rows.append(text)
+            self._by_identity[id(value)] = value, number
+        return [self._by_identity[id(value)][1]]
+
+    def _row(self, value: Any) -> Sequence[Any]:
+        kind = type(value)
+        if kind in (tuple, list):
+            return kind.__name__, *value
+        if kind is frozenset:
+            return "frozenset", *sorted(value)
+        if kind is dict:
+            return "dict", *(item for pair in value.items() for item in pair)
+        if kind is bytes:
+            return "bytes", self._buffer(np.frombuffer(value, np.uint8))
+        if isinstance(value, np.dtype) and value.isbuiltin != 2:  # which are not NumPy's own
+            return "dtype", value.str
+        if isinstance(value, np.generic):
+            return "scalar", np.asarray(value)
+        if isinstance(value, np.ndarray) and value.dtype == object:
+            return "strings", value.shape, *value.flat
+        if isinstance(value, np.ndarray):
+            # An axis that is broadcast is stored once, however long it is.
+            stored = value[*(slice(None if stride else 1) for stride in value.strides), ...]
+            data = np.ascontiguousarray(stored).reshape(-1).view(np.uint8)
+            return "array", self._buffer(data), value.dtype, stored.shape, value.shape
+        if kind is FunctionType and "<" not in value.__qualname__:
+            return "function", value.__module__, value.__qualname__  # for keys; it is never read
+        name = f"{kind.__module__}:{kind.__qualname__}"
+        if not (_is_record(name, kind) and _record_class(name) is kind):
+            raise NotSerialisable(str(value) if isinstance(value, np.dtype) else kind.__name__)
+        if isinstance(value, Enum | tuple):
+            return name, *([value.value] if isinstance(value, Enum) else value)
+        return name, *(getattr(value, field.name) for field in fields(value))
+
+    def _buffer(self, data: NDArray[np.uint8]) -> int:
+        self.buffers.append(data)
+        return len(self.buffers) - 1
+
+
+def _array(
+    buffers: Sequence[NDArray[np.uint8]], index: int, dtype: Any, stored: Any, shape: Any
+) -> NDArray[Any]:
+    array: NDArray[Any] = buffers[index].view(dtype).reshape(stored)
+    return array if stored == shape else np.broadcast_to(array, shape)
+
+
+@cache
+def _record_class(name: str) -> Any:
+    module, _, attribute = name.partition(":")
+    kind = getattr(import_module(module), attribute, None) if name.startswith("convopt.") else None
+    if not _is_record(name, kind):
+        raise NotSerialisable(name)
+    return kind
+
+
+def _is_record(name: str, kind: Any) -> bool:
+    is_ours = name.startswith("convopt.") and isinstance(kind, type)
+    return is_ours and (is_dataclass(kind) or issubclass(kind, Enum | tuple))
