@@ -26,7 +26,7 @@ from convopt.arithmetic.comparison import compare
 from convopt.codegen.machine_code import cross_compile
 from convopt.compiler.plugins import COST_MODELS, plugin
 from convopt.executors.executor import aligned_bytes
-from convopt.executors.handover import OnnxRuntime
+from convopt.graph.handover import OnnxRuntime
 from convopt.support.timing import time_alternately
 from convopt.targets import Target, find_target
 

@@ -9,8 +9,8 @@ from functools import partial
 import click
 
 import convopt
-from convopt.executors.handover import OnnxRuntime
 from convopt.feeds import completed_feeds
+from convopt.graph.handover import OnnxRuntime
 from convopt.graph.one_layer import one_layer
 from convopt.support.timing import time_alternately
 

@@ -21,7 +21,7 @@ import onnxruntime
 from suite import SUITE, networks_named
 
 import convopt
-from convopt.executors.handover import OnnxRuntime
+from convopt.graph.handover import OnnxRuntime
 from convopt.graph.one_layer import one_layer
 from convopt.support.timing import time_alternately
 

@@ -19,7 +19,7 @@ from suite import NAMES, Network, networks_named
 
 import convopt
 from convopt.arithmetic.comparison import compare
-from convopt.executors.handover import OnnxRuntime
+from convopt.graph.handover import OnnxRuntime
 from convopt.support.timing import time_alternately
 
 NETWORK_TARGETS = {"resnet50": 1.4}  # over float32, at a budget of 0.1

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import convopt
-from convopt.executors.handover import OnnxRuntime
+from convopt.graph.handover import OnnxRuntime
 
 TARGET = 2.5
 PAGES = 12

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from suite import Network
 
-from convopt.executors.handover import OnnxRuntime
+from convopt.graph.handover import OnnxRuntime
 
 Call = Callable[[], list[np.ndarray]]
 

@@ -14,8 +14,8 @@ from suite import NAMES, SETS, Network, networks_named
 
 import convopt
 from convopt.arithmetic.comparison import compare, tolerance_for
-from convopt.executors.handover import OnnxRuntime
 from convopt.feeds import completed_feeds
+from convopt.graph.handover import OnnxRuntime
 from convopt.support.timing import time_alternately
 
 # The least speed-ups: of any network over every peer, of some over onnxruntime, and of the means.

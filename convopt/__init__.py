@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from convopt.compiler.records import Candidate, Estimate, Layer
     from convopt.drop_in.session import InferenceSession
     from convopt.drop_in.switch import install
+    from convopt.runtime.bundle import load_bundle
     from convopt.support.providers import get_available_providers, get_device
     from convopt.targets import Target
     from convopt.verification.verify import verify
@@ -30,6 +31,7 @@ __all__ = [
     "get_device",
     "install",
     "load",
+    "load_bundle",
     "verify",
 ]
 
@@ -46,6 +48,7 @@ _HOMES = {
     "get_device": "support.providers",
     "install": "drop_in.switch",
     "load": "compiled",
+    "load_bundle": "runtime.bundle",
     "verify": "verification.verify",
 }
 # These are onnxruntime's own, so that a program still runs once its import has been changed.

@@ -2,17 +2,20 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from convopt.compiled import CompiledModel
 from convopt.compiler.options import Options
 from convopt.compiler.records import CostModel
 from convopt.compiling import compiler_for, options_to_run
-from convopt.errors import OptionError, naming
+from convopt.errors import ConvoptError, OptionError, naming
 from convopt.graph.decisions import read_annotations
 from convopt.graph.importer import borrow_model
 from convopt.graph.snapshot import ModelSource, snapshot_of, source_name
+from convopt.program_cache import CacheKey, keep
 from convopt.support.forks import delays_forks
 from convopt.targets import Target
 
@@ -75,6 +78,22 @@ def open_to_export(source: ModelSource, **compile_options: Any) -> CompiledModel
                 )
             options = replace(options, target=options.target or earlier.machine)
     return _open(source, options, options.any_given, verify=False)
+
+
+def cache_path_of(source: ModelSource, compiled: CompiledModel) -> Path | None:
+    """Where a session with no options looks for the program of `compiled`, made from `source`."""
+    key = CacheKey.of(snapshot := snapshot_of(source), None, {})
+    return key.place(snapshot, not compiled.is_fresh) if key else None
+
+
+def fill_cache(file: Path, alias: Path | None) -> None:
+    """Keep a compiled file's program and code, so that its first session opens quickly."""
+    compiled = open_to_run(snapshot := snapshot_of(file))
+    path = cache_path_of(snapshot, compiled)
+    del snapshot
+    if path:
+        with suppress(ConvoptError):  # Its sessions will report that themselves.
+            keep(compiled.session(), path, *filter(None, [alias]))
 
 
 @delays_forks

@@ -1,19 +1,18 @@
 """A compiled model: its decisions, its files and its sessions."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
 from convopt.compiler.audit import audit
 from convopt.compiler.records import Layer, layer_record
-from convopt.errors import ModelError, naming
-from convopt.executors.program import Backend
-from convopt.executors.signature import FeedChecker
+from convopt.errors import ModelError, OptionError, naming
 from convopt.feeds import completed_feeds
 from convopt.graph.decisions import CONVOPT, Provenance, read_annotations, was_edited
 from convopt.graph.fused_form import fuse
@@ -21,11 +20,20 @@ from convopt.graph.groups import groups_of
 from convopt.graph.importer import HAD_EXTERNAL_DATA, import_model
 from convopt.graph.protos import to_proto
 from convopt.graph.shapes import Evaluation
+from convopt.graph.signatures import signature_of
 from convopt.graph.snapshot import ModelSource, source_name
-from convopt.graph.writer import write_model
+from convopt.graph.writer import is_too_large_to_inline, write_model
+from convopt.lowering.programs import Lowering
 from convopt.lowering.stages import stage_for
-from convopt.session import Session
+from convopt.program.signature import Signature
+from convopt.runtime.archive import sections_of, write_archive
+from convopt.runtime.backend import Backend
+from convopt.runtime.bundle import Bundle
+from convopt.runtime.loaded import LoadedParts
+from convopt.runtime.session import Session
+from convopt.support.files import replacing
 from convopt.support.forks import delays_forks
+from convopt.support.serialisation import NotSerialisable
 from convopt.targets import checked_threads, host_target, runs_here
 
 if TYPE_CHECKING:
@@ -44,7 +52,7 @@ class CompiledModel:
     ) -> None:
         self.provenance = provenance
         self.verification: Report | None = None  # when compiled with `verify`
-        self.model, self.evaluation, self._is_fresh = model, evaluation, is_fresh
+        self.model, self.evaluation, self.is_fresh = model, evaluation, is_fresh
         self._layers: list[Layer] = []
 
     @property
@@ -93,8 +101,28 @@ class CompiledModel:
         from convopt.export.network import network_of
 
         network = network_of(self.model.graph, self.provenance)
-        with_defaults = FeedChecker(self.model.graph).checked(completed_feeds(self, feeds))
+        with_defaults = self.signature.checked(completed_feeds(self, feeds))
         return write_network(network, Path(folder), name, with_defaults)
+
+    @delays_forks
+    def bundle(self, path: str | os.PathLike[str]) -> None:
+        """Write its code, packed weights and program in one file, for `load_bundle`."""
+        if not runs_here(target := self.provenance.machine):
+            raise OptionError(
+                f"cannot be bundled for {target.name} here: make the bundle on such a machine"
+            )
+        for_target = CompiledModel(self.model, self.evaluation, self.provenance, is_fresh=True)
+        bundle = Bundle.of(for_target.session())
+        if bundle.program.may_need_graph:
+            if is_too_large_to_inline(proto := self.to_onnx()):
+                raise OptionError("cannot be bundled: its graph is needed, and is over 2 GB")
+            bundle = replace(bundle, model=np.frombuffer(proto.SerializeToString(), np.uint8))
+        try:
+            sections = sections_of(bundle)
+        except NotSerialisable as error:
+            raise OptionError(f"cannot be bundled, since it holds a {error}") from error
+        with replacing(Path(path)) as file:
+            write_archive(sections, file)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Weights go one by one, since protobuf cannot serialise over 2 GB."""
@@ -103,18 +131,32 @@ class CompiledModel:
         proto.graph.ClearField("initializer")
         return _unpickle, (proto.SerializeToString(), weights)
 
+    @delays_forks
     def session(self, backend: str = "native", threads: int | None = None) -> Session:
-        return Session(self, backend, threads)
+        chosen, lowering = self.backend(backend, threads), Lowering(self.model, self.evaluation)
+        program = lowering.program(self.provenance.strict)
+        return Session(program, chosen, lowering, lambda: self, threads)
+
+    def load_nodes(
+        self, nodes: Iterable[ir.Node], outputs: Iterable[ir.Value], backend: Backend
+    ) -> LoadedParts:
+        """Some of its nodes, ready to run by themselves."""
+        lowering = Lowering(self.model, self.evaluation, nodes, outputs)
+        return LoadedParts(lowering.parts(), backend, lowering, self.provenance.strict)
+
+    @property
+    def signature(self) -> Signature:
+        return signature_of(self.model)
 
     def backend(self, name: str, threads: int | None) -> Backend:
         """Code is for the target just compiled for, if this CPU can run that; else for this CPU."""
         host, costed = host_target(), self.provenance.machine
         target = (
             costed
-            if self._is_fresh and runs_here(costed)
+            if self.is_fresh and runs_here(costed)
             else replace(host, scratch_limit=costed.scratch_limit)
         )
-        return Backend(name, target, checked_threads(threads, host), self.provenance.strict)
+        return Backend(name, target, checked_threads(threads, host))
 
 
 @delays_forks

@@ -13,7 +13,6 @@ import onnx_ir as ir
 
 from convopt.arithmetic.primitives import Array
 from convopt.errors import InputError, OptionError
-from convopt.executors.signature import FeedChecker
 from convopt.graph.importer import borrow_model
 from convopt.graph.interface import required_inputs
 from convopt.graph.nodes import name_of
@@ -96,7 +95,7 @@ def completed_feeds(
             raise InputError(
                 f"input {name!r} is not one that noise can stand in for: give it with --input"
             )
-    checked = FeedChecker(compiled.model.graph).checked(arrays)
+    checked = compiled.signature.checked(arrays)
     return {name: checked[name] for name in arrays}
 
 

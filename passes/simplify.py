@@ -11,7 +11,7 @@ from onnx_ir.passes.common import InlinePass, RemoveUnusedNodesPass, RemoveUnuse
 
 from convopt.arithmetic.primitives import Array
 from convopt.compiler.context import Context
-from convopt.executors.handover import run_on_constants
+from convopt.graph.handover import run_on_constants
 from convopt.graph.nodes import (
     Names,
     add_constant,

@@ -12,7 +12,6 @@ import numpy as np
 from convopt.arithmetic.primitives import Array
 from convopt.compiled import CompiledModel
 from convopt.errors import InputError, OptionError
-from convopt.executors.signature import FeedChecker
 from convopt.feeds import read_arrays
 from convopt.graph.interface import required_inputs
 from convopt.graph.nodes import name_of
@@ -35,7 +34,7 @@ def calibration_feeds(compiled: CompiledModel, given: Any) -> list[dict[str, Any
         raise InputError(
             f"calibration must be a list of feeds or a file, not a {type(given).__name__}"
         )
-    feeds = map(FeedChecker(compiled.model.graph).checked, given)
+    feeds = map(compiled.signature.checked, given)
     distinct = {sha256(pickle.dumps(sorted(feed.items()))).digest(): feed for feed in feeds}
     if len(distinct) < 2:
         raise OptionError(

@@ -7,10 +7,10 @@ from typing import Any
 from convopt.arithmetic.comparison import compare
 from convopt.budget.offers import Offer
 from convopt.compiled import CompiledModel
-from convopt.executors.program import Program
 from convopt.graph.decisions import Decision
 from convopt.graph.groups import Group, groups_of, steps_of
 from convopt.graph.nodes import name_of
+from convopt.runtime.loaded import LoadedParts
 
 
 class Sensitivity:
@@ -35,13 +35,13 @@ class Sensitivity:
         names = [name for name in map(name_of, self._compiled.model.graph.outputs) if name in exact]
         return compare([values[name] for name in names], [exact[name] for name in names]).relative
 
-    def _program(self, step: Sequence[Group]) -> Program:
+    def _program(self, step: Sequence[Group]) -> LoadedParts:
         nodes, compiled = [node for group in step for node in group.nodes], self._compiled
         results = [value for value in nodes[-1].outputs if value.name]
-        return Program(compiled.model, compiled.evaluation, self._backend, nodes, results)
+        return compiled.load_nodes(nodes, results, self._backend)
 
 
-def _run(programs: Sequence[Program], given: Mapping[str, Any]) -> dict[str, Any]:
+def _run(programs: Sequence[LoadedParts], given: Mapping[str, Any]) -> dict[str, Any]:
     values = dict(given)
     for program in programs:
         program.run(values)

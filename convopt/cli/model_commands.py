@@ -42,6 +42,18 @@ def command(function: Any) -> click.Command:
 
 
 @command
+@click.option("-o", "--output", type=click.Path(path_type=Path), help="[default: MODEL.bundle]")
+def bundle(model: Path, output: Path | None, **options: Any) -> None:
+    """Write code, packed weights and the program in one file, for convopt.load_bundle."""
+    from convopt.api import open_to_export
+
+    output = output or model.with_suffix(".bundle")
+    compiled = open_to_export(model, **options)
+    compiled.bundle(output)
+    click.echo(f"Wrote     {printable(str(output))}")
+
+
+@command
 @click.option(
     "-o", "--output", type=click.Path(path_type=Path), help="[default: MODEL.convopt.onnx]"
 )
@@ -49,16 +61,20 @@ def command(function: Any) -> click.Command:
 @click.option(
     "--verify", is_flag=True, help="Verify, and fall back where an algorithm is too inexact."
 )
+@click.option("--no-cache", is_flag=True, help="Do not generate code for later sessions.")
 @takes_inputs
 def compile(
     model: Path,
     output: Path | None,
     fused: bool,
     verify: bool,
+    no_cache: bool,
     inputs: Sequence[str],
     **options: Any,
 ) -> None:
     """Write the annotated model, and print the decisions."""
+    from convopt.api import cache_path_of, fill_cache
+    from convopt.compiler.options import Options
     from convopt.reports.decisions import labelled, layer_table, summary
     from convopt.reports.verification import verdict_text
 
@@ -68,6 +84,9 @@ def compile(
     source = _read_once(model)
     feeds = _feeds(convopt.compile(source, **exactly), inputs) if inputs else None
     compiled = convopt.compile(source, verify=feeds or verify, **options)
+    fills_cache = not no_cache and compiled.provenance.target == "host"
+    is_default = fills_cache and not (verify or Options.of(**options).any_given)
+    alias = cache_path_of(source, compiled) if is_default else None
     del source  # The file's bytes make room for saving.
     report = compiled.verification
     output = output or model.with_name(re.sub(r"(?i)\.convopt$", "", model.stem) + ".convopt.onnx")
@@ -80,6 +99,9 @@ def compile(
             click.echo(labelled("Wrote", "nothing"))
             sys.exit(1)
     click.echo(f"Wrote     {printable(str(output))}")
+    del compiled
+    if fills_cache and not is_stream(output):
+        fill_cache(output, alias)
 
 
 @command
@@ -236,8 +258,8 @@ def bench(
     """Time the model beside onnxruntime, in alternating rounds."""
     from convopt.arithmetic.comparison import compare
     from convopt.executors import profiling
-    from convopt.executors.handover import OnnxRuntime
     from convopt.feeds import completed_feeds
+    from convopt.graph.handover import OnnxRuntime
     from convopt.graph.protos import to_proto
     from convopt.reports.data import to_json
     from convopt.reports.timings import profile_rows, profile_text, timing_text
@@ -287,7 +309,7 @@ def bench(
 
 
 def _opens_in_onnxruntime(model: Path) -> bool:
-    from convopt.executors.handover import OnnxRuntime
+    from convopt.graph.handover import OnnxRuntime
 
     try:
         return not is_stream(model) and bool(OnnxRuntime(model, 1, optimise=False))

@@ -1,36 +1,27 @@
 """Object code kept on disk, so that a kernel is generated once on a machine."""
 
 import hashlib
-import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-import llvmlite
 from llvmlite import ir
-from platformdirs import user_cache_path
 
 from convopt.codegen.machine_code import compile_module
-from convopt.errors import ConvoptError
-from convopt.support.files import replacing
-from convopt.support.log import log
+from convopt.support.cache import ENTRY_PREFIX, entry_path, evict, mark_used, write_entry
 from convopt.support.progress import track
 from convopt.targets import Target
 from convopt.targets.host.processor import host_processor
 
 Generator = Callable[[ir.Module], None]
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
-_first_warning = iter([True])  # Taking its one item is atomic, so threads cannot both warn.
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("CONVOPT_CACHE_DIR") or user_cache_path("convopt"))
 
 
 def symbol_for(description: object, target: Target) -> str:
     """A name that changes with anything that could change the code."""
     machine = (
+        host_processor().system,
         target.features,
         target.lanes,
         target.registers,
@@ -38,51 +29,41 @@ def symbol_for(description: object, target: Target) -> str:
         target.l2_bytes,
         target.scratch_limit,
     )
-    key = repr((description, machine, _generator_version()))
-    return "convopt_" + hashlib.sha256(key.encode()).hexdigest()[:32]
+    key = repr((description, machine, generator_version()))
+    return ENTRY_PREFIX + hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
-def object_code(generators: Mapping[str, Generator], target: Target) -> dict[str, bytes]:
-    """The code of each symbol: from the cache where that is sound, else generated and kept."""
-    objects = {symbol: read_cached("objects", symbol) for symbol in generators}
-    for symbol in track([name for name, image in objects.items() if not image], "Generating code"):
+def object_code(
+    generators: Mapping[str, Generator], target: Target, held: dict[str, bytes] | None = None
+) -> dict[str, bytes]:
+    """The code of each symbol: from `held`, from the cache, or else generated and kept."""
+    held = {} if held is None else held
+    objects = {symbol: held.get(symbol) or read_cached("objects", symbol) for symbol in generators}
+    missing = [symbol for symbol, image in objects.items() if not image]
+    for symbol in track(missing, "Generating code"):
         module = ir.Module()
         generators[symbol](module)
         objects[symbol] = compile_module(module, target)
         write_cached("objects", symbol, objects[symbol])
+    if missing:
+        evict()
+    held.update(objects)
     return objects
 
 
 def read_cached(kind: str, symbol: str) -> bytes:
     # LLVM loads most damaged objects without complaint, hence the checksum.
     with suppress(OSError):
-        stored = _path(kind, symbol).read_bytes()
+        stored = (path := entry_path(kind, symbol)).read_bytes()
         checksum, image = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
         if checksum == _checksum(symbol, image):
+            mark_used(path)
             return image
     return b""
 
 
 def write_cached(kind: str, symbol: str, image: bytes) -> None:
-    """A cache that cannot be written costs only time, so it gets one warning and no error."""
-    try:
-        _path(kind, symbol).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with replacing(_path(kind, symbol)) as file:
-            file.write(_checksum(symbol, image) + image)
-    except (OSError, ConvoptError) as error:
-        # Windows refuses to replace an entry that another process has just written and is reading.
-        if not read_cached(kind, symbol) and next(_first_warning, False):
-            cause = error.__cause__ or error
-            log.warning(
-                "convopt: cannot write the code cache in %s (%s), so every process will generate "
-                "its code again. Set CONVOPT_CACHE_DIR to a folder that it can write.",
-                cache_folder(),
-                getattr(cause, "strerror", cause),
-            )
-
-
-def _path(kind: str, symbol: str) -> Path:
-    return cache_folder() / kind / symbol
+    write_entry(entry_path(kind, symbol), lambda file: file.write(_checksum(symbol, image) + image))
 
 
 def _checksum(symbol: str, image: bytes) -> bytes:
@@ -90,9 +71,9 @@ def _checksum(symbol: str, image: bytes) -> bytes:
 
 
 @cache
-def _generator_version() -> str:
+def generator_version() -> str:
     """A digest of the source itself, since a version number is easily left unchanged."""
-    digest = hashlib.sha256(f"{llvmlite.__version__} {host_processor().triple}".encode())
+    digest = hashlib.sha256()
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()

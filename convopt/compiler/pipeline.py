@@ -23,8 +23,10 @@ from convopt.graph.nodes import name_nodes
 from convopt.graph.opsets import opset_refusal
 from convopt.graph.raw_weights import own_weights
 from convopt.graph.shapes import Evaluation
+from convopt.lowering.programs import Lowering
 from convopt.targets import checked_threads, find_target, runs_here
 
+_LOWER = "lower"  # It is no pass, but what it yields can be printed like their results.
 _REWRITES = ("simplify", "cancel_transposes", "merge_padding", "fold_scale_shift")
 PIPELINE = (
     *_REWRITES,
@@ -105,6 +107,8 @@ def decide(
         **vars(prepared),
     )
     write_annotations(model, provenance)
+    if options.dump_after == _LOWER:
+        print(Lowering(model, context.evaluation).program())
     return context.evaluation, provenance
 
 
@@ -141,7 +145,10 @@ def _hand_over(graph: ir.Graph, context: Context) -> None:
 def _passes(options: Options) -> list[Pass]:
     passes: list[Pass] = [plugin(PASSES, name) for name in PIPELINE]
     added = [plugin(PASSES, choice) for choice in options.passes]
-    for addition in [*added, *[Dump(after) for after in [options.dump_after] if after]]:
+    for addition in [
+        *added,
+        *[Dump(after) for after in [options.dump_after] if after and after != _LOWER],
+    ]:
         names, after = [entry.name for entry in passes], getattr(addition, "after", None)
         if after not in names:
             raise OptionError(

@@ -14,8 +14,8 @@ import onnx_ir as ir
 
 from convopt.arithmetic.primitives import Array
 from convopt.errors import ConvoptError
-from convopt.executors.handover import HandedOverPart, OnnxRuntime
 from convopt.graph.decisions import CONVOPT
+from convopt.graph.handover import OnnxRuntime, session_for_part
 from convopt.graph.nodes import is_standard, name_of, seed_random_nodes, values_read
 from convopt.graph.parts import Part
 from convopt.graph.protos import to_proto
@@ -107,8 +107,9 @@ def _run(
 ) -> dict[str, Any]:
     arrays = [values.get(name, _known(name, evaluation)) for name in part.inputs]
     is_small = sum(getattr(array, "nbytes", 0) for array in arrays) < _FEWEST_THREADED_BYTES
-    trial = HandedOverPart(model, part, evaluation, 1 if is_small else None, arena=False)
-    return dict(zip(part.outputs, trial.run(arrays), strict=True))
+    trial = session_for_part(model, part, evaluation, arrays, 1 if is_small else None, arena=False)
+    feeds = {name: x for name, x in zip(part.inputs, arrays, strict=True) if x is not None}
+    return dict(zip(part.outputs, trial.run(part.outputs, feeds), strict=True))
 
 
 def _known(name: str, evaluation: Evaluation) -> Array | None:

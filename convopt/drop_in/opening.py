@@ -18,8 +18,8 @@ from convopt.drop_in.outline import has_custom_operators, outline_of
 from convopt.drop_in.own_engine import OwnEngine, Request
 from convopt.drop_in.real_engine import RealEngine
 from convopt.errors import ModelError, OptionError, UnreadableError, naming
-from convopt.executors.signature import describe
 from convopt.graph.importer import read_proto
+from convopt.graph.signatures import describe
 from convopt.graph.snapshot import ModelSource, Snapshot, snapshot_of, source_name
 from convopt.support.log import log
 from convopt.support.providers import CPU, accelerators_among
@@ -70,7 +70,7 @@ def _compiled_or_handed_over(
         in_onnxruntime.cache_clear()
         if isinstance(source, CompiledModel) and narrowed is snapshot and not request.options:
             return replace(request, compiled=source, defaults=())
-        return request.compiled_from(narrowed)
+        return request.opened(narrowed)
     except ModelError as error:
         # Session options may supply what convopt found missing.
         may_open = isinstance(error, UnreadableError) or options is not None

@@ -17,8 +17,9 @@ import onnx
 from onnx import helper
 
 from convopt.errors import ConvoptError
-from convopt.executors.handover import OnnxRuntime, RealSession
+from convopt.graph.handover import OnnxRuntime
 from convopt.graph.protos import scopes_of
+from convopt.runtime.real_session import RealSession
 from convopt.support.forks import delays_forks
 from convopt.support.providers import CPU
 

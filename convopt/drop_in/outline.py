@@ -6,10 +6,10 @@ from math import prod
 import onnx
 
 from convopt.errors import ModelError
-from convopt.executors.handover import OnnxRuntime
-from convopt.executors.signature import NodeArg
+from convopt.graph.handover import OnnxRuntime
 from convopt.graph.opsets import plain_domain
 from convopt.graph.protos import scopes_of
+from convopt.program.signature import NodeArg
 
 _LARGEST_KEPT = 1024  # elements; shapes are computed from far smaller tensors
 

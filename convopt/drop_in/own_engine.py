@@ -2,8 +2,11 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -15,16 +18,21 @@ from convopt.compiler.preparation import nchw_images
 from convopt.drop_in.options import has_adapter
 from convopt.drop_in.outline import inferred_outputs
 from convopt.errors import InputError, NeedsShapeError
-from convopt.executors.handover import OnnxRuntime
-from convopt.executors.signature import NodeArg
+from convopt.graph.handover import OnnxRuntime
 from convopt.graph.importer import borrow_model, import_model
 from convopt.graph.interface import fix_inputs, freeze_overridable, make_nhwc
 from convopt.graph.protos import to_proto
-from convopt.graph.shapes import Evaluation, is_static
+from convopt.graph.shapes import Evaluation
+from convopt.graph.signatures import signature_of
 from convopt.graph.snapshot import Snapshot
-from convopt.session import Session
+from convopt.program.program import HandedOverPart, OwnPart
+from convopt.program.signature import ModelMetadata, NodeArg, is_fixed
+from convopt.program_cache import CacheKey, keep
+from convopt.runtime.bundle import Bundle
+from convopt.runtime.session import Session
 from convopt.support.forks import delays_forks
 from convopt.support.log import log
+from convopt.support.providers import CPU
 from convopt.support.text import printable
 
 
@@ -38,27 +46,44 @@ class Request:
     options: dict[str, Any]
     defaults: tuple[NodeArg, ...] = ()  # the inputs that have one, which compiling makes constant
     outline: onnx.ModelProto | None = None  # if the sizes of its outputs are left to be inferred
+    # Opening it leaves one of these two, unless the model has to wait for its first shape.
     compiled: CompiledModel | None = None
+    cached: Bundle | None = None
     source: Snapshot | None = None  # if it may have to be compiled later
+    cache_path: Path | None = None  # where to keep its program
 
-    def compiled_from(self, source: Snapshot) -> "Request":
+    def opened(self, source: Snapshot, *, may_wait: bool = True) -> "Request":
         """Unchanged client code gives no shapes. If no guess works, the first feed will."""
-        try:
-            compiled = open_to_run(source, self.threads, **self.options)
-        except NeedsShapeError:
-            compiled = None
+        key = CacheKey.of(source, self.threads, self.options) if self.backend == "native" else None
+        compiled, cached = None, key.find(source) if key else None
+        if not cached:
+            with suppress(*[NeedsShapeError] * may_wait):
+                compiled = open_to_run(source, self.threads, **self.options)
+        path = key.place(source, not compiled.is_fresh) if key and compiled else None
+        opened = replace(self, compiled=compiled, cached=cached, cache_path=path)
         if compiled and not self.defaults:
-            return replace(self, compiled=compiled, source=None, options={})
+            return replace(opened, source=None, options={})
         source.detach()
         # Passes and cost models are the caller's own objects, which it may want to look at later.
         options = {
             key: value if key in ("passes", "cost_model") else deepcopy(value)
             for key, value in self.options.items()
         }
-        return replace(self, compiled=compiled, source=source, options=options)
+        return replace(opened, source=source, options=options)
+
+    def session(self) -> Session | None:
+        if self.cached and self.source:
+            compile_again = partial(open_to_run, self.source, self.threads, **self.options)
+            return self.cached.session(self.threads, compile_again)
+        if self.compiled is None:
+            return None
+        session = self.compiled.session(self.backend, self.threads)
+        if self.cache_path:
+            keep(session, self.cache_path)
+        return session
 
 
-class OwnEngine(Session):
+class OwnEngine:
     is_own = True
 
     @delays_forks
@@ -70,13 +95,13 @@ class OwnEngine(Session):
         self._open(request)
 
     def _open(self, request: Request) -> None:
-        compiled = request.compiled
-        self._describe(compiled.model if compiled else _with_interface(request))
-        if compiled:
-            self._prepare(compiled, request.backend, request.threads)
-        self._request = request
-        if compiled and self._handed_over_whole:
-            self._log_once(f"onnxruntime runs all of it. {self._why_handed_over()}")
+        session = request.session()
+        signature = session.program.signature if session else signature_of(_with_interface(request))
+        self._request, self._signature, self.session = request, signature, session
+        is_all_own = session and all(isinstance(part, OwnPart) for part in session.program.parts)
+        self._direct = session if is_all_own and not request.defaults else None
+        if session and session.program.is_handed_over_whole:
+            self._log_once(f"onnxruntime runs all of it. {_why_handed_over(session)}")
 
     # Running
 
@@ -91,42 +116,41 @@ class OwnEngine(Session):
         self._log_once("onnxruntime makes the runs that have an adapter")
         return outputs
 
-    def _run_checked(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]
-    ) -> list[Any]:
-        request = self._request
-        source = request.source
-        if source and any(default.name in input_feed for default in request.defaults):
-            return self._with_overridable(source).run(output_names, input_feed)
-        if source and not request.compiled:
-            self._compile_for(input_feed, source)
-        if self._has_logged:
-            return super()._run_checked(output_names, input_feed)
-        start = time.perf_counter()
-        outputs = super()._run_checked(output_names, input_feed)
-        self._seconds += time.perf_counter() - start
-        if (share := self._program.handed_over_seconds / self._seconds) > 0.5:
-            self._log_once(f"onnxruntime takes {share:.0%} of its time. {self._why_handed_over()}")
+    def run(self, names: Sequence[str] | None, feed: Mapping[str, Any]) -> list[Any]:
+        if self._direct:
+            return self._direct.run(names, feed)
+        source = self._request.source
+        if source and any(default.name in feed for default in self._request.defaults):
+            return self._with_overridable(source).run(names, feed)
+        session, start = self.session or self._session_for(feed), time.perf_counter()
+        outputs = session.run(names, feed)
+        if not self._has_logged:
+            self._seconds += time.perf_counter() - start
+            handed_over = sum(part.seconds for part in session.loaded.handovers)
+            if (share := handed_over / self._seconds) > 0.5:
+                cause = _why_handed_over(session)
+                self._log_once(f"onnxruntime takes {share:.0%} of its time. {cause}")
         return outputs
 
-    def _compile_for(self, feed: Mapping[str, Any], source: Snapshot) -> None:
-        request = self._request
-        static = {value.name for value in self._model.graph.inputs if is_static(value)}
+    def _session_for(self, feed: Mapping[str, Any]) -> Session:
+        request, forms = self._request, self._signature.forms
+        assert request.source is not None
         shapes = {
             name: array.shape
-            for name, array in self._checker.checked(feed).items()
-            if hasattr(array, "shape") and name not in static
+            for name, array in self._signature.checked(feed).items()
+            if hasattr(array, "shape") and not is_fixed(forms[name][1])
         }
         options = request.options | {"input_shapes": shapes}
-        compiled = open_to_run(source, request.threads, **options)
-        self._open(replace(request, compiled=compiled, source=source if request.defaults else None))
+        self._open(replace(request, options=options).opened(request.source, may_wait=False))
+        assert self.session is not None
+        return self.session
 
     def _with_overridable(self, source: Snapshot) -> "OwnEngine":
         """Most programs never feed a default, so this second engine is made only when one does."""
         if self._overridable is None:
             options = self._request.options | {"keep_overridable": True}
             request = replace(self._request, options=options, defaults=())
-            self._overridable = OwnEngine(request.compiled_from(source))
+            self._overridable = OwnEngine(request.opened(source))
         return self._overridable
 
     def real_session(self) -> Any:
@@ -136,15 +160,13 @@ class OwnEngine(Session):
     @delays_forks
     def _in_onnxruntime(self) -> OnnxRuntime:
         if self._real is None:
-            source = self._request.source if self._request.defaults else None
-            model = import_model(source) if source else self._model
+            request = self._request
+            if request.source and request.defaults:
+                model = import_model(request.source)
+            else:
+                model = self.session.compiled.model if self.session else _with_interface(request)
             self._real = OnnxRuntime(to_proto(model), self._request.threads)
         return self._real
-
-    def _why_handed_over(self) -> str:
-        node = self._program.costliest_handover()[0]
-        reason = self.compiled.evaluation.foreign.get(node, "its input has an unusual shape")
-        return f"The cause at {node.name!r}: {reason}. `convopt inspect` lists the rest."
 
     def _log_once(self, message: str) -> None:
         if not self._has_logged:
@@ -159,17 +181,38 @@ class OwnEngine(Session):
         types = [arg.type for arg in (*self.get_inputs(), *self.get_outputs())]
         return all(kind.startswith("tensor") and "string" not in kind for kind in types)
 
+    def get_inputs(self) -> list[NodeArg]:
+        return deepcopy(list(self._signature.inputs))
+
     def get_outputs(self) -> list[NodeArg]:
         if self._outputs is None:
             outline = self._request.outline
-            self._outputs = (outline and inferred_outputs(outline)) or super().get_outputs()
+            self._outputs = (outline and inferred_outputs(outline)) or [*self._signature.outputs]
         return deepcopy(self._outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return deepcopy([*self._request.defaults]) or super().get_overridable_initializers()
+        return deepcopy(list(self._request.defaults or self._signature.overridable))
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return deepcopy(self._signature.metadata)
+
+    def get_providers(self) -> list[str]:
+        return [CPU]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return OwnEngine, (self._request,)
+        """What is in the cache is for this machine alone."""
+        return _unpickle, (replace(self._request, cached=None, cache_path=None),)
+
+
+def _unpickle(request: Request) -> OwnEngine:
+    source = None if request.compiled else request.source
+    return OwnEngine(request.opened(source) if source else request)
+
+
+def _why_handed_over(session: Session) -> str:
+    part = max(session.loaded.handovers, key=lambda each: each.seconds).part
+    reason = part.reason if isinstance(part, HandedOverPart) else "its input has an unusual shape"
+    return f"The cause at {part.layers[0]!r}: {reason}. `convopt inspect` lists the rest."
 
 
 def _with_interface(request: Request) -> ir.Model:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from convopt.executors.handover import RealSession
+from convopt.runtime.real_session import RealSession
 
 
 class RealEngine(RealSession):

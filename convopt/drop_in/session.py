@@ -181,14 +181,14 @@ class InferenceSession:
 
     def __getattr__(self, name: str) -> Any:
         """What onnxruntime's class has and this one lacks comes from a real session."""
-        from convopt.executors.handover import real_session_class
+        from convopt.runtime.real_session import real_session_class
 
         if name in _PRIVATE_ATTRIBUTES:
             return getattr(InferenceSession, _PRIVATE_ATTRIBUTES[name])(self)
         if not name.startswith(("__", "_InferenceSession__")):
             engine = self.__engine
             if engine.is_own and name in ("compiled", "backend"):
-                return getattr(engine, name)
+                return getattr(engine.session, name)
             if not engine.is_own or name == "_sess" or hasattr(real_session_class(), name):
                 return getattr(engine.real_session(), name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")

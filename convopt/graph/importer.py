@@ -26,6 +26,7 @@ _OTHER_FORMATS = {
     (0, b"PK\x03\x04"): "is a zip archive, such as a PyTorch checkpoint: export it to ONNX",
     (0, b"\x80\x02"): "is a pickle, such as a PyTorch checkpoint: export it to ONNX",
     (4, b"ORTM"): "is in onnxruntime's .ort format: use the .onnx file that it was made from",
+    (0, b"convopt bundle\n"): "is a bundle, which only convopt.load_bundle opens",
     (4, b"TFL3"): "is a TensorFlow Lite model: convert it to ONNX",
 }
 

@@ -8,8 +8,9 @@ import onnx_ir as ir
 
 from convopt.errors import OptionError
 from convopt.graph.nodes import Names, name_nodes, name_of
-from convopt.graph.shapes import declared_shape, fits
+from convopt.graph.shapes import declared_shape
 from convopt.program.layout import TO_NCHW, TO_NHWC
+from convopt.program.signature import fits
 
 
 def required_inputs(graph: ir.Graph) -> list[ir.Value]:

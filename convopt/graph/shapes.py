@@ -21,6 +21,7 @@ from convopt.graph.opsets import opset_refusal
 from convopt.graph.protos import declared_type
 from convopt.operators import Fact, Shape, Unsupported
 from convopt.operators.operation import SMALL
+from convopt.program.signature import fits, is_fixed
 
 UNKNOWN_SHAPE = "the shape of its input is not known ahead"  # a reason to hand a node over
 _TOLERATES_REFUSALS = "convopt.tolerates_refusals"
@@ -58,20 +59,8 @@ def declared_shape(value: ir.Value) -> list[int | str | None] | None:
     return [None if isinstance(size, int) and size < 0 else size for size in sizes]
 
 
-def fits(shape: Sequence[int], declared: Sequence[int | str | None] | None) -> bool:
-    return declared is None or (
-        len(shape) == len(declared)
-        and all(
-            size == wanted
-            for size, wanted in zip(shape, declared, strict=True)
-            if isinstance(wanted, int)
-        )
-    )
-
-
 def is_static(value: ir.Value) -> bool:
-    declared = declared_shape(value)
-    return declared is not None and all(isinstance(size, int) for size in declared)
+    return is_fixed(declared_shape(value))
 
 
 def sample_shapes(

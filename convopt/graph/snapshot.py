@@ -39,6 +39,11 @@ class Snapshot:
         """Copy a ModelProto, which its owner is free to change once the call has returned."""
         self.content = deepcopy(self.content)
 
+    @property
+    def external_ranges(self) -> list[tuple[str, int, int]]:
+        """The location, offset and size of all the external data that has been read."""
+        return sorted(self._external)
+
     def external_data(self, location: str, offset: int, size: int) -> bytes:
         if (key := (location, offset, size)) not in self._external:
             try:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from convopt.compiler.records import Layer
 from convopt.executors.profiling import StepTime
-from convopt.executors.program import Backend
 from convopt.graph.decisions import ONNXRUNTIME
 from convopt.reports.decisions import labelled
 from convopt.reports.text import duration, plural, table
+from convopt.runtime.backend import Backend
 from convopt.support.timing import Timing
 
 

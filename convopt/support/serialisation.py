@@ -39,7 +39,7 @@ def serialise(value: object) -> tuple[str, list[NDArray[np.uint8]]]:
 
 def deserialise(text: str | bytes, buffers: Sequence[NDArray[np.uint8]]) -> Any:
     """The arrays are views of `buffers`."""
-    makers = _CONTAINERS | {
+    makers: dict[str, Callable[..., Any]] = _CONTAINERS | {
         "dtype": np.dtype,
         "scalar": lambda array: array[()],
         "bytes": lambda index: buffers[index].tobytes(),
@@ -48,7 +48,7 @@ def deserialise(text: str | bytes, buffers: Sequence[NDArray[np.uint8]]) -> Any:
     }
     made: list[Any] = []
     for kind, *row in json.loads(text):
-        make = makers.get(kind) or _record_class(kind)
+        make = makers.get(kind) or _maker(kind)
         made.append(make(*[made[field[0]] if type(field) is list else field for field in row]))
     return made[-1][0]
 
@@ -67,7 +67,7 @@ class _Writer:
             kind, *row = self._row(value)
             text, number = json.dumps([kind, *map(self.field, row)]), len(self.rows)
             # Equal values share a row, unless their class tells its objects apart by identity.
-            if type(value).__eq__ is not object.__eq__ or isinstance(value, Enum):
+            if getattr(getattr(value, "__dataclass_params__", None), "eq", True):
                 number = self._by_text.setdefault(text, number)
             if number == len(self.rows):
                 self.rows.append(text)
@@ -102,7 +102,7 @@ class _Writer:
             raise NotSerialisable(str(value) if isinstance(value, np.dtype) else kind.__name__)
         if isinstance(value, Enum | tuple):
             return name, *([value.value] if isinstance(value, Enum) else value)
-        return name, *(getattr(value, field.name) for field in fields(value))
+        return name, *(getattr(value, field.name) for field in fields(value) if field.init)
 
     def _buffer(self, data: NDArray[np.uint8]) -> int:
         self.buffers.append(data)
@@ -114,6 +114,15 @@ def _array(
 ) -> NDArray[Any]:
     array: NDArray[Any] = buffers[index].view(dtype).reshape(stored)
     return array if stored == shape else np.broadcast_to(array, shape)
+
+
+@cache
+def _maker(name: str) -> Any:
+    kind = _record_class(name)
+    if not (is_dataclass(kind) and any(field.kw_only for field in fields(kind))):
+        return kind
+    names = [field.name for field in fields(kind) if field.init]
+    return lambda *values: _record_class(name)(**dict(zip(names, values, strict=True)))
 
 
 @cache

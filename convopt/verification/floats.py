@@ -19,11 +19,11 @@ from convopt.arithmetic.comparison import (
 )
 from convopt.arithmetic.primitives import Array
 from convopt.errors import ShapeError
-from convopt.executors.program import Program
 from convopt.graph.nodes import is_standard, name_of
 from convopt.lowering.epilogues import is_elementwise
 from convopt.lowering.node_kernels import averages_pixels
 from convopt.operators import Unsupported
+from convopt.runtime.loaded import LoadedParts
 from convopt.verification.bounds import Bounded, as_given, bound, is_bounded, is_resize
 from convopt.verification.float64 import in_float64
 from convopt.verification.products import ExactProduct, is_product, with_contrast
@@ -72,7 +72,7 @@ class FloatStep:
         for value in inputs_of(nodes):
             if (constant := runs.compiled.evaluation.constant(value)) is not None:
                 self._constants[name_of(value)] = self._as_constant(value, constant)
-        self._bare_layers: dict[ir.Node, Program] = {}
+        self._bare_layers: dict[ir.Node, LoadedParts] = {}
         self._findings = Findings()
 
     def findings(self, result: ir.Value) -> Findings:

@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 
 from convopt.arithmetic.primitives import Array
-from convopt.executors.handover import OnnxRuntime
 from convopt.graph.groups import Group
+from convopt.graph.handover import OnnxRuntime
 from convopt.graph.nodes import is_standard, name_of, operation_of
 from convopt.graph.shapes import Evaluation
 from convopt.lowering.integer_layers import IntegerLayer, integer_layer

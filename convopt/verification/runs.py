@@ -15,13 +15,13 @@ import onnx_ir as ir
 from convopt.arithmetic.comparison import Comparison, compare, tolerance_for
 from convopt.compiled import CompiledModel
 from convopt.errors import ConvoptError
-from convopt.executors.own_part import OwnPart
-from convopt.executors.program import Backend, Program
-from convopt.executors.signature import FeedChecker
 from convopt.graph.groups import Group, groups_of, steps_of
 from convopt.graph.nodes import SQUASHING, is_standard, name_of, sole_reader, values_read
 from convopt.operators import Fact
 from convopt.operators.operation import is_plain
+from convopt.runtime.backend import Backend
+from convopt.runtime.loaded import LoadedParts
+from convopt.runtime.own_part import LoadedOwnPart
 from convopt.verification.reference import PiecewiseRun, Reference
 
 _SEGMENT_BYTES = 16 << 20  # of the tensors that a segment's layers make
@@ -81,7 +81,7 @@ class Runs:
     def walk(self, kept: Iterable[ir.Value]) -> Iterator[list[Group]]:
         """Each step, while both sides' tensors around it are held. Those `kept` stay to the end."""
         self._kept.update(map(name_of, kept))
-        self.ours, self.theirs = FeedChecker(self.compiled.model.graph).checked(self._feeds), {}
+        self.ours, self.theirs = self.compiled.signature.checked(self._feeds), {}
         plain = self._piecewise(_watched(self.steps), optimise=False)
         for segment in self._segments():
             steps = self.steps[segment.start : segment.stop]
@@ -107,7 +107,7 @@ class Runs:
         """
         graph = self.compiled.model.graph
         parts = self.program(list(graph), graph.outputs).parts
-        own = [part for part in parts if isinstance(part, OwnPart)]
+        own = [part for part in parts if isinstance(part, LoadedOwnPart)]
         names = {name for part in own for name in (*part.inputs, *part.outputs)}
         values = (*graph.inputs, *(value for node in graph for value in node.outputs))
         self.fetch([value for value in values if value.name in names])
@@ -126,8 +126,8 @@ class Runs:
             > tolerance_for(0, arrays[name])
         }
 
-    def program(self, nodes: Sequence[ir.Node], wanted: Sequence[ir.Value]) -> Program:
-        return Program(self.compiled.model, self.compiled.evaluation, self.backend, nodes, wanted)
+    def program(self, nodes: Sequence[ir.Node], wanted: Sequence[ir.Value]) -> LoadedParts:
+        return self.compiled.load_nodes(nodes, wanted, self.backend)
 
     def run(
         self, nodes: Sequence[ir.Node], wanted: Sequence[ir.Value], *, alone: bool

@@ -11,7 +11,7 @@ from onnx import helper
 from support.graphs import Graph, assert_close, check, noise, run_reference
 
 import convopt
-from convopt.executors.handover import OnnxRuntime
+from convopt.graph.handover import OnnxRuntime
 
 
 def engines(compiled):

@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 from support.graphs import RESNET, Graph, assert_close, noise
 
 import convopt
-from convopt.executors.own_part import OwnPart
+from convopt.runtime.own_part import LoadedOwnPart
 
 IMAGE = np.random.default_rng(0).standard_normal((1, 3, 96, 96), np.float32)
 
@@ -282,7 +282,7 @@ def test_one_line_is_logged_if_most_of_the_time_is_handed_over(share, caplog, mo
         return timed
 
     monkeypatch.setattr("time.perf_counter", lambda: clock[0])
-    for kind, seconds in ((onnxruntime.InferenceSession, share), (OwnPart, 1 - share)):
+    for kind, seconds in ((onnxruntime.InferenceSession, share), (LoadedOwnPart, 1 - share)):
         monkeypatch.setattr(kind, "run", taking(seconds, kind.run))
     for _ in range(3):
         session.run(None, noise(model))

@@ -110,20 +110,20 @@ assert interrupt_everywhere(lambda: session.run(None, feed), int, ["thread_pool"
 def test_a_signals_handler_may_run_a_session_that_is_planning():
     script = """
 import faulthandler, signal, sys, numpy, convopt
-from convopt.executors.own_part import OwnPart
+from convopt.runtime.own_part import LoadedOwnPart
 faulthandler.dump_traceback_later(100, exit=True)
-session, plan = convopt.InferenceSession(sys.argv[1]), OwnPart._runner_for
+session, plan = convopt.InferenceSession(sys.argv[1]), LoadedOwnPart._runner_for
 
 def run(batch):
     print(len(session.run(None, {"image": numpy.zeros((batch, 3, 96, 96), "f")})[0]))
 
 def signalled_once(*arguments):
-    OwnPart._runner_for = plan
+    LoadedOwnPart._runner_for = plan
     signal.raise_signal(signal.SIGINT)
     return plan(*arguments)
 
 signal.signal(signal.SIGINT, lambda *_: run(2))
-OwnPart._runner_for = signalled_once
+LoadedOwnPart._runner_for = signalled_once
 run(3)
 """
     assert subprocess.check_output([sys.executable, "-c", script, RESNET]).split() == [b"2", b"3"]

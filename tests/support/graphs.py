@@ -9,6 +9,8 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 import convopt
+from convopt.runtime.bundle import Bundle
+from convopt.support.serialisation import deserialise, serialise
 from convopt.targets import find_target, host_target, runs_here
 
 SAMPLES = Path(__file__).parents[2] / "samples"
@@ -125,13 +127,16 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 
 def check(model, *feeds, tolerance=1e-5, **options):
-    """Both forms of the file, and both executors after reloading, agree with the source."""
+    """Both forms of the file, both executors after reloading, and a bundle agree with the source."""
     compiled = convopt.compile(model, **options)
     files = [compiled.to_onnx(), compiled.to_onnx(fused=True)]
     sessions = [
         convopt.load(file).session(backend) for file, backend in zip(files, BACKENDS, strict=True)
     ]
+    bundle = deserialise(*serialise(Bundle.of(sessions[0])))
+    restored = bundle.session(None, lambda: sessions[0].compiled)
     for feed in feeds or [noise(model)]:
+        np.testing.assert_equal(restored.run(None, feed), sessions[0].run(None, feed))
         expected = run_reference(model, feed)
         for file in files:
             assert_close(run_reference(file, feed), expected, tolerance)

@@ -16,7 +16,7 @@ from convopt.arithmetic.comparison import scaled_error
 from convopt.graph.importer import import_model
 from convopt.reports.data import verification_json
 from convopt.reports.verification import verification_text
-from convopt.session import Session
+from convopt.runtime.session import Session
 from convopt.verification.products import ExactProduct
 
 

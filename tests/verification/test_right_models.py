@@ -6,8 +6,8 @@ import pytest
 from support.graphs import Graph, noise, with_wrong_weight
 
 import convopt
-from convopt.executors.own_part import OwnPart
-from convopt.session import Session
+from convopt.runtime.own_part import LoadedOwnPart
+from convopt.runtime.session import Session
 
 
 def fake_quantised(graph, change):
@@ -255,14 +255,14 @@ def test_a_wrong_weight_on_either_side_of_magnified_rounding_fails(layer):
 @pytest.mark.parametrize("has_branch_cut", [False, True])
 def test_magnified_rounding_hides_no_fault_of_a_whole_part(has_branch_cut, monkeypatch):
     """Like a wrong memory plan, this fault vanishes when the tensors between steps are kept."""
-    model, run = vocoder(has_branch_cut), OwnPart.run
+    model, run = vocoder(has_branch_cut), LoadedOwnPart.run
     (pitch,) = model.graph.node[1].output
 
     def run_wrongly(part, arrays):
         is_whole = (part.inputs, part.outputs) == (("x",), (pitch,))
         return [y * np.float32(1.02) if is_whole else y for y in run(part, arrays)]
 
-    monkeypatch.setattr(OwnPart, "run", run_wrongly)
+    monkeypatch.setattr(LoadedOwnPart, "run", run_wrongly)
     report = convopt.verify(model, **ALL_LAYERS_KEPT)
     (output,) = report.outputs
     assert "does not give what its steps give" in output.note

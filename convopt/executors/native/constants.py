@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, MutableMapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -14,12 +15,26 @@ from convopt.program.schedule import Stage
 from convopt.support.parallel import map_weights
 from convopt.targets import Target
 
+_NONE = np.empty(0, np.float32)
+
 
 @dataclass(frozen=True)
 class PackedWeights:
     block: Array
     start: int
+    size: int
     source: Parameters | None  # kept, so that no other weights can take its address
+
+    @cached_property
+    def as_parameters(self) -> "PackedParameters":
+        return PackedParameters(_NONE, _NONE, self.block[self.start : self.start + self.size])
+
+
+@dataclass(frozen=True, eq=False)
+class PackedParameters(Parameters):
+    """A bundle's. Its weights and bias are empty, and only the native executor can use it."""
+
+    packed: Array
 
 
 SharedWeights = MutableMapping[Hashable, PackedWeights]
@@ -32,6 +47,7 @@ class Constants:
         """With `shared`, layers that read the same weights have one packed copy between them."""
         self._kept: list[object] = []
         self._shared = shared
+        self.packed: dict[Stage, PackedWeights] = {}
 
     def offset(self, array: Array) -> int:
         """Of its first element. Its strides hold there too."""
@@ -41,16 +57,20 @@ class Constants:
     def add_weights(
         self, stages: Sequence[Stage], target: Target, threads: int
     ) -> dict[Stage, int]:
+        for stage in stages:
+            if isinstance(ready := stage.parameters, PackedParameters):
+                self.packed[stage] = PackedWeights(ready.packed, 0, len(ready.packed), ready)
+        self._pack_missing([stage for stage in stages if stage not in self.packed], target, threads)
+        return {stage: self.offset(each.block) + each.start for stage, each in self.packed.items()}
+
+    def _pack_missing(self, stages: Sequence[Stage], target: Target, threads: int) -> None:
         shared = {} if self._shared is None else self._shared
         keys = {stage: stage if self._shared is None else _identity(stage) for stage in stages}
         packed = {key: weights for key in keys.values() if (weights := shared.get(key))}
         missing = {key: stage for stage, key in keys.items() if key not in packed}
         packed.update(zip(missing, _pack_all([*missing.values()], target, threads), strict=True))
-        self._kept += packed.values()
         shared.update(packed)
-        return {
-            stage: self.offset(packed[key].block) + packed[key].start for stage, key in keys.items()
-        }
+        self.packed.update((stage, packed[key]) for stage, key in keys.items())
 
 
 def _identity(stage: Stage) -> Hashable:
@@ -72,8 +92,8 @@ def _pack_all(stages: Sequence[Stage], target: Target, threads: int) -> list[Pac
     layers = zip(stages, np.split(block, starts[1:-1]), strict=False)
     map_weights(lambda layer: _pack(*layer, target), layers, len(block), threads)
     return [
-        PackedWeights(block, start, stage.parameters)
-        for stage, start in zip(stages, starts, strict=False)
+        PackedWeights(block, start, size, stage.parameters)
+        for stage, start, size in zip(stages, starts, sizes, strict=False)
     ]
 
 

@@ -1,6 +1,7 @@
 """What all the plans of a schedule share: code, packed weights and memory."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from convopt.arithmetic.primitives import Array, ArrayMath
@@ -15,7 +16,7 @@ from convopt.executors.native.thread_pool import thread_pool
 from convopt.executors.numpy_executor import NumpySteps
 from convopt.operators import Fact
 from convopt.program.plan import make_plan
-from convopt.program.schedule import Chain, Schedule
+from convopt.program.schedule import Chain, Schedule, Stage
 from convopt.targets import Target
 from convopt.targets.memory import SMALLEST_CHECKED, check_free_memory
 
@@ -29,8 +30,15 @@ class Workspace(NamedTuple):
 
 class NativeExecutor(Executor):
     def __init__(
-        self, schedule: Schedule, target: Target, threads: int, shared: SharedWeights | None = None
+        self,
+        schedule: Schedule,
+        target: Target,
+        threads: int,
+        shared: SharedWeights | None = None,
+        objects: dict[str, bytes] | None = None,
     ) -> None:
+        """Code is taken from `objects` if it is there, and added to them if it is not."""
+        self._objects = {} if objects is None else objects
         super().__init__(schedule, target, threads)
         self.packed = PackedSchedule(schedule, target, Constants(shared), threads)
         self.in_numpy = NumpySteps(
@@ -43,13 +51,29 @@ class NativeExecutor(Executor):
         )
         self._libraries: list[Library] = []
         self.functions: dict[Chain | ArrayLoop, int] = {}
-        self.pool = thread_pool()
+        self.pool = thread_pool(target, self._objects)
         self.idle_workspaces: list[Workspace] = []
         self.load(self.packed.chains)
 
     def runner(self, inputs: Sequence[Fact]) -> Runner:
         plan = make_plan(self.schedule, inputs, self.target, self.threads, in_rounds=True)
         return NativeRunner(self, plan)
+
+    def packed_schedule(self) -> Schedule:
+        """The same schedule, holding the packed weights in place of the plain ones."""
+        weights = self.packed.constants.packed
+
+        def packed(stage: Stage) -> Stage:
+            is_packed = stage.parameters and stage in weights
+            return replace(stage, parameters=weights[stage].as_parameters) if is_packed else stage
+
+        steps = (
+            replace(step, stages=tuple(map(packed, step.stages)))
+            if isinstance(step, Chain)
+            else step
+            for step in self.schedule.steps
+        )
+        return replace(self.schedule, steps=tuple(steps))
 
     def load(self, wanted: Iterable[Chain | ArrayLoop]) -> None:
         """Give each an address in `functions`."""
@@ -60,7 +84,9 @@ class NativeExecutor(Executor):
                 symbols[code], generate = generator_of(code, self.target)
                 generators[symbols[code]] = generate
         if symbols:
-            self._libraries.append(library := Library(object_code(generators, self.target)))
+            self._libraries.append(
+                library := Library(object_code(generators, self.target, self._objects))
+            )
             self.functions.update(
                 (code, library.address(symbol)) for code, symbol in symbols.items()
             )

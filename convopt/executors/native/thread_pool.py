@@ -16,7 +16,7 @@ from convopt.codegen.object_cache import object_code, symbol_for
 from convopt.executors.executor import aligned_bytes
 from convopt.executors.native.runtime_code import emit_runtime, team_words, worker_symbol
 from convopt.support.interrupts import uninterrupted
-from convopt.targets import host_target
+from convopt.targets import Target
 from convopt.targets.host import MOST_THREADS
 
 _Address, _Number = ctypes.c_void_p, ctypes.c_int64
@@ -37,10 +37,8 @@ class _Worker(NamedTuple):
 
 
 class ThreadPool:
-    def __init__(self) -> None:
-        target = host_target()
-        symbol = symbol_for("runtime", target)
-        objects = object_code({symbol: partial(emit_runtime, symbol, target)}, target)
+    def __init__(self, objects: dict[str, bytes]) -> None:
+        (symbol,) = objects
         self._library = Library(objects, worker_symbol(symbol))
         run_type = ctypes.CFUNCTYPE(None, _Address, _Number, *[_Address] * 4)
         self._run = run_type(self._library.address(symbol))
@@ -107,6 +105,9 @@ class ThreadPool:
 _pools: dict[None, ThreadPool] = {}
 
 
-def thread_pool() -> ThreadPool:
+def thread_pool(target: Target, held: dict[str, bytes]) -> ThreadPool:
+    """Its code is added to `held` even if the pool exists, since a bundle must have all of it."""
+    symbol = symbol_for("runtime", target)
+    objects = object_code({symbol: partial(emit_runtime, symbol, target)}, target, held)
     # If two threads race here, the loser's pool never gets a worker.
-    return _pools.get(None) or _pools.setdefault(None, ThreadPool())
+    return _pools.get(None) or _pools.setdefault(None, ThreadPool(objects))

@@ -1,5 +1,6 @@
 """The host's instruction set."""
 
+import sys
 from dataclasses import dataclass
 from functools import cache
 
@@ -21,6 +22,11 @@ class Processor:
     triple: str
     name: str
     features: frozenset[str]
+
+    @property
+    def system(self) -> str:
+        """The architecture and the operating system, without that system's version."""
+        return f"{self.architecture} {sys.platform}"
 
     @property
     def architecture(self) -> str:

@@ -1,4 +1,4 @@
-"""A part of the graph that convopt runs itself: lowered once, planned once for each input shape."""
+"""A part that convopt runs itself, planned once for each input shape."""
 
 import threading
 import warnings
@@ -8,58 +8,53 @@ from contextlib import suppress
 from convopt.arithmetic.primitives import Array
 from convopt.errors import ConvoptError, ShapeError
 from convopt.executors.executor import Executor, Runner
-from convopt.executors.handover import HandedOverPart
-from convopt.graph.nodes import name_of
-from convopt.graph.parts import Part
-from convopt.graph.shapes import Evaluation, evaluate
-from convopt.lowering.schedules import lower
 from convopt.operators import Fact
+from convopt.operators.operation import phantom
+from convopt.program.program import OwnPart
 from convopt.program.schedule import Schedule, StaleSchedule
+from convopt.runtime.handed_over_part import LoadedHandover
 from convopt.support.forks import delays_forks
-from convopt.targets.memory import out_of_memory
 
 _MOST_PLANS = 256
 _MOST_SCHEDULES = 4  # each may hold a copy of the packed weights
 
 
-class OwnPart:
+class LoadedOwnPart:
     def __init__(
         self,
-        part: Part,
-        evaluation: Evaluation,
+        part: OwnPart,
         make_executor: Callable[[Schedule], Executor],
-        *,
-        last_resort: HandedOverPart | None = None,
+        lower_again: Callable[[Sequence[Fact]], Schedule],
+        last_resort: LoadedHandover | None,
     ) -> None:
-        self.inputs, self.outputs = part.inputs, part.outputs
-        self._part, self._evaluation, self._make_executor = part, evaluation, make_executor
+        self.part, self.inputs, self.outputs = part, part.inputs, part.outputs
+        self._make_executor, self._lower_again = make_executor, lower_again
         self._last_resort = last_resort
-        self._samples = [evaluation.facts[name] for name in part.inputs]
         # A shape that was computed in an earlier part steers this one by its value.
         self._steering = [
-            index for index, fact in enumerate(self._samples) if fact.value is not None
+            index for index, fact in enumerate(part.samples) if fact.value is not None
         ]
-        self._executors: list[Executor] = []
+        self.executors = [make_executor(part.schedule)]
         self._runners: dict[Hashable, Runner] = {}
         self._lock = threading.RLock()  # A signal's handler may run the session during a plan.
 
-    @delays_forks
     def warm_up(self) -> None:
-        """Generate code and pack weights now, so that the first run is as quick as any."""
-        try:
-            self._runner_for(self._samples)
-        except MemoryError as error:
-            raise out_of_memory(error) from None
+        """Plan for the samples now, which also generates the code of their array steps."""
+        samples = self.part.samples
+        arrays = [phantom(*fact[:2]) if fact.value is None else fact.value for fact in samples]
+        self._runners[self._key(arrays)] = self._runner_for(samples)
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
         return self.runner(arrays)(arrays)
 
     def runner(self, arrays: Sequence[Array]) -> Runner:
-        key = (
+        return self._runners.get(key := self._key(arrays)) or self._plan(key, arrays)
+
+    def _key(self, arrays: Sequence[Array]) -> Hashable:
+        return (
             *[array.shape for array in arrays],
             *[arrays[index].tobytes() for index in self._steering],
         )
-        return self._runners.get(key) or self._plan(key, arrays)
 
     @delays_forks
     def _plan(self, key: Hashable, arrays: Sequence[Array]) -> Runner:
@@ -71,7 +66,7 @@ class OwnPart:
                 None if sample.value is None else array.copy(),
                 sample.fixed,
             )
-            for array, sample in zip(arrays, self._samples, strict=True)
+            for array, sample in zip(arrays, self.part.samples, strict=True)
         ]
         with self._lock:
             try:
@@ -102,25 +97,11 @@ class OwnPart:
         return run
 
     def _runner_for(self, inputs: Sequence[Fact]) -> Runner:
-        for executor in self._executors:
+        for executor in self.executors:
             with suppress(StaleSchedule, ShapeError):
                 return executor.runner(inputs)
-        # An integer layer reads its weights through the nodes that dequantise them.
-        read = [value for node in self._part.nodes for value in node.inputs if value is not None]
-        read += [
-            inner for value in read if (node := value.producer()) for inner in node.inputs if inner
-        ]
-        facts = {name_of(value): self._evaluation.facts.get(name_of(value)) for value in read}
-        constants = {
-            name: fact for name, fact in facts.items() if fact and fact.constant is not None
-        }
-        evaluation = evaluate(
-            self._part.nodes, constants | dict(zip(self.inputs, inputs, strict=True))
-        )
-        executor = self._make_executor(
-            lower(self._part.nodes, evaluation, self.inputs, self.outputs)
-        )
+        executor = self._make_executor(self._lower_again(inputs))
         # The schedule of the costing shape stays first, so that no odd call changes later ones.
-        self._executors.insert(1, executor)
-        del self._executors[_MOST_SCHEDULES:]
+        self.executors.insert(1, executor)
+        del self.executors[_MOST_SCHEDULES:]
         return executor.runner(inputs)

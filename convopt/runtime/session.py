@@ -1,18 +1,19 @@
-"""A session: a compiled model, ready to run."""
+"""A session: a program, ready to run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx_ir as ir
 
 from convopt.errors import InputError, ShapeError
 from convopt.executors.executor import Runner
-from convopt.executors.own_part import OwnPart
-from convopt.executors.program import Program
-from convopt.executors.signature import FeedChecker, ModelMetadata, NodeArg, describe, metadata_of
-from convopt.graph.interface import required_inputs
-from convopt.graph.nodes import name_of
+from convopt.program.program import Program
+from convopt.program.signature import ModelMetadata, NodeArg, is_fixed
+from convopt.runtime.backend import Backend
+from convopt.runtime.loaded import LoadedParts
+from convopt.runtime.origin import NeedsGraph, NoOrigin, Origin
+from convopt.runtime.own_part import LoadedOwnPart
 from convopt.support.forks import delays_forks
 from convopt.support.providers import CPU
 from convopt.targets.memory import out_of_memory
@@ -24,12 +25,41 @@ if TYPE_CHECKING:
 class Session:
     """Its methods are those of onnxruntime's InferenceSession. Threads may share one."""
 
-    _last: tuple[object, Runner] | None  # a feed's form, and what ran it
-    _output_names: list[str]
+    @delays_forks
+    def __init__(
+        self,
+        program: Program,
+        backend: Backend,
+        origin: Origin,
+        compiled: Callable[[], "CompiledModel"],
+        threads: int | None = None,
+    ) -> None:
+        """`threads` is the count that was asked for. `compiled` may be slow, and is called once."""
+        self.program, self.backend, self._threads = program, backend, threads
+        self._compile: Callable[[], CompiledModel] | None = compiled
+        self._with_graph: Session | None = None
+        self._last: tuple[object, Runner] | None = None  # a feed's form, and what ran it
+        self._output_names = [arg.name for arg in program.signature.outputs]
+        # An output that no part makes is a constant or an input, and is returned as a copy.
+        made = {name for part in program.parts for name in part.outputs}
+        self._copied = [name for name in self._output_names if name not in made]
+        try:
+            self.loaded = LoadedParts(program.parts, backend, origin, program.is_strict)
+            # A program from a file has its code, and a guessed shape may never be fed.
+            is_static = all(is_fixed(shape) for _, shape in program.signature.forms.values())
+            if is_static or not isinstance(origin, NoOrigin):
+                self.loaded.warm_up()
+        except MemoryError as error:
+            raise out_of_memory(error) from None
+        whole = self.loaded.handovers[0] if program.is_handed_over_whole else None
+        self._whole = whole.open((), is_alone=True) if whole else None
 
-    def __init__(self, compiled: "CompiledModel", backend: str, threads: int | None) -> None:
-        self._describe(compiled.model)
-        self._prepare(compiled, backend, threads)
+    @property
+    @delays_forks
+    def compiled(self) -> "CompiledModel":
+        if make := self._compile:
+            self._compiled, self._compile = make(), None  # This lets go of the source.
+        return self._compiled
 
     def run(
         self,
@@ -50,6 +80,12 @@ class Session:
             raise InputError(f"the model cannot run when {shapes}: {error}") from error
         except MemoryError as error:
             raise out_of_memory(error) from None
+        except NeedsGraph:
+            pass
+        self._with_graph = self._with_graph or self.compiled.session(
+            self.backend.name, self._threads
+        )
+        return self._with_graph.run(output_names, input_feed)
 
     def _run_checked(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]
@@ -60,66 +96,45 @@ class Session:
             if name not in self._output_names:
                 outputs = ", ".join(map(repr, self._output_names))
                 raise InputError(f"there is no output {name!r}; the model's outputs are {outputs}")
-        if self._handed_over_whole is not None:
+        signature = self.program.signature
+        if self._whole is not None:
             try:
-                return self._handed_over_whole.run(output_names or self._output_names, input_feed)
+                return self._whole.run(output_names or self._output_names, input_feed)
             except InputError:
-                self._checker.checked(input_feed)  # whose message is the clearer, if it has one
+                signature.checked(input_feed)  # whose message is the clearer, if it has one
                 raise
-        values = self._checker.checked(input_feed)
-        self._program.run(values)
+        values = self.loaded.run(signature.checked(input_feed))
         self._remember(input_feed, values)
         for name in self._copied:
-            values[name] = _fresh(
-                values[name] if name in values else self.compiled.evaluation.facts[name].value
-            )
+            values[name] = _fresh(self.program.constant_outputs.get(name, values.get(name)))
         return [values[name] for name in output_names or self._output_names]
 
     def get_inputs(self) -> list[NodeArg]:
-        return list(map(describe, required_inputs(self._model.graph)))
+        return deepcopy(list(self.program.signature.inputs))
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return [describe(value) for value in self._model.graph.inputs if value.is_initializer()]
+        return deepcopy(list(self.program.signature.overridable))
 
     def get_outputs(self) -> list[NodeArg]:
-        return list(map(describe, self._model.graph.outputs))
+        return deepcopy(list(self.program.signature.outputs))
 
     def get_providers(self) -> list[str]:
         return [CPU]
 
     def get_modelmeta(self) -> ModelMetadata:
-        return metadata_of(self._model)
+        return deepcopy(self.program.signature.metadata)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Code and packed weights are made again by the process that unpickles it, for its CPU."""
-        return Session, (self.compiled, self.backend.name, self._threads)
+        return self.compiled.session, (self.backend.name, self._threads)
 
     def _remember(self, feed: Mapping[str, Any], checked: Mapping[str, Any]) -> None:
         """If the run was one part of convopt's, from the feed as it is to every output."""
-        if len(parts := self._program.parts) != 1 or not isinstance(part := parts[0], OwnPart):
+        if len(parts := self.loaded.parts) != 1 or not isinstance(part := parts[0], LoadedOwnPart):
             return
         is_whole = part.inputs == tuple(feed) and part.outputs == tuple(self._output_names)
         if is_whole and all(checked[name] is array for name, array in feed.items()):
             self._last = _form_of(feed), part.runner([*feed.values()])
-
-    def _describe(self, model: ir.Model) -> None:
-        self._last = None
-        self._model, self._checker = model, FeedChecker(model.graph)
-        self._output_names = [name_of(value) for value in model.graph.outputs]
-
-    @delays_forks
-    def _prepare(self, compiled: "CompiledModel", backend: str, threads: int | None) -> None:
-        graph = compiled.model.graph
-        self.compiled = compiled
-        self.backend = compiled.backend(backend, threads)
-        self._threads = threads
-        self._program = Program(
-            compiled.model, compiled.evaluation, self.backend, graph, graph.outputs
-        )
-        self._handed_over_whole = self._program.whole_in_onnxruntime()
-        # An output that no part makes is a constant or an input, and is returned as a copy.
-        made = {name for part in self._program.parts for name in part.outputs}
-        self._copied = [name for name in self._output_names if name not in made]
 
 
 def _form_of(feed: Mapping[str, Any]) -> list[object]:

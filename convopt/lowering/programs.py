@@ -1,0 +1,95 @@
+"""Lowering a graph, or some of its nodes, to a program."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from convopt.graph.decisions import CONVOPT, decision_of
+from convopt.graph.handover import OnnxRuntime, model_of_part, session_for_part
+from convopt.graph.nodes import name_of
+from convopt.graph.parts import Part, parts_of
+from convopt.graph.protos import to_proto
+from convopt.graph.shapes import Evaluation, evaluate
+from convopt.graph.signatures import signature_of
+from convopt.graph.writer import is_too_large_to_inline
+from convopt.lowering.schedules import lower
+from convopt.operators import Fact
+from convopt.program.program import HandedOverPart, OwnPart, Program
+from convopt.program.schedule import Schedule
+from convopt.runtime.real_session import RealSession
+
+
+class Lowering:
+    """It also answers the runtime, in the few cases that the program does not cover."""
+
+    def __init__(
+        self,
+        model: ir.Model,
+        evaluation: Evaluation,
+        nodes: Iterable[ir.Node] | None = None,
+        outputs: Iterable[ir.Value] = (),
+    ) -> None:
+        """Of the whole model, unless `nodes` and their `outputs` are given."""
+        self._model, self._evaluation, graph = model, evaluation, model.graph
+        self._parts = (
+            parts_of(graph, graph.outputs, evaluation)
+            if nodes is None
+            else (parts_of(nodes, outputs, evaluation))
+        )
+        engines = {part.engine for part in self._parts}
+        self._is_handed_over_whole = nodes is None and bool(engines) and CONVOPT not in engines
+
+    def parts(self) -> tuple[OwnPart | HandedOverPart, ...]:
+        return tuple(
+            self._own(index, part) if part.engine == CONVOPT else self._handed_over(part)
+            for index, part in enumerate(self._parts)
+        )
+
+    def program(self, is_strict: bool = False) -> Program:
+        graph, facts = self._model.graph, self._evaluation.facts
+        made = {name for part in self._parts for name in part.outputs}
+        others = {*map(name_of, graph.outputs)} - made - {*map(name_of, graph.inputs)}
+        constants = {name: facts[name].value for name in sorted(others)}
+        signature = signature_of(self._model)
+        return Program(signature, self.parts(), constants, self._is_handed_over_whole, is_strict)
+
+    def schedule(self, index: int, inputs: Sequence[Fact]) -> Schedule:
+        """Of one of convopt's parts, for these inputs."""
+        part = self._parts[index]
+        # An integer layer reads its weights through the nodes that dequantise them.
+        read = [value for node in part.nodes for value in node.inputs if value is not None]
+        read += [
+            inner for value in read if (node := value.producer()) for inner in node.inputs if inner
+        ]
+        facts = {name_of(value): self._evaluation.facts.get(name_of(value)) for value in read}
+        known = {name: fact for name, fact in facts.items() if fact and fact.constant is not None}
+        evaluation = evaluate(part.nodes, known | dict(zip(part.inputs, inputs, strict=True)))
+        return lower(part.nodes, evaluation, part.inputs, part.outputs)
+
+    def real_session(self, index: int, arrays: Sequence[Any], threads: int) -> RealSession:
+        """Of any part, whose inputs are of the types of these arrays."""
+        if self._is_handed_over_whole:
+            optimise = self._evaluation.may_optimise
+            return OnnxRuntime(to_proto(self._model), threads, optimise=optimise)
+        return session_for_part(self._model, self._parts[index], self._evaluation, arrays, threads)
+
+    def _own(self, index: int, part: Part) -> OwnPart:
+        samples = tuple(self._evaluation.facts[name] for name in part.inputs)
+        return OwnPart(part.inputs, part.outputs, self.schedule(index, samples), samples)
+
+    def _handed_over(self, part: Part) -> HandedOverPart:
+        model, evaluation = self._model, self._evaluation
+        is_whole = self._is_handed_over_whole
+        proto = to_proto(model) if is_whole else model_of_part(model, part, evaluation)
+        reasons = (evaluation.foreign.get(node) or decision_of(node).reason for node in part.nodes)
+        return HandedOverPart(
+            part.inputs,
+            part.outputs,
+            layers=tuple(map(name_of, part.nodes)),
+            reason=next(filter(None, reasons), ""),
+            may_optimise=evaluation.may_optimise,
+            model=proto.SerializeToString()
+            if proto and not is_too_large_to_inline(proto)
+            else None,
+        )

@@ -1,0 +1,109 @@
+"""Programs kept on disk, under the model's content, the options and the CPU."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from convopt.codegen.object_cache import generator_version, read_cached, write_cached
+from convopt.errors import ModelError
+from convopt.graph.snapshot import Snapshot
+from convopt.runtime.archive import read_archive, sections_of, write_archive
+from convopt.runtime.bundle import Bundle
+from convopt.runtime.session import Session
+from convopt.support.cache import (
+    ENTRY_PREFIX,
+    cache_limit,
+    entry_path,
+    evict,
+    mark_used,
+    write_entry,
+)
+from convopt.support.serialisation import NotSerialisable
+from convopt.targets import checked_threads, host_target
+
+# With any other value of these, compiling runs a user's code, measures something or prints.
+_PLAIN_VALUES: dict[str, tuple[Any, ...]] = {
+    "cost_model": (None, "latency", "energy", "edp", "rules"),
+    "dump_after": (None,),
+    "max_error": (None,),
+    "passes": (None, (), []),
+    "verify": (None, False),
+}
+
+
+@dataclass(frozen=True)
+class CacheKey:
+    model: str  # a digest of the model's own file
+    settings: str  # a digest of all else that the decisions follow from, but for the threads
+    threads: int
+
+    @classmethod
+    def of(
+        cls, source: Snapshot, threads: int | None, options: Mapping[str, Any]
+    ) -> "CacheKey | None":
+        """None if the program cannot be cached."""
+        are_plain = all(options.get(key) in values for key, values in _PLAIN_VALUES.items())
+        if not (are_plain and isinstance(source.content, bytes)):
+            return None
+        host = host_target()
+        try:
+            settings = sections_of((sorted(options.items()), replace(host, cores=0), _versions()))
+        except NotSerialisable:
+            return None
+        return cls(_digest([source.content]), _digest(settings), checked_threads(threads, host))
+
+    def find(self, source: Snapshot) -> Bundle | None:
+        """A damaged entry, or missing external data, is left for compiling to replace or report."""
+        with suppress(ModelError):
+            ranges = json.loads(read_cached("programs", self.model) or "[]")
+            for path in self._paths(source, ranges):
+                with suppress(OSError), path.open("rb") as file:
+                    bundle: Bundle = read_archive(file)
+                    mark_used(path)
+                    return bundle
+        return None
+
+    def place(self, source: Snapshot, decisions_stood: bool) -> Path:
+        """Where to keep the program. Compiling has shown by now what other files it comes from."""
+        if ranges := source.external_ranges:
+            write_cached("programs", self.model, json.dumps(ranges).encode())
+        for_any_threads, for_these = self._paths(source, ranges)
+        return for_any_threads if decisions_stood else for_these
+
+    def _paths(self, source: Snapshot, ranges: Iterable[Sequence[Any]]) -> list[Path]:
+        weights = _digest(source.external_data(*each) for each in ranges)
+        keys = (f"{self.model} {weights} {self.settings} {count}" for count in (0, self.threads))
+        return [entry_path("programs", _digest([key.encode()])) for key in keys]
+
+
+def keep(session: Session, path: Path, *aliases: Path) -> None:
+    with suppress(NotSerialisable):
+        sections = sections_of(Bundle.of(session))
+        if sum(map(len, sections)) <= cache_limit():
+            write_entry(path, partial(write_archive, sections))
+            for alias in aliases:
+                with suppress(OSError):  # It exists, or the file system has no links.
+                    alias.hardlink_to(path)
+            evict()
+
+
+def _digest(pieces: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    for piece in pieces:
+        digest.update(piece)
+    return ENTRY_PREFIX + digest.hexdigest()[:32]
+
+
+@cache
+def _versions() -> tuple[str, str]:
+    """Of the core, and of the built-in passes and cost models, which lie outside it."""
+    specs = filter(None, map(find_spec, ("convopt_passes", "convopt_cost_models")))
+    folders = [Path(folder) for spec in specs for folder in spec.submodule_search_locations or ()]
+    files = (path for folder in folders for path in sorted(folder.glob("*.py")))
+    return generator_version(), _digest(map(Path.read_bytes, files))

@@ -1,0 +1,1 @@
+"""Running a program, fresh from lowering or read from a file. Nothing here knows ONNX."""

@@ -1,0 +1,38 @@
+"""Which executor runs a session's schedules, and for what CPU."""
+
+from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
+
+from convopt.errors import OptionError
+from convopt.executors.executor import Executor
+from convopt.executors.native.constants import SharedWeights
+from convopt.executors.native.executor import NativeExecutor
+from convopt.executors.numpy_executor import BitTrueExecutor, NumpyExecutor
+from convopt.program.schedule import Schedule
+from convopt.targets import Target
+
+EXECUTORS: dict[str, type[Executor]] = {
+    "native": NativeExecutor,
+    "numpy": NumpyExecutor,
+    "bit-true": BitTrueExecutor,
+}
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    target: Target  # one that runs here
+    threads: int
+    objects: dict[str, bytes] = field(default_factory=dict, repr=False, compare=False)  # by symbol
+    _weights: SharedWeights = field(
+        default_factory=WeakValueDictionary, init=False, repr=False, compare=False
+    )
+
+    def __post_init__(self) -> None:
+        if self.name not in EXECUTORS:
+            raise OptionError(f"unknown backend {self.name!r}: choose from {', '.join(EXECUTORS)}")
+
+    def executor(self, schedule: Schedule) -> Executor:
+        if self.name == "native":
+            return NativeExecutor(schedule, self.target, self.threads, self._weights, self.objects)
+        return EXECUTORS[self.name](schedule, self.target, self.threads)

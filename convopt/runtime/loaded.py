@@ -1,0 +1,48 @@
+"""A program's parts made ready to run, in turn."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Self
+
+from convopt.program.program import HandedOverPart, OwnPart
+from convopt.runtime.backend import Backend
+from convopt.runtime.handed_over_part import LoadedHandover
+from convopt.runtime.origin import Origin
+from convopt.runtime.own_part import LoadedOwnPart
+from convopt.support.forks import delays_forks
+
+
+class LoadedParts:
+    @delays_forks
+    def __init__(
+        self,
+        parts: Sequence[OwnPart | HandedOverPart],
+        backend: Backend,
+        origin: Origin,
+        is_strict: bool = False,
+    ) -> None:
+        self.parts: list[LoadedOwnPart | LoadedHandover] = []
+        self.handovers: list[LoadedHandover] = []
+        for index, part in enumerate(parts):
+            handover = LoadedHandover(part, backend.threads, partial(origin.real_session, index))
+            self.handovers.append(handover)
+            if isinstance(part, HandedOverPart):
+                self.parts.append(handover)
+                continue
+            lower, last_resort = partial(origin.schedule, index), None if is_strict else handover
+            self.parts.append(LoadedOwnPart(part, backend.executor, lower, last_resort))
+
+    @delays_forks
+    def warm_up(self) -> Self:
+        for part in self.parts:
+            if isinstance(part, LoadedOwnPart):
+                part.warm_up()
+        return self
+
+    def run(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Add to `values`, which holds checked inputs, whatever the parts make."""
+        for part in self.parts:
+            values.update(
+                zip(part.outputs, part.run([values[name] for name in part.inputs]), strict=True)
+            )
+        return values

@@ -1,0 +1,30 @@
+"""What the runtime has to ask of the graph that a program came from."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn, Protocol
+
+from convopt.operators import Fact
+from convopt.program.schedule import Schedule
+from convopt.runtime.real_session import RealSession
+
+
+class Origin(Protocol):
+    def schedule(self, index: int, inputs: Sequence[Fact]) -> Schedule:
+        """Lower a part again, for shapes that change more than sizes."""
+
+    def real_session(self, index: int, arrays: Sequence[Any], threads: int) -> RealSession:
+        """Open a part in onnxruntime, if the program holds no model of it."""
+
+
+class NeedsGraph(Exception):
+    """Only a session that has the graph can make this run."""
+
+
+class NoOrigin:
+    """That of a program which was read from a file."""
+
+    def schedule(self, index: int, inputs: Sequence[Fact]) -> NoReturn:
+        raise NeedsGraph
+
+    def real_session(self, index: int, arrays: Sequence[Any], threads: int) -> NoReturn:
+        raise NeedsGraph
