@@ -1,6 +1,7 @@
 """The geometry of a sliding window, shared by shape evaluation, planning and both executors."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -48,7 +49,7 @@ class Axis:
     )
     pads_overhang: bool = False  # an average takes what lies beyond the padding for padding too
 
-    @property
+    @cached_property
     def reach(self) -> int:
         return (self.taps - 1) * self.dilation + 1
 
@@ -66,8 +67,12 @@ class Axis:
         return before, after + (self.stride - 1 if self.ceil_mode or self.may_overhang else 0)
 
     def outputs(self, extent: int) -> int:
-        if self == _ONE_TAP:
-            return extent
+        return self.sizes(extent)[0]
+
+    def sizes(self, extent: int) -> tuple[int, int, int]:
+        """The number of outputs, and the padding before and after."""
+        if self._is_one_tap:
+            return extent, 0, 0
         before, after = self.pads(extent)
         room = extent + before + after - self.reach
         rounds_up = self.ceil_mode or (self.may_overhang and room < 0)
@@ -76,7 +81,11 @@ class Axis:
             count -= 1  # a window may not start in the padding after the map
         if count < 1 or extent < 1:
             raise ShapeError(f"a window of {self.reach} does not fit {extent} pixels")
-        return int(count)
+        return int(count), before, after
+
+    @cached_property
+    def _is_one_tap(self) -> bool:
+        return self == _ONE_TAP
 
     def inputs_for(self, outputs: Index) -> Index:
         return (outputs - 1) * self.stride + self.reach
@@ -128,9 +137,9 @@ class Window:
         return any(axis.reach > axis.taps for axis in self.axes)
 
     def frame(self, rows: int, columns: int, channels: int) -> Frame:
-        outputs = self.rows.outputs(rows), self.columns.outputs(columns)
-        pads = *self.rows.pads(rows), *self.columns.pads(columns)
-        return Frame(rows, columns, channels, *outputs, *pads)
+        out_rows, top, bottom = self.rows.sizes(rows)
+        out_columns, left, right = self.columns.sizes(columns)
+        return Frame(rows, columns, channels, out_rows, out_columns, top, bottom, left, right)
 
     def input_rows(self, rows: Span, frame: Frame) -> Span:
         """The rows of the input map that output `rows` read."""

@@ -4,6 +4,7 @@ Where a later opset turned an attribute into an input, one parameter takes eithe
 """
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from math import ceil, prod
 
 import numpy as np
@@ -81,7 +82,7 @@ def squeeze(x: Array, axes: Integers | None = None) -> Array:
 
 @operator("Unsqueeze", steering=(1,), is_view=True)
 def unsqueeze(x: Array, axes: Integers) -> Array:
-    return np.expand_dims(x, tuple(np.ravel(axes)))
+    return np.expand_dims(x, np.asarray(axes).ravel().tolist())
 
 
 @operator("Transpose")
@@ -116,10 +117,13 @@ def split_up(
 ) -> list[Array]:
     extent = x.shape[axis]
     if split is None or not len(split):
-        return np.split(x, np.arange(1, outputs) * -(-extent // outputs), axis)
-    if sum(split) != extent or len(split) != outputs or min(split) < 0:
-        raise ValueError(f"cannot split {extent} into {np.asarray(split).tolist()}")
-    return np.split(x, np.cumsum(split)[:-1], axis)
+        sizes = [-(-extent // outputs)] * outputs
+    else:
+        sizes = np.asarray(split).tolist()
+        if sum(sizes) != extent or len(sizes) != outputs or min(sizes) < 0:
+            raise ValueError(f"cannot split {extent} into {sizes}")
+    before = (slice(None),) * (axis % x.ndim)
+    return [x[*before, start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
 
 
 def _concat_rule(*parts: Array, axis: int) -> Array:
@@ -148,10 +152,11 @@ def _gather_rule(x: Array, indices: Array, axis: int = 0) -> Array:
 def gather(steps: ArraySteps, out: Array, x: Array, indices: Array, axis: int = 0) -> None:
     axis = normalize_axis_index(axis, x.ndim)
     extent, places = x.shape[axis], indices.ravel().astype(np.int64)
-    if places.size and not -extent <= places.min() <= places.max() < extent:
+    extremes = (places.min(), places.max()) if len(places) > 1 else places.tolist()
+    if extremes and not -extent <= extremes[0] <= extremes[-1] < extent:
         raise IndexError(f"an index is out of bounds for axis {axis}, whose size is {extent}")
     if indices.ndim == 0:
-        steps.copy(out, np.moveaxis(x, axis, 0)[int(indices), ...])
+        steps.copy(out, x[*(slice(None),) * axis, int(indices), ...])
     else:
         rows = out.reshape(*x.shape[:axis], len(places), *x.shape[axis + 1 :], copy=False)
         steps.mix(rows, x, axis, places[:, None] % max(1, extent), None)

@@ -6,10 +6,9 @@ A composite operator writes its result through array steps, which either executo
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from math import prod
 from typing import Any, NamedTuple, TypeVar
 
@@ -24,6 +23,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 SMALL = 64  # elements; a tensor this small may be a shape, so its value is carried along
 LARGEST_GROWTH = 1 << 18  # elements by which a folded constant may outgrow its inputs
+_ZERO = bytes(16)  # of any type
 
 
 class Unsupported(Exception):
@@ -103,7 +103,20 @@ def same_shape(x: Array, *others: Any, **attributes: Any) -> Array:
 
 
 def phantom(shape: Sequence[int], dtype: Any) -> Array:
-    return np.ndarray(tuple(shape), dtype, bytes(16), strides=(0,) * len(shape))
+    return np.ndarray(shape, dtype, _ZERO, 0, (0,) * len(shape))
+
+
+def _checked(
+    function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]
+) -> Any:
+    """Call a function, and report NumPy's complaints about its arguments as a ShapeError."""
+    try:
+        return function(*arguments, **keywords)
+    except (ValueError, IndexError, OverflowError, ZeroDivisionError) as error:
+        raise ShapeError(str(error)) from error
+
+
+_quietly = np.errstate(all="ignore")(_checked)
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,15 +141,8 @@ class Operation:
         return latest
 
     def run(self, arrays: Sequence[Array | None]) -> list[Array]:
-        if not self.operator.is_composite:
-            with np.errstate(all="ignore"):
-                return self._call(self.operator.function, arrays)
-        outputs = [
-            np.empty(each.shape, each.dtype)
-            for each in self._call(self.operator.rule or same_shape, arrays)
-        ]
-        self.run_into(ArraySteps(), outputs, arrays)
-        return outputs
+        entry = self.operator
+        return self._run(arrays, self._call(entry.rule, arrays) if entry.is_composite else [])
 
     def run_into(
         self,
@@ -162,10 +168,8 @@ class Operation:
                 with np.errstate(over="ignore"):
                     output[...] = result
         elif entry.is_composite:
-            with np.errstate(all="ignore"), _as_shape_errors():
-                entry.function(
-                    steps, outputs[0] if entry.outputs else outputs, *arrays, **self.attributes
-                )
+            out = outputs[0] if entry.outputs else outputs
+            _quietly(entry.function, (steps, out, *arrays), self.attributes)
         elif ahead and entry.rule:
             raise Unsupported
         else:
@@ -174,50 +178,52 @@ class Operation:
 
     def evaluate(self, inputs: Sequence[Fact | None]) -> list[Fact]:
         """The outputs' shapes and types, and their values where those are known and modest."""
-        entry, given = self.operator, [fact for fact in inputs if fact is not None]
+        entry = self.operator
+        arrays: list[Array | None] = []
+        fixed = known = True
         for index, fact in enumerate(inputs):
             if fact is None:
+                arrays.append(None)
                 continue
-            _check_type(fact.dtype)
-            if index in entry.steering and fact.value is None:
+            shape, dtype, value, is_fixed = fact
+            _check_type(dtype)
+            if value is None and index in entry.steering:
                 raise Unsupported("its output's shape depends on the data")
             if index in entry.constants and fact.constant is None:
                 raise Unsupported("its parameters are computed while the model runs")
-        with _as_shape_errors():
-            arrays = [fact and _stand_in(fact) for fact in inputs]
-        results = self._call(entry.rule or entry.function, arrays)
+            if value is None:
+                value, known = _checked(phantom, (shape, dtype), {}), False
+            arrays.append(value)
+            fixed = fixed and is_fixed
+        results, size = self._call(entry.rule or entry.function, arrays), 0
         for result in results:
             _check_type(result.dtype)
+            size += result.size
 
-        fixed = all(fact.fixed for fact in given)
-        known = all(fact.value is not None for fact in given) or not entry.reads_data
-        room = LARGEST_GROWTH + sum(prod(fact.shape) for fact in given) if fixed else SMALL
-        # Without a rule it made views, which take no memory however large they are.
-        modest = (fixed and not entry.rule) or sum(result.size for result in results) <= room
-        if not (known and modest and entry.has_function):
-            return [Fact(result.shape, result.dtype, None, fixed) for result in results]
-        values = self.run(arrays) if entry.rule else results
-        return [Fact(value.shape, value.dtype, value, fixed) for value in values]
+        if (known or not entry.reads_data) and entry.has_function:
+            room = LARGEST_GROWTH + sum(prod(x.shape) for x in inputs if x) if fixed else SMALL
+            # Without a rule it made views, which take no memory however large they are.
+            if size <= room or (fixed and not entry.rule):
+                values = self._run(arrays, results) if entry.rule else results
+                return [Fact(value.shape, value.dtype, value, fixed) for value in values]
+        return [Fact(result.shape, result.dtype, None, fixed) for result in results]
 
-    def _call(self, function: Callable[..., Any], arrays: Sequence[Array | None]) -> list[Array]:
-        told = {"outputs": self.outputs} if self.operator.outputs is None else {}
-        with _as_shape_errors():
-            results = function(*arrays, **self.attributes, **told)
-        return [
-            np.asarray(result) for result in (results if isinstance(results, list) else [results])
-        ]
+    def _run(self, arrays: Sequence[Array | None], phantoms: Sequence[Array]) -> list[Array]:
+        """A composite operator needs the `phantoms` that its rule gives."""
+        if not self.operator.is_composite:
+            return self._call(self.operator.function, arrays, _quietly)
+        outputs = [np.empty(each.shape, each.dtype) for each in phantoms]
+        self.run_into(ArraySteps(), outputs, arrays)
+        return outputs
 
-
-@contextmanager
-def _as_shape_errors() -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, IndexError, OverflowError, ZeroDivisionError) as error:
-        raise ShapeError(str(error)) from error
-
-
-def _stand_in(fact: Fact) -> Array:
-    return phantom(fact.shape, fact.dtype) if fact.value is None else fact.value
+    def _call(
+        self, function: Any, arrays: Sequence[Array | None], caller: Callable[..., Any] = _checked
+    ) -> list[Array]:
+        keywords = self.attributes
+        if self.operator.outputs is None:
+            keywords = {**keywords, "outputs": self.outputs}
+        results = caller(function, arrays, keywords)
+        return list(map(np.asarray, results)) if type(results) is list else [np.asarray(results)]
 
 
 def is_plain(dtype: np.dtype[Any]) -> bool:
@@ -225,6 +231,7 @@ def is_plain(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biuf" and dtype.isbuiltin != 2
 
 
+@cache
 def _check_type(dtype: np.dtype[Any]) -> None:
     if not is_plain(dtype):
         raise Unsupported(f"convopt does not compute with {dtype}")

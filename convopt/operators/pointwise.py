@@ -16,9 +16,11 @@ from convopt.operators.operation import Unsupported, composite, operator, phanto
 
 def _broadcast(*inputs: Array | None, dtype: Any = None, **attributes: Any) -> Array:
     arrays = [array for array in inputs if array is not None]
-    return phantom(
-        np.broadcast_shapes(*(array.shape for array in arrays)), dtype or arrays[0].dtype
-    )
+    shape = arrays[0].shape
+    for array in arrays[1:]:
+        if array.shape != shape:
+            shape = np.broadcast(phantom(shape, bool), array).shape
+    return phantom(shape, dtype or arrays[0].dtype)
 
 
 def _list_formula(op_type: str, formula: Formula) -> None:

@@ -237,9 +237,11 @@ def pad(
         return
     fill = 0.0 if value is None or not np.size(value) else value
     fill = fill if isinstance(fill, float) else fill.reshape(())
-    for axis, (before, _) in enumerate(widths):
-        lines, end = np.moveaxis(out, axis, 0), before + x.shape[axis]
-        steps.copy(lines[:before], fill)
-        steps.copy(lines[end:], fill)
-        out = np.moveaxis(lines[before:end], 0, axis)
+    for axis, (before, after) in enumerate(widths):
+        lines, end = out.swapaxes(0, axis), before + x.shape[axis]
+        if before:
+            steps.copy(lines[:before], fill)
+        if after:
+            steps.copy(lines[end:], fill)
+        out = lines[before:end].swapaxes(0, axis)
     steps.copy(out, x)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product, starmap
 from math import prod
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -184,7 +185,7 @@ def interleave(
         pixels: Any = [
             slice(first, None, stride) for first, stride in zip(firsts, strides, strict=True)
         ]
-        origins, phase = np.divmod(np.add(firsts, starts), strides)
+        origins, phase = zip(*map(divmod, map(add, firsts, starts), strides), strict=True)
         destination = out[:, :, :, *pixels]
-        window: Any = map(slice, origins, origins + destination.shape[3:])
+        window: Any = map(slice, origins, map(add, origins, destination.shape[3:]))
         steps.copy(destination, phases[:, :, *phase, :, *window])

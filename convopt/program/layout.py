@@ -37,14 +37,14 @@ class Layout(Enum):
     def stored_shape(self, shape: Shape) -> Shape:
         if not self.is_channels_last:
             return shape
-        images, channels, *pixels = with_rank(shape, self.rank)
-        return images, *pixels, channels
+        shape = with_rank(shape, self.rank)
+        return shape[:1] + shape[2:] + shape[1:2]
 
     def logical_view(self, stored: Array, shape: Shape) -> Array:
         """Stored data with its axes in ONNX's order."""
         if not self.is_channels_last:
             return stored
-        return stored.transpose(0, -1, *range(1, self.rank - 1)).reshape(shape)
+        return stored.transpose(TO_CHANNELS_FIRST[self.rank - 3]).reshape(shape)
 
     def map_shape(self, shape: Shape) -> MapShape:
         if len(shape) == self.rank == 4:  # The usual case needs no padding and no products.
@@ -66,7 +66,8 @@ class Layout(Enum):
         if not self.is_channels_last:
             shape, split = with_rank(shape, 3), -1 if self is Layout.ROWS else 2
             return shape[:1], shape[1:split], shape[split:]
-        shape = with_rank(shape, self.rank)
+        if len(shape) < self.rank:
+            shape = with_rank(shape, self.rank)
         return shape[:1], shape[2:], shape[1:2]
 
     def variation(self, operand: Shape, result: Shape) -> tuple[bool, bool] | None:
@@ -81,6 +82,18 @@ class Layout(Enum):
             if own[part] != whole[part] and prod(own[part]) != 1:
                 return None
         return own[1] == whole[1], own[2] == whole[2]
+
+    def can_read(self, operand: Shape, result: Shape, per_pixel: bool, per_channel: bool) -> bool:
+        """Whether code that reads `operand` by pixel or by channel, as told, broadcasts it right."""
+        if len(operand) > len(result):
+            return False
+        images, pixels, channels = self.axes(result)
+        own_images, own_pixels, own_channels = self.axes(with_rank(operand, len(result)))
+        return (
+            own_images in (images, (1,))
+            and (own_pixels == pixels if per_pixel else prod(own_pixels) == 1)
+            and (own_channels == channels if per_channel else prod(own_channels) == 1)
+        )
 
 
 def with_rank(shape: Shape, rank: int) -> Shape:

@@ -31,6 +31,7 @@ class Plan(NamedTuple):
     facts: Mapping[str, Fact]
     places: Mapping[Tensor, Place]  # of each tensor whose value is not among the facts
     results: tuple[Fact, ...]  # the arrays that a run allocates afresh
+    returns_results: bool  # whether those are just the outputs, so that none is a copy
     arena_bytes: int
     lifetimes: Mapping[Tensor, Lifetime]  # of the arena's buffers
     rounds: tuple[Rounds, ...]
@@ -91,7 +92,10 @@ class Planner:
             region, offset, _, is_by_rounds = places[view.whole]
             skipped = view.first * facts[tensor.name].dtype.itemsize
             places[tensor] = Place(region, offset + skipped, view.pitch, is_by_rounds)
-        return Plan(steps, sizings, facts, places, results, arena_bytes, lifetimes, rounds)
+        is_whole = len(results) == len(self._schedule.outputs)
+        return Plan(
+            steps, sizings, facts, places, results, is_whole, arena_bytes, lifetimes, rounds
+        )
 
 
 def make_plan(

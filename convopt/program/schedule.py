@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from math import prod
 from typing import NamedTuple
 
 from convopt.arithmetic.epilogue import Epilogue
@@ -11,7 +10,7 @@ from convopt.kernels.kernel import Kernel, Parameters
 from convopt.kernels.passthrough import Conversion
 from convopt.kernels.window import Frame
 from convopt.operators import Fact, Operation, Shape
-from convopt.program.layout import Layout, with_rank
+from convopt.program.layout import Layout
 
 
 class Recipe(NamedTuple):
@@ -55,35 +54,36 @@ class Stage:
     strip_bytes: int | None = None  # on a chain's last stage: the most that its strips may take
     finish: Operation | None = None  # what makes the layer's result of the kernel's, if they differ
 
-    @property
+    @cached_property
     def view(self) -> Layout:
         """How it sees its tensors as maps."""
         return view_of(self.layout, self.parameters)
 
     def geometry(self, facts: Mapping[str, Fact]) -> tuple[int, Frame, Shape]:
         """The number of images, the sizes of one, and the result's shape."""
-        shape = facts[self.source.name].shape
-        images, rows, columns, channels = self.view.map_shape(shape)
-        if len(shape) != self.rank or self.kernel.in_channels not in (None, channels):
+        shape, kernel, view = facts[self.source.name].shape, self.kernel, self.view
+        in_channels, out_channels = self._channels
+        images, rows, columns, channels = view.map_shape(shape)
+        if len(shape) != self.rank or in_channels not in (None, channels):
             raise StaleSchedule
-        frame, out_channels = self.kernel.frame(rows, columns, channels), self.kernel.out_channels
-        if isinstance(self.kernel, Conversion) or out_channels is None:
+        frame = kernel.frame(rows, columns, channels)
+        if out_channels is None:
             result = shape
-        elif self.layout is Layout.PLAIN:
-            result = (*shape[:-1], out_channels)
-        else:
+        elif view.is_channels_last:
             result = (images, out_channels, frame.out_rows, frame.out_columns)[: self.rank]
-        for kind, operand in zip(self.epilogue.operands, self.operands, strict=True):
-            own = facts[operand.name].shape
-            _, pixels, lanes = self.view.axes(with_rank(own, self.rank))
-            variation = self.view.variation(own, result)
-            if (
-                variation is None
-                or not (variation[0] if kind.per_pixel else prod(pixels) == 1)
-                or not (variation[1] if kind.per_channel else prod(lanes) == 1)
-            ):
+        else:
+            result = (*shape[:-1], out_channels)
+        for index, kind in enumerate(self.epilogue.operands):
+            own = facts[self.operands[index].name].shape
+            if not view.can_read(own, result, kind.per_pixel, kind.per_channel):
                 raise StaleSchedule
         return images, frame, result
+
+    @cached_property
+    def _channels(self) -> tuple[int | None, int | None]:
+        """Of its input, or None for any; and of its result, or None if the shape stays the same."""
+        kernel = self.kernel
+        return kernel.in_channels, None if isinstance(kernel, Conversion) else kernel.out_channels
 
 
 def view_of(layout: Layout, parameters: Parameters | None) -> Layout:

@@ -8,7 +8,9 @@ so the notes serve every call that is alike, wherever a plan puts its tensors.
 from array import array
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from math import prod
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +28,8 @@ from convopt.targets import Target
 
 TEMPORARY, _OWN_CONSTANT = -1, -2  # in place of the index of a tensor
 _SMALLEST_SHARED_LOOP = 20_000  # elements
-_CONVERTIBLE = ("float32", "float64", "int32", "int8", "uint8")
+_FLOAT32 = np.dtype(np.float32)
+_CONVERTIBLE = frozenset(map(np.dtype, ("float32", "float64", "int32", "int8", "uint8")))
 
 
 class Noted(NamedTuple):
@@ -49,52 +52,44 @@ class NativeArraySteps(ArraySteps):
     def __init__(self, target: Target, threads: int) -> None:
         self.noted: list[Noted] = []
         self.temporary_bytes, self._target, self._threads = 0, target, threads
-        # By an owning array's id: that array, a tensor's index, and the address of the tensor.
+        # By an owning array's id: an array in it, and the index of a tensor with an offset from that.
         self._homes: dict[int, tuple[Array, int, int]] = {}
 
     def know(self, tensor: Array, index: int) -> None:
-        self._homes[id(_owner(tensor))] = tensor, index, address_of(tensor)
+        self._homes[id(_owner(tensor))] = tensor, index, 0
 
     def temporary(self, like: Array, shape: Sequence[int], dtype: Any = None) -> Array:
         made = super().temporary(like, shape, dtype)
-        self._homes[id(made)] = made, TEMPORARY, address_of(made) - self.temporary_bytes
+        self._homes[id(made)] = made, TEMPORARY, self.temporary_bytes
         self.temporary_bytes += round_up(made.nbytes, ALIGNMENT)
         return made
 
     def copy(self, out: Array, source: Array | float) -> None:
-        if isinstance(source, np.ndarray) and source.shape == out.shape:
-            *rows, outer, inner = [_Axis(1, (0, 0))] * 2 + _axes(out.shape, out, source)
-            if address_of(out) == address_of(source) and all(
-                len({*axis.strides}) == 1 for axis in (*rows, outer, inner)
-            ):
+        if isinstance(source, float):
+            source = self._constant(np.array(source, out.dtype))
+        axes = _axes(out.shape, (out, source))
+        if source.shape == out.shape:
+            if address_of(out) == address_of(source) and all(a == b for _, (a, b) in axes):
                 return  # it was written in place
-            if (
-                inner.size in (2, 4)
-                and inner.strides[0] == 1
-                and outer.strides == (inner.size, 1)
-                and out.itemsize == 4
-            ):
-                loop = array_code.Interleave(2, False, inner.size)
-                strides = [(0, 0), (inner.strides[1], 0)]
-                self._note(loop, [out, source], rows[2:], strides, [outer.size], out.size)
-                return
-        self._map(
-            out,
-            None,
-            [self._constant(np.array(source, out.dtype)) if isinstance(source, float) else source],
-        )
+            if len(axes) > 1 and (inner := axes[-1]).size in (2, 4) and out.itemsize == 4:
+                outer = axes[-2]
+                if inner.strides[0] == 1 and outer.strides == (inner.size, 1):
+                    loop = array_code.Interleave(2, False, inner.size)
+                    strides = [(0, 0), (inner.strides[1], 0)]
+                    self._note(loop, [out, source], axes[:-2], strides, [outer.size], out.size)
+                    return
+        self._note_map([out, source], axes, None, [source])
 
     def map(
         self, out: Array, formula: Formula, *arguments: Array | float | None, **attributes: Any
     ) -> None:
-        _require_floats(out, *(array for array in arguments if isinstance(array, np.ndarray)))
+        _require_floats(out, *arguments)
         self._map(out, array_code.Formula(formula, tuple(sorted(attributes.items()))), arguments)
 
     def convert(self, out: Array, formula: Formula, *arguments: Array | float) -> None:
-        if any(
-            getattr(array, "dtype", "float32") not in _CONVERTIBLE for array in (out, *arguments)
-        ):
-            raise Unsupported
+        for each in (out, *arguments):
+            if isinstance(each, np.ndarray) and each.dtype not in _CONVERTIBLE:
+                raise Unsupported
         self._map(out, array_code.Formula(formula), arguments)
 
     def reduce(
@@ -111,34 +106,37 @@ class NativeArraySteps(ArraySteps):
         _require_floats(x)
         if not x.size:
             raise Unsupported
+        runs = _runs(x, axes)
         while True:
             # One run of axes that lie together at a time, the longest first.
-            run = max(
-                _runs(x, axes), key=lambda run: prod(x.shape[axis] for axis in run), default=[]
-            )
-            out = self._reduce_blocks(reduction, x, run, before, dtype)
-            if not _runs(out, axes):
-                return out
-            x, before = out, None
+            extent, run = max(runs, key=itemgetter(0)) if runs else (1, [])
+            x, before = self._reduce_blocks(reduction, x, extent, run, before, dtype), None
+            if not (runs := _runs(x, axes)):
+                return x
 
     def _reduce_blocks(
-        self, reduction: str, x: Array, run: Sequence[int], before: Formula | None, dtype: str
+        self,
+        reduction: str,
+        x: Array,
+        extent: int,
+        run: Sequence[int],
+        before: Formula | None,
+        dtype: str,
     ) -> Array:
         """The run's first axis keeps one result for each block."""
-        extent = prod(x.shape[axis] for axis in run)
         stride = x.strides[run[-1]] // x.itemsize if run else 0
         formula = array_code.Formula(before) if before else None
-        loop = array_code.Reduce(2, False, reduction, formula, stride == 1, (dtype, x.dtype.name))
-        shape = [1 if axis in run else size for axis, size in enumerate(x.shape)]
-        blocks, first = ceil_div(extent, loop.block), run[:1]
-        out = self.temporary(
-            x, [blocks if [axis] == first else n for axis, n in enumerate(shape)], dtype
-        )
-        kept = _axes(shape, out, x)
+        loop = array_code.Reduce(2, False, reduction, formula, stride == 1, (dtype, _name(x.dtype)))
+        shape, blocks = list(x.shape), ceil_div(extent, loop.block)
+        for axis in run:
+            shape[axis] = 1
+        blocked = [*shape[: run[0]], blocks, *shape[run[0] + 1 :]] if run else shape
+        out = self.temporary(x, blocked, dtype)
+        kept = _axes(shape, (out, x))
         inner = _Axis(1, (1, 1)) if stride == 1 or not kept else kept.pop()
         step = out.strides[run[0]] // out.itemsize if run else 0
         self._note(
-            replace(loop, is_scalar=inner.strides != (1, 1)),
+            loop if inner.strides == (1, 1) else replace(loop, is_scalar=True),
             [out, x],
             [*kept, _Axis(blocks, (step, loop.block * stride))],
             [(0, inner.strides[0]), (stride, inner.strides[1])],
@@ -149,7 +147,9 @@ class NativeArraySteps(ArraySteps):
 
     def mix(self, out: Array, x: Array, axis: int, indices: Array, weights: Array | None) -> None:
         _require_floats(x)
-        others = _axes([1 if each == axis else size for each, size in enumerate(out.shape)], out, x)
+        others = _axes(
+            [1 if each == axis else size for each, size in enumerate(out.shape)], (out, x)
+        )
         along, across = (array.strides[axis] // array.itemsize for array in (out, x))
         inner = others.pop() if others and others[-1].strides[0] < along else _Axis(1, (0, 0))
         tables = [np.ascontiguousarray(table) for table in (indices, weights) if table is not None]
@@ -173,7 +173,7 @@ class NativeArraySteps(ArraySteps):
             b = packed
         if not (k and out.size) or (n > 1 and out.strides[-1] != out.itemsize):
             raise Unsupported
-        batches = _axes(out.shape[:-2], *(array[..., 0, 0] for array in (out, a, b)))
+        batches = _axes(out.shape[:-2], [each[..., 0, 0] for each in (out, a, b)])
         vectors = min(ceil_div(n, lanes), 4 if self._target.registers >= 32 else 2)
         strides = [(array.strides[-2] // 4, array.strides[-1] // 4) for array in (out, a, b)]
         rows = [*batches, _Axis(ceil_div(m, MATMUL_BLOCK), (0, 0, 0))]
@@ -187,28 +187,33 @@ class NativeArraySteps(ArraySteps):
         )
 
     def _map(
-        self, out: Array, formula: array_code.Formula | None, given: Sequence[Array | float | None]
+        self, out: Array, formula: array_code.Formula, given: Sequence[Array | float | None]
     ) -> None:
-        floats = np.float64 if getattr(given[0], "dtype", "") == "float64" else np.float32
-        arguments = [
-            self._constant(np.array(each, floats)) if isinstance(each, float) else each
-            for each in given
-        ]
-        arrays = [out, *(array for array in arguments if array is not None)]
-        *rows, inner = _axes(out.shape, *arrays) or [_Axis(1, (1,) * len(arrays))]
-        is_scalar = inner.strides[0] != 1 or not {0, 1}.issuperset(inner.strides)
-        strides = iter(inner.strides[1:])
-        kinds = tuple(
-            "absent" if array is None else "along" if next(strides) else "broadcast"
-            for array in arguments
-        )
-        dtypes = tuple(
-            array.dtype.name if formula else f"int{8 * out.itemsize}" for array in arrays
-        )
-        loop = array_code.Map(len(arrays), is_scalar, formula, kinds, dtypes)
-        self._note(
-            loop, arrays, rows, [(0, stride) for stride in inner.strides], [inner.size], out.size
-        )
+        arrays = [out]
+        for each in given:
+            if isinstance(each, float):
+                is_wide = isinstance(given[0], np.ndarray) and given[0].dtype == np.float64
+                arrays.append(self._constant(np.array(each, np.float64 if is_wide else _FLOAT32)))
+            elif each is not None:
+                arrays.append(each)
+        self._note_map(arrays, _axes(out.shape, arrays), formula, given)
+
+    def _note_map(
+        self,
+        arrays: Sequence[Array],
+        axes: list[_Axis],
+        formula: array_code.Formula | None,
+        given: Sequence[object],
+    ) -> None:
+        """`arrays` are the output and those of the `given` arguments that are not absent."""
+        out = arrays[0]
+        length, strides = axes.pop() if axes else (1, (1,) * len(arrays))
+        is_scalar = strides[0] != 1 or not {0, 1}.issuperset(strides)
+        moving = iter(strides[1:])
+        kinds = ["absent" if x is None else "along" if next(moving) else "broadcast" for x in given]
+        dtypes = [_name(x.dtype) for x in arrays] if formula else [f"int{8 * out.itemsize}"] * 2
+        loop = array_code.Map(len(arrays), is_scalar, formula, tuple(kinds), tuple(dtypes))
+        self._note(loop, arrays, axes, [(0, stride) for stride in strides], [length], out.size)
 
     def _note(
         self,
@@ -223,24 +228,28 @@ class NativeArraySteps(ArraySteps):
         """The offsets of `own_tables` follow the `numbers`."""
         if not arrays[0].size:
             return
-        if len(rows) > ROW_AXES:
+        if (unused := ROW_AXES - len(rows)) < 0:
             raise Unsupported
-        rows = [*[_Axis(1, (0,) * len(arrays))] * (ROW_AXES - len(rows)), *rows]
-        sizes, row_strides = zip(*rows, strict=True)
+        # One column holds the sizes of the axes, and the others each array's strides along them.
+        table = [(1,) + (0,) * len(arrays)] * unused + [(size, *each) for size, each in rows]
+        sizes, *row_strides = zip(*table)  # noqa: B905
         tasks = min(self._threads, prod(sizes)) if effort >= _SMALLEST_SHARED_LOOP else 1
         arguments = [tasks, *sizes, *numbers]
-        references, tables = [], list(enumerate(own_tables, len(arguments)))
+        references, tables = [], [*enumerate(own_tables, len(arguments))]
         arguments += [0] * (OWN_NUMBERS - len(numbers))
-        for each, outer, inner in zip(arrays, zip(*row_strides, strict=True), strides, strict=True):
+        for place, each in enumerate(arrays):
             # An array with no home is a copy that NumPy made, where the operator wanted a view.
             if (home := self._homes.get(id(_owner(each)))) is None:
                 raise Unsupported
-            _, index, origin = home
+            tensor, index, origin = home
             if index == _OWN_CONSTANT:
                 tables.append((len(arguments) + 1, each))
             else:
                 references.append((len(arguments), index))
-            arguments += CONSTANTS_SLOT, address_of(each) - origin, *outer, *inner
+            offset = origin if each is tensor else origin + address_of(each) - address_of(tensor)
+            arguments += CONSTANTS_SLOT, offset
+            arguments += row_strides[place]
+            arguments += strides[place]
         self.noted.append(Noted(loop, array("q", arguments), tasks, references, tables))
 
     def _constant(self, array: Array) -> Array:
@@ -254,42 +263,51 @@ def _owner(array: Array) -> Array:
     return array
 
 
-def _require_floats(*arrays: Array) -> None:
-    if any(array.dtype != np.float32 for array in arrays):
-        raise Unsupported
+@cache
+def _name(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # NumPy spells it out afresh each time, in Python.
 
 
-def _axes(shape: Sequence[int], *arrays: Array) -> list[_Axis]:
+def _require_floats(*arguments: Array | float | None) -> None:
+    for each in arguments:
+        if isinstance(each, np.ndarray) and each.dtype != _FLOAT32:
+            raise Unsupported
+
+
+def _axes(shape: Sequence[int], arrays: Sequence[Array]) -> list[_Axis]:
     """Outermost first for the first array, without axes of one, and joined wherever all allow."""
-    strides = [
-        [0] * (len(shape) - array.ndim)
-        + [
-            stride // array.itemsize * (size > 1)
-            for size, stride in zip(array.shape, array.strides, strict=True)
-        ]
-        for array in arrays
-    ]
-    axes = [
-        _Axis(size, each)
-        for size, each in zip(shape, zip(*strides, strict=True), strict=True)
-        if size > 1
-    ]
+    views = [(each.shape, each.strides, each.itemsize) for each in arrays]
+    axes = []
+    for axis, size in enumerate(shape, -len(shape)):
+        if size > 1:
+            steps = []
+            for sizes, strides, itemsize in views:
+                moves = len(sizes) >= -axis and sizes[axis] > 1
+                steps.append(strides[axis] // itemsize if moves else 0)
+            axes.append((-steps[0], axis, size, steps))
+    axes.sort()
     joined: list[_Axis] = []
-    for axis in sorted(axes, key=lambda axis: -axis.strides[0]):
-        if joined and joined[-1].strides == tuple(stride * axis.size for stride in axis.strides):
-            axis = _Axis(joined.pop().size * axis.size, axis.strides)
-        joined.append(axis)
+    length, outer = 1, None
+    for _, _, size, steps in axes:
+        if outer and outer != [step * size for step in steps]:
+            joined.append(_Axis(length, tuple(outer)))
+            length = 1
+        length, outer = length * size, steps
+    if outer:
+        joined.append(_Axis(length, tuple(outer)))
     return joined
 
 
-def _runs(x: Array, axes: Sequence[int]) -> list[list[int]]:
-    """The axes that are longer than one, in groups that lie in memory as a single axis would."""
-    runs: list[list[int]] = []
-    for axis in sorted(
-        (axis for axis in axes if x.shape[axis] > 1), key=lambda axis: -x.strides[axis]
-    ):
-        if runs and x.strides[runs[-1][-1]] == x.strides[axis] * x.shape[axis]:
-            runs[-1].append(axis)
-        else:
-            runs.append([axis])
+def _runs(x: Array, axes: Sequence[int]) -> list[tuple[int, list[int]]]:
+    """The axes that are longer than one, in groups that lie in memory as a single axis would.
+
+    Each group comes after its number of elements.
+    """
+    shape, strides = x.shape, x.strides
+    runs: list[tuple[int, list[int]]] = []
+    for axis in sorted(axes, key=strides.__getitem__, reverse=True):
+        if (size := shape[axis]) > 1:
+            joins = runs and strides[runs[-1][1][-1]] == strides[axis] * size
+            extent, run = runs.pop() if joins else (1, [])
+            runs.append((extent * size, [*run, axis]))
     return runs

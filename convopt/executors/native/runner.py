@@ -3,22 +3,21 @@
 import ctypes
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import groupby
+from functools import cache, partial
 from math import prod
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from convopt.arithmetic.primitives import Array
 from convopt.executors.executor import Memory, address_of, new_aligned_results, new_results
 from convopt.executors.native.constants import Constants
-from convopt.executors.native.entries import Entries, Entry
-from convopt.executors.native.runtime_code import TIMESPEC
+from convopt.executors.native.entries import Entries
+from convopt.executors.native.runtime_code import STEP_FIELDS, TIMESPEC
 from convopt.executors.native.step_code import FIRST_REGION_SLOT
 from convopt.executors.profiling import StepTime, recording, step_time
-from convopt.program.plan import Place, Plan, total_bytes
-from convopt.program.schedule import Call, Step, Tensor
+from convopt.program.plan import Plan, total_bytes
+from convopt.program.schedule import Call, Step
 from convopt.program.tiling import TiledChain, unsized
 
 if TYPE_CHECKING:
@@ -29,39 +28,30 @@ _FEWEST_ALIGNED = 1 << 16  # values of a result
 
 class _Table(NamedTuple):
     run: Callable[..., None]  # takes the context, the scratch and perhaps a clock
-    steps: Sequence[Step]
+    steps: Sequence[TiledChain | Call]
 
 
 class NativeRunner:
     def __init__(self, executor: "NativeExecutor", plan: Plan) -> None:
         self._executor, self._constants = executor, Constants()
-        is_large = any(prod(fact.shape) >= _FEWEST_ALIGNED for fact in plan.results)
-        self._new_results = partial(new_aligned_results if is_large else new_results, plan.results)
         entries = Entries(executor.packed, plan, executor.threads, self._constants)
-        self._workspace_bytes, self._result_bytes = (
+        self._workspace_bytes, self._scratch_offset = (
             entries.workspace_bytes,
-            total_bytes(plan.results),
+            entries.scratch_offset,
         )
-        self._scratch_offset = entries.scratch_offset
-        executor.load([entry.code for entry in entries.all if entry.code])
-        self._segments: list[_Table | TiledChain | Call] = []
-        for is_native, grouped in groupby(entries.all, lambda entry: entry.code is not None):
-            run = list(grouped)
-            self._segments += (
-                [self._table(run, entries.scratch_stride)]
-                if is_native
-                else [entry.step for entry in run]
-            )
-        first_result = 1 + len(executor.schedule.inputs)
-        self._context = ctypes.c_int64 * (FIRST_REGION_SLOT + first_result + len(plan.results))
-        places = [plan.places.get(Tensor(name)) for name in executor.schedule.outputs]
-        self._returns_results = places == [Place(first_result + n) for n in range(len(places))]
+        self._result_bytes, self._results = total_bytes(plan.results), plan.results
+        self._is_large = any(prod(fact.shape) >= _FEWEST_ALIGNED for fact in plan.results)
+        self._segments = self._segments_of(entries)
+        regions = 1 + len(executor.schedule.inputs) + len(plan.results)
+        self._context = _context_type(FIRST_REGION_SLOT + regions)
+        self._returns_results = plan.returns_results
         # A plan is thousands of objects, and a session keeps a runner for each of many shapes.
-        is_all_native = self._returns_results and all(entry.code for entry in entries.all)
+        is_all_native = plan.returns_results and {*map(type, self._segments)} <= {_Table}
         self._memory = None if is_all_native else partial(Memory, plan.facts, plan.places)
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        executor, results = self._executor, self._new_results()
+        executor = self._executor
+        results = (new_aligned_results if self._is_large else new_results)(self._results)
         workspace = executor.take_workspace(self._workspace_bytes, self._result_bytes)
         memory, address = workspace
         context = self._context(0, address, *map(address_of, inputs), *map(address_of, results))
@@ -92,17 +82,42 @@ class NativeRunner:
         seconds = np.diff(clock["seconds"]) + 1e-9 * np.diff(clock["nanoseconds"])
         totals: dict[Step, float] = defaultdict(float)
         for step, part in zip(table.steps, seconds.tolist(), strict=True):
-            totals[step] += part
+            totals[unsized(step)] += part
         record += [step_time(step, total, natively=True) for step, total in totals.items()]
 
-    def _table(self, entries: Sequence[Entry], scratch_stride: int) -> _Table:
-        numbers = np.frombuffer(b"".join([entry.arguments for entry in entries]), np.int64)
-        address, rows = self._constants.offset(numbers), []
-        for entry in entries:
-            assert entry.code is not None
-            rows.append((self._executor.functions[entry.code], address, entry.tasks))
-            address += 8 * len(entry.arguments)
+    def _segments_of(self, entries: Entries) -> list[_Table | TiledChain | Call]:
+        """Native entries have their rows in one array, of which each table is a run."""
+        if not entries.all:
+            return []
+        executor = self._executor
+        steps, codes, arguments, tasks = zip(*entries.all, strict=True)
+        # Many entries hold the very same code, and its value is slow to hash.
+        distinct = dict(zip(map(id, codes), codes, strict=True))
+        functions = {key: executor.functions.get(code) for key, code in distinct.items() if code}
+        if None in functions.values():
+            executor.load(filter(None, distinct.values()))
+            functions = {key: executor.functions[distinct[key]] for key in functions}
+        address = self._constants.offset(np.frombuffer(b"".join(arguments), np.int64))
+        rows: list[int | None] = []
+        for code, numbers, count in zip(codes, arguments, tasks, strict=True):
+            rows += functions.get(id(code), 0), address, count
+            address += 8 * len(numbers)
         table = self._constants.offset(np.array(rows, np.int64))
-        threads = self._executor.threads if any(entry.tasks > 1 for entry in entries) else 1
-        run = self._executor.pool.bound(table, len(rows), scratch_stride, threads)
-        return _Table(run, [unsized(entry.step) for entry in entries])
+
+        segments: list[_Table | TiledChain | Call] = []
+        begin = 0
+        for end in [index for index, code in enumerate(codes) if code is None] + [len(codes)]:
+            if begin < end:
+                threads = executor.threads if max(tasks[begin:end]) > 1 else 1
+                first = table + 8 * STEP_FIELDS * begin
+                run = executor.pool.bound(first, end - begin, entries.scratch_stride, threads)
+                segments.append(_Table(run, steps[begin:end]))
+            segments += steps[end : end + 1]
+            begin = end + 1
+        return segments
+
+
+@cache
+def _context_type(slots: int) -> Any:
+    """ctypes would make the type again whenever no runner held it."""
+    return ctypes.c_int64 * slots
