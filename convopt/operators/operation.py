@@ -73,6 +73,11 @@ class Operator:
     attributes: tuple[str, ...] = ()  # that its function takes without naming them
     outputs: int | None = 1  # the most that it gives; with None it is told how many
 
+    @property
+    def read_ahead(self) -> tuple[int, ...]:
+        """The only inputs whose values it may look at while its shapes and steps are planned."""
+        return self.steering + self.constants + self.tables
+
     @cached_property
     def keywords(self) -> frozenset[str]:
         return frozenset((*inspect.signature(self.function).parameters, *self.attributes))

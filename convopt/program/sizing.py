@@ -4,8 +4,9 @@ A step's sizes follow from its own inputs' shapes and small values, so they are 
 Repeated blocks then share one result, and so do the many input sizes that a stride makes equal.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from itertools import count
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -32,57 +33,84 @@ class Sizing:
 
     role: int
     facts: list[Fact]  # of the values that the step makes
-    keys: Sequence[Hashable]  # of those facts
     frames: tuple[Frame, ...] = ()
     tiling: Tiling | None = None
+    is_shared: bool = True  # False if it may depend on a large value, which no key holds
+    keys: Sequence[int] = ()  # of its facts
     arguments: Any = None  # where an executor keeps what it derives from these sizes alone
 
 
 class _Kind(NamedTuple):
+    """Steps that differ only in their names and their weights."""
+
     sizings: dict[Hashable, Sizing]  # by the keys of a step's inputs
     tiler: Tiler | None
 
 
 class Sizer:
+    """Values are numbered in the order in which they appear, so that their facts form a list."""
+
     def __init__(self, schedule: Schedule, target: Target, threads: int) -> None:
-        self._schedule, self._threads = schedule, threads
-        self._keys: dict[str, Hashable] = {"": None}  # An input that is left out has no name.
-        self._keys.update((name, _key(fact)) for name, fact in schedule.constants.items())
+        self._threads, self._new_keys = threads, count()
+        self._keys: dict[Hashable, int] = {}
+        # An input that is left out has no name and no fact.
+        self._names = ["", *schedule.constants, *(tensor.name for tensor in schedule.inputs)]
+        self._constants: list[Any] = [None, *schedule.constants.values()]
+        self._constant_keys = [-1, *map(self._key, schedule.constants.values())]
         self._kinds: dict[Hashable, _Kind] = {}
-        self._steps: list[tuple[Step, _Kind, Callable[..., Hashable], list[str]]] = []
+        self._steps: list[tuple[Step, _Kind, list[int], Callable[..., Hashable]]] = []
+        indices = {name: index for index, name in enumerate(self._names)}
         for step in schedule.steps:
-            new = _Kind({}, None)
-            kind = self._kinds.setdefault(traits := _traits(step, schedule), new)
-            if kind is new and isinstance(step, Chain):
-                kind = self._kinds[traits] = _Kind({}, Tiler(step, target))
-            inputs = itemgetter(*[tensor.name for tensor in step.inputs] or [""])
-            self._steps.append((step, kind, inputs, _names_made(step)))
-        self._remembered = 0
-        self._most_remembered = 2 * len(self._steps) + min(_MOST_REMEMBERED, 64 * len(self._steps))
+            if (kind := self._kinds.get(traits := _traits(step, schedule))) is None:
+                tiler = Tiler(step, target) if isinstance(step, Chain) else None
+                kind = self._kinds[traits] = _Kind({}, tiler)
+            inputs = [indices[name] for name, _ in step.inputs]
+            self._steps.append((step, kind, inputs, itemgetter(*inputs or [0])))
+            for name in _names_made(step):
+                if name:
+                    indices[name] = len(self._names)
+                self._names.append(name)
+        self._misses = 0
+        self._most_misses = 2 * len(self._steps) + min(_MOST_REMEMBERED, 64 * len(self._steps))
 
     def size(self, inputs: Sequence[Fact]) -> tuple[list[Sizing], dict[str, Fact]]:
         """A sizing for each step, and a fact for each value."""
-        if self._remembered > self._most_remembered:
-            self._remembered = 0
-            for kind in self._kinds.values():
-                kind.sizings.clear()
-        facts, keys, sizings = dict(self._schedule.constants), self._keys.copy(), []
-        for (name, _), fact in zip(self._schedule.inputs, inputs, strict=True):
-            facts[name], keys[name] = fact, _key(fact)
-        for step, (known, tiler), keys_of_inputs, names in self._steps:
+        if self._misses > self._most_misses:
+            self._forget()
+        facts, keys = [*self._constants, *inputs], [*self._constant_keys, *map(self._key, inputs)]
+        sizings = []
+        for step, (known, tiler), indices, keys_of_inputs in self._steps:
             if (sizing := known.get(key := keys_of_inputs(keys))) is None:
+                self._misses += 1
+                given = [facts[index] for index in indices]
                 if isinstance(step, Chain):
                     assert tiler is not None
-                    sizing = _size_chain(step, tiler, facts, self._threads)
+                    sizing = _size_chain(step, given, tiler, self._threads)
                 else:
-                    sizing = _size_call(step, facts)
-                if tiler or not _reads_large_values(step, sizing, facts):
+                    sizing = _size_call(step, given)
+                sizing.keys = [*map(self._key, sizing.facts)]
+                if sizing.is_shared:
                     known[key] = sizing
-                    self._remembered += 1
-            for index, name in enumerate(names):
-                facts[name], keys[name] = sizing.facts[index], sizing.keys[index]
+            facts += sizing.facts
+            keys += sizing.keys
             sizings.append(sizing)
-        return sizings, facts
+        return sizings, dict(zip(self._names, facts, strict=True))
+
+    def _key(self, fact: Fact) -> int:
+        """A number that only alike facts share, and that is quicker to hash than they are.
+
+        Large values are not compared, so that layers with different gains are still alike.
+        """
+        shape, dtype, value, fixed = fact
+        held = None if value is None else (value.strides, value.size > SMALL or value.tobytes())
+        return self._keys.setdefault((shape, dtype, held, fixed), next(self._new_keys))
+
+    def _forget(self) -> None:
+        """No key is ever given out again, so a plan that is under way stays right."""
+        self._keys.clear()
+        for kind in self._kinds.values():
+            kind.sizings.clear()
+        self._misses = 0
 
 
 def whole_of(tensor: Tensor, schedule: Schedule) -> Tensor:
@@ -91,7 +119,7 @@ def whole_of(tensor: Tensor, schedule: Schedule) -> Tensor:
 
 
 def _traits(step: Step, schedule: Schedule) -> Hashable:
-    """What is equal for steps that differ only in their names and their weights."""
+    """All that a step's sizing and its arguments depend on, besides its inputs' facts."""
     if isinstance(step, Chain):
         return step.recipe, *[
             (stage.view, stage.rank, stage.strip_bytes, stage.result.name == stage.source.name)
@@ -120,28 +148,8 @@ def _names_made(step: Step) -> list[str]:
     return [stage.result.name for stage in step.stages if stage.result.name != stage.source.name]
 
 
-def _key(fact: Fact) -> Hashable:
-    """Large values are left out, so that layers with different gains or tables are still alike."""
-    if (value := fact.value) is None:
-        return fact
-    return fact.shape, fact.dtype, fact.fixed, value.strides, value.size > SMALL or value.tobytes()
-
-
-def _reads_large_values(step: Step, sizing: Sizing, facts: Mapping[str, Fact]) -> bool:
-    """Whether the sizing, or the step's arguments, may depend on what `_key` leaves out."""
-    assert isinstance(step, Call)
-    operator = step.operation.operator
-    for index, (name, _) in enumerate(step.inputs):
-        is_large = name and (value := facts[name].value) is not None and value.size > SMALL
-        if is_large and (
-            sizing.role == IS_KNOWN
-            or index in (*operator.steering, *operator.tables, *operator.constants)
-        ):
-            return True
-    return False
-
-
-def _size_chain(chain: Chain, tiler: Tiler, facts: dict[str, Fact], threads: int) -> Sizing:
+def _size_chain(chain: Chain, inputs: Sequence[Fact], tiler: Tiler, threads: int) -> Sizing:
+    facts = {tensor.name: inputs[index] for index, tensor in enumerate(chain.inputs)}
     frames, made = [], []
     for stage in chain.stages:
         try:
@@ -152,26 +160,28 @@ def _size_chain(chain: Chain, tiler: Tiler, facts: dict[str, Fact], threads: int
         if (name := stage.result.name) != stage.source.name:
             facts[name] = fact = Fact(shape, np.dtype(stage.epilogue.dtype))
             made.append(fact)
-    role = RUNS
-    if facts[name].value is not None:
-        role = IS_KNOWN
-    elif isinstance(stage.kernel, Conversion) and conversion_is_free(
+    is_view = isinstance(stage.kernel, Conversion) and conversion_is_free(
         with_rank(shape, stage.layout.rank)
-    ):
-        role = IS_VIEW
-    return Sizing(role, made, made, tuple(frames), tiler.tile(frames, images, threads))
+    )
+    role = IS_KNOWN if facts[name].value is not None else IS_VIEW if is_view else RUNS
+    return Sizing(role, made, tuple(frames), tiler.tile(frames, images, threads))
 
 
-def _size_call(call: Call, facts: Mapping[str, Fact]) -> Sizing:
-    inputs = [facts[name] if name else None for name, _ in call.inputs]
+def _size_call(call: Call, inputs: list[Any]) -> Sizing:
     try:
         results = call.operation.evaluate(inputs)
     except Unsupported as error:
         raise StaleSchedule from error
     except ShapeError as error:
         raise ShapeError(f"node {call.layer!r} ({call.operation.op_type}): {error}") from error
-    for (_, layout), fact in zip(call.inputs + call.outputs, inputs + results, strict=True):
-        if fact and 0 < layout.rank != len(fact.shape):
-            raise StaleSchedule
     role = IS_KNOWN if results[0].value is not None else IS_VIEW if call.is_view else RUNS
-    return Sizing(role, results, list(map(_key, results)))
+    sizing, tensors = Sizing(role, results), call.inputs + call.outputs
+    for index, fact in enumerate(inputs + results):
+        if fact is None:
+            continue
+        if 0 < tensors[index].layout.rank != len(fact.shape):
+            raise StaleSchedule
+        is_large = fact.value is not None and fact.value.size > SMALL
+        if is_large and (role == IS_KNOWN or index in call.operation.operator.read_ahead):
+            sizing.is_shared = False
+    return sizing

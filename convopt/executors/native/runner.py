@@ -3,7 +3,7 @@
 import ctypes
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,7 +17,7 @@ from convopt.executors.native.runtime_code import STEP_FIELDS, TIMESPEC
 from convopt.executors.native.step_code import FIRST_REGION_SLOT
 from convopt.executors.profiling import StepTime, recording, step_time
 from convopt.program.plan import Plan, total_bytes
-from convopt.program.schedule import Call, Step
+from convopt.program.schedule import Call, Step, Tensor
 from convopt.program.tiling import TiledChain, unsized
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ _FEWEST_ALIGNED = 1 << 16  # values of a result
 
 class _Table(NamedTuple):
     run: Callable[..., None]  # takes the context, the scratch and perhaps a clock
-    steps: Sequence[TiledChain | Call]
+    steps: Sequence[Step]
 
 
 class NativeRunner:
@@ -46,8 +46,13 @@ class NativeRunner:
         self._context = _context_type(FIRST_REGION_SLOT + regions)
         self._returns_results = plan.returns_results
         # A plan is thousands of objects, and a session keeps a runner for each of many shapes.
-        is_all_native = plan.returns_results and {*map(type, self._segments)} <= {_Table}
-        self._memory = None if is_all_native else partial(Memory, plan.facts, plan.places)
+        # So it keeps only the tensors that NumPy will look at.
+        viewed = [] if plan.returns_results else [*map(Tensor, executor.schedule.outputs)]
+        for segment in self._segments:
+            if not isinstance(segment, _Table):
+                viewed += *unsized(segment).inputs, *unsized(segment).outputs
+        self._facts = {name: plan.facts[name] for name, _ in viewed}
+        self._places = {tensor: plan.places[tensor] for tensor in viewed if tensor in plan.places}
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         executor = self._executor
@@ -59,20 +64,19 @@ class NativeRunner:
         try:
             for segment in self._segments:
                 if not isinstance(segment, _Table):
-                    executor.in_numpy.run(segment, self._arrays(memory, *inputs, *results))
+                    executor.in_numpy.run(segment, self._memory(memory, *inputs, *results))
                 elif (record := recording.get()) is None:
                     segment.run(context, scratch)
                 else:
                     self._run_timed(segment, context, scratch, record)
             if self._returns_results:
                 return results
-            return self._arrays(memory, *inputs, *results).outputs(executor.schedule)
+            return self._memory(memory, *inputs, *results).outputs(executor.schedule)
         finally:
             executor.idle_workspaces.append(workspace)
 
-    def _arrays(self, *regions: Array) -> Memory:
-        assert self._memory is not None
-        return self._memory(regions)
+    def _memory(self, *regions: Array) -> Memory:
+        return Memory(self._facts, self._places, regions)
 
     def _run_timed(
         self, table: _Table, context: object, scratch: int, record: list[StepTime]
@@ -82,7 +86,7 @@ class NativeRunner:
         seconds = np.diff(clock["seconds"]) + 1e-9 * np.diff(clock["nanoseconds"])
         totals: dict[Step, float] = defaultdict(float)
         for step, part in zip(table.steps, seconds.tolist(), strict=True):
-            totals[unsized(step)] += part
+            totals[step] += part
         record += [step_time(step, total, natively=True) for step, total in totals.items()]
 
     def _segments_of(self, entries: Entries) -> list[_Table | TiledChain | Call]:
@@ -111,7 +115,7 @@ class NativeRunner:
                 threads = executor.threads if max(tasks[begin:end]) > 1 else 1
                 first = table + 8 * STEP_FIELDS * begin
                 run = executor.pool.bound(first, end - begin, entries.scratch_stride, threads)
-                segments.append(_Table(run, steps[begin:end]))
+                segments.append(_Table(run, [*map(unsized, steps[begin:end])]))
             segments += steps[end : end + 1]
             begin = end + 1
         return segments
