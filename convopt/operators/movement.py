@@ -156,7 +156,8 @@ def gather(steps: ArraySteps, out: Array, x: Array, indices: Array, axis: int = 
     if extremes and not -extent <= extremes[0] <= extremes[-1] < extent:
         raise IndexError(f"an index is out of bounds for axis {axis}, whose size is {extent}")
     if indices.ndim == 0:
-        steps.copy(out, x[*(slice(None),) * axis, int(indices), ...])
+        before = (slice(None),) * axis
+        steps.copy(out, x[(*before, int(indices), ...)])
     else:
         rows = out.reshape(*x.shape[:axis], len(places), *x.shape[axis + 1 :], copy=False)
         steps.mix(rows, x, axis, places[:, None] % max(1, extent), None)

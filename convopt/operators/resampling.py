@@ -62,7 +62,7 @@ def _scaling(
     if (
         given is None
         or np.shape(given) != (len(chosen),)
-        or not np.all((np.asarray(given) >= 0) & (np.asarray(given) < 2**31))
+        or not all(0 <= each < 2**31 for each in np.asarray(given).tolist())
     ):
         raise ValueError(f"it needs a scale or a size for each of {len(chosen)} axes")
     if given is scales:
@@ -167,9 +167,8 @@ def resize(
         else:
             indices, wide = _interpolation(at, x.shape[axis], mode, cubic_coeff_a, exclude_outside)
             weights = wide.astype(np.float32)
-        tables.append(
-            _Table(axis, np.clip(indices, 0, x.shape[axis] - 1).astype(np.int64), weights)
-        )
+        inside = np.minimum(np.maximum(indices, 0), x.shape[axis] - 1)  # np.clip is slow to start.
+        tables.append(_Table(axis, inside.astype(np.int64), weights))
     _apply(steps, out, x, tables)
 
 

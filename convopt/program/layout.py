@@ -1,6 +1,7 @@
 """How a tensor lies in memory, and how a kernel sees it: as images of pixels of channels."""
 
 from enum import Enum
+from itertools import product
 from math import prod
 from typing import NamedTuple
 
@@ -75,16 +76,11 @@ class Layout(Enum):
 
         None where no kernel can follow it: along only some of the pixel or channel axes.
         """
-        if len(operand) > len(result):
-            return None
-        own, whole = self.axes(with_rank(operand, len(result))), self.axes(result)
-        for part in range(3):
-            if own[part] != whole[part] and prod(own[part]) != 1:
-                return None
-        return own[1] == whole[1], own[2] == whole[2]
+        ways = product((True, False), repeat=2)
+        return next(((a, b) for a, b in ways if self.can_read(operand, result, a, b)), None)
 
     def can_read(self, operand: Shape, result: Shape, per_pixel: bool, per_channel: bool) -> bool:
-        """Whether code that reads `operand` by pixel or by channel, as told, broadcasts it right."""
+        """Whether a kernel that reads `operand` in this way broadcasts it to `result`."""
         if len(operand) > len(result):
             return False
         images, pixels, channels = self.axes(result)

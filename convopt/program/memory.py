@@ -57,22 +57,23 @@ class Stacking(Generic[Key]):
     """Offsets for the same buffers at one size after another.
 
     Buffers that are stacked in any order never overlap. The order that `assign_offsets` found at
-    one size is much quicker to follow than to find, so it is kept for as long as it stays as tight.
+    one size is much quicker to follow than to find, so it is kept while it stays as tight. It is
+    not trusted at twice the size, since a small input says little of the proportions there.
     """
 
     def __init__(self) -> None:
         self._order: list[Key] = []  # from the bottom up
-        self._slack = 0.0  # the arena over the live bytes, where the order was found
+        self._live = self._total = 0  # bytes, where the order was found
 
     def offsets(self, lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, int], int]:
         """Also the total."""
-        live = max(1, live_bytes(lifetimes))
-        if self._order:
+        if (live := live_bytes(lifetimes)) < 2 * self._live:
             offsets, total = _stack(self._order, lifetimes)
-            if total <= live * self._slack * _TOLERANCE + _NEGLIGIBLE:
+            if total <= _TOLERANCE * self._total * live / self._live + _NEGLIGIBLE:
                 return offsets, total
         offsets, total = assign_offsets(lifetimes)
-        self._order, self._slack = sorted(offsets, key=offsets.__getitem__), total / live
+        self._order = sorted(offsets, key=offsets.__getitem__)
+        self._live, self._total = live, total
         return offsets, total
 
 

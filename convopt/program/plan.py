@@ -6,7 +6,7 @@ from typing import NamedTuple
 from convopt.operators import Fact
 from convopt.program.memory import Lifetime, Stacking, live_bytes
 from convopt.program.rounds import Rounds, find_rounds, fit_to_rounds
-from convopt.program.schedule import Call, Schedule, StaleSchedule, Tensor
+from convopt.program.schedule import Call, Schedule, StaleSchedule, Step, Tensor
 from convopt.program.sizing import IS_VIEW, RUNS, Sizer, Sizing, whole_of
 from convopt.program.tiling import TiledChain
 from convopt.targets import Target
@@ -118,7 +118,7 @@ class _Liveness:
     """Which tensors own memory, and for which steps, given the role of each step."""
 
     def __init__(self, schedule: Schedule, roles: bytes) -> None:
-        self.steps = []  # those that run
+        self.steps: list[Step] = []  # those that run
         self.roots: dict[Tensor, Tensor] = {}  # for a view, the tensor whose memory it shares
         self.buffers: dict[Tensor, list[int]] = {}  # the first and last step of each in the arena
         self.regions = {tensor: Place(1 + index) for index, tensor in enumerate(schedule.inputs)}

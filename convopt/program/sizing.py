@@ -132,7 +132,8 @@ def _traits(step: Step, schedule: Schedule) -> Hashable:
         for tensor, whole in zip(tensors, wholes, strict=True)
     ]
     attributes = [(name, _spelled(value)) for name, value in operation.attributes.items()]
-    return operation.op_type, operation.opset, len(step.outputs), step.is_view, *attributes, *places
+    counts = len(step.inputs), operation.outputs
+    return operation.op_type, operation.opset, counts, step.is_view, *attributes, *places
 
 
 def _spelled(attribute: object) -> Hashable:

@@ -52,7 +52,7 @@ class NativeArraySteps(ArraySteps):
     def __init__(self, target: Target, threads: int) -> None:
         self.noted: list[Noted] = []
         self.temporary_bytes, self._target, self._threads = 0, target, threads
-        # By an owning array's id: an array in it, and the index of a tensor with an offset from that.
+        # By an owning array's id: a view of it, and that view's tensor and offset from there.
         self._homes: dict[int, tuple[Array, int, int]] = {}
 
     def know(self, tensor: Array, index: int) -> None:
@@ -67,17 +67,19 @@ class NativeArraySteps(ArraySteps):
     def copy(self, out: Array, source: Array | float) -> None:
         if isinstance(source, float):
             source = self._constant(np.array(source, out.dtype))
-        axes = _axes(out.shape, (out, source))
-        if source.shape == out.shape:
-            if address_of(out) == address_of(source) and all(a == b for _, (a, b) in axes):
+        is_same_shape = source.shape == out.shape
+        if is_same_shape and address_of(out) == address_of(source):
+            pairs = zip(out.shape, out.strides, source.strides, strict=True)
+            if all(size < 2 or own == other for size, own, other in pairs):
                 return  # it was written in place
-            if len(axes) > 1 and (inner := axes[-1]).size in (2, 4) and out.itemsize == 4:
-                outer = axes[-2]
-                if inner.strides[0] == 1 and outer.strides == (inner.size, 1):
-                    loop = array_code.Interleave(2, False, inner.size)
-                    strides = [(0, 0), (inner.strides[1], 0)]
-                    self._note(loop, [out, source], axes[:-2], strides, [outer.size], out.size)
-                    return
+        axes = _axes(out.shape, (out, source))
+        if is_same_shape and len(axes) > 1 and axes[-1].size in (2, 4) and out.itemsize == 4:
+            *rows, outer, inner = axes
+            if inner.strides[0] == 1 and outer.strides == (inner.size, 1):
+                loop = array_code.Interleave(2, False, inner.size)
+                strides = [(0, 0), (inner.strides[1], 0)]
+                self._note(loop, [out, source], rows, strides, [outer.size], out.size)
+                return
         self._note_map([out, source], axes, None, [source])
 
     def map(

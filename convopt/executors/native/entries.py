@@ -120,7 +120,7 @@ class Entries:
         if (referents := self._packed.referents.get(step.chain)) is None:
             return Entry(step, None)
         if sizing.arguments is None:
-            strides = [self._image_stride(*each) if each[1] else 0 for each in referents]
+            strides = [self._image_stride(stage, each) if each else 0 for stage, each in referents]
             own, positions, scratch = step_arguments(step, strides)
             sizing.arguments = _ChainArguments(
                 array("q", own), positions, round_up(scratch, _PAGE), step.tiling.tasks
