@@ -3,22 +3,30 @@
 PyTorch hands over a graph whose weights are among its arguments, but convopt folds and packs
 weights. So the graph is exported to ONNX at its first call, with that call's weights as constants,
 and each later call checks by a hash that the weights are still those.
+
+The exporter mistranslates some operators without a word, such as antialiased resizing. So a
+session's results are compared with PyTorch's before they are trusted.
 """
 
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, cast
 
 import torch
 import xxhash
 
 from convopt.drop_in.session import InferenceSession
+from convopt.errors import OptionError
 from convopt.graph.protos import scopes_of
 from convopt.log import log
 from convopt.text import printable
 
 _MOST_SESSIONS = 8  # of one graph; an ensemble has one for each set of weights
 _RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")  # how those operators' names begin
+_TOLERANCE = 1e-3  # of an output's largest value; it is to catch wrong operators, not rounding
+_MOST_OUTLIERS = 1e-3  # of an output's elements; rounding may flip an argmax or a threshold
 
 
 def backend(
@@ -35,19 +43,33 @@ def backend(
     return _Runner(graph, example_inputs, dict(options or {}))
 
 
+@dataclass
+class _Export:
+    session: InferenceSession
+    weights: Sequence[torch.Tensor]  # They are kept so that no others can take their addresses.
+    dim_orders: Sequence[tuple[int, ...]] | None = None  # of PyTorch's results, once they agree
+    is_trusted: bool = False  # whether they have agreed on inputs that are not blank
+
+    def run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        feed = {f"input{index}": each.numpy(force=True) for index, each in enumerate(inputs)}
+        return list(map(torch.from_numpy, self.session.run(None, feed)))
+
+
 class _Runner:
     def __init__(
         self, graph: torch.fx.GraphModule, examples: Sequence[Any], options: dict[str, Any]
     ) -> None:
         self._graph, self._is_frozen = graph, options.pop("frozen", False)
         self._options = options
-        self._sessions: dict[Hashable, InferenceSession] = {}
+        self._exports: dict[Hashable, _Export] = {}
         self._may_export = True
 
         # Each argument is a weight, an input, a varying size of an input, or some other number.
         self._weights = [place for place, each in enumerate(examples) if _is_weight(each)]
         tensors = (place for place, each in enumerate(examples) if torch.is_tensor(each))
-        self._inputs = [place for place in tensors if place not in self._weights]
+        nodes = graph.graph.find_nodes(op="placeholder")
+        self._floats = [place for place, node in enumerate(nodes) if _is_float_of_module(node)]
+        self._inputs = [place for place in tensors if place not in self._weights + self._floats]
         traced = _traced_arguments(graph)
         self._varying = {
             (place, axis): str(size)
@@ -68,22 +90,46 @@ class _Runner:
         key = (
             *map(torch.Tensor.data_ptr if self._is_frozen else _hash, weights),
             *(arguments[place] for place in self._numbers),
+            *(arguments[place].item() for place in self._floats),
         )
-        if key in self._sessions or self._may_export:
-            try:
-                session = self._sessions.get(key) or self._new_session(key, arguments)
-                arrays = (arguments[place].numpy(force=True) for place in self._inputs)
-                feed = {f"input{index}": array for index, array in enumerate(arrays)}
-                return tuple(map(torch.from_numpy, session.run(None, feed)))
-            except Exception as error:  # The exporter's failures share no narrower class.
-                self._sessions.pop(key, None)
-                self._may_export = False
-                _log_fallback(str(error).strip().partition("\n")[0])
-        return self._graph(*arguments)
+        if key not in self._exports and not self._may_export:
+            return self._graph(*arguments)
+        inputs = [arguments[place] for place in self._inputs]
+        try:
+            if key not in self._exports:
+                kept = [each.detach() for each in weights if self._is_frozen]
+                self._exports[key] = _Export(self._new_session(arguments), kept)
+            export = self._exports[key]
+            results = export.run(inputs)
+            if export.dim_orders and (export.is_trusted or _are_blank(inputs)):
+                return tuple(map(_laid_out, results, export.dim_orders))
+            expected = self._graph(*arguments)
+            self._compare(results, expected)
+        except OptionError:
+            raise
+        except Exception as error:  # The exporter's failures share no narrower class.
+            expected = self._graph(*arguments)  # If this fails too, the call was at fault.
+            self._exports.pop(key, None)
+            self._may_export = False
+            _log_fallback(_root_cause(error))
+            return expected
+        export.dim_orders = [each.dim_order() for each in expected]
+        export.is_trusted = not _are_blank(inputs)
+        return expected
 
-    def _new_session(self, key: Hashable, arguments: Sequence[Any]) -> InferenceSession:
-        if len(self._sessions) >= _MOST_SESSIONS:
-            raise NotImplementedError(f"its weights have changed {_MOST_SESSIONS} times")
+    def _compare(self, results: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> None:
+        tolerance = _TOLERANCE + (self._options.get("max_error") or 0)
+        if not all(_agree(*pair, tolerance) for pair in zip(results, expected, strict=True)):
+            raise NotImplementedError("its export to ONNX gives other results than PyTorch")
+
+    def _new_session(self, arguments: Sequence[Any]) -> InferenceSession:
+        if len(self._exports) >= _MOST_SESSIONS:
+            raise NotImplementedError(f"its weights or numbers changed {_MOST_SESSIONS} times")
+        # The graph calls `item` on each of these, which the exporter would not take as a constant.
+        arguments = [
+            SimpleNamespace(item=each.item().__float__) if place in self._floats else each
+            for place, each in enumerate(arguments)
+        ]
         inputs = {f"input{index}": arguments[place] for index, place in enumerate(self._inputs)}
         varying = [
             {axis: torch.export.Dim.AUTO for owner, axis in self._varying if owner == place}
@@ -105,8 +151,7 @@ class _Runner:
             raise NotImplementedError("it draws random numbers, which must be PyTorch's own")
         shapes = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
         options = {"threads": torch.get_num_threads(), "input_shapes": shapes, **self._options}
-        session = self._sessions[key] = InferenceSession(model, **options)
-        return session
+        return InferenceSession(model, **options)
 
 
 class _WithWeights(torch.nn.Module):  # type: ignore[misc]
@@ -142,7 +187,9 @@ def _refusal(graph: torch.fx.GraphModule) -> str | None:
     """Why the graph's effects are more than new arrays on the CPU, if they are."""
     (output,) = graph.graph.find_nodes(op="output")
     results: list[Any] = [getattr(node, "meta", {}).get("example_value") for node in output.args[0]]
-    if not results or not all(map(torch.is_tensor, results)):
+    if not results:
+        return "it has side effects and no results"
+    if not all(map(torch.is_tensor, results)):
         return "it returns something other than tensors"
     if any(result.requires_grad for result in results):
         return "it needs gradients: call it under torch.no_grad()"
@@ -165,10 +212,50 @@ def _is_weight(value: Any) -> bool:
     return isinstance(value, torch.nn.Parameter) or hasattr(value, "_dynamo_static_input_type")
 
 
+def _is_float_of_module(node: torch.fx.Node) -> bool:
+    """With `dynamic=True`, PyTorch passes attributes such as a batch norm's `eps` as tensors."""
+    argument = node.meta["grapharg"]
+    return bool(
+        argument.pass_arg_as_tensor and argument.source.guard_source.is_unspecialized_nn_module()
+    )
+
+
+def _are_blank(inputs: Sequence[torch.Tensor]) -> bool:
+    """Programs warm up on an image of one value, on which a wrong operator may still be right."""
+    values = max(inputs, key=torch.numel, default=torch.empty(0)).reshape(-1)
+    return bool((values == values[:1]).all())
+
+
+def _agree(result: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
+    if (result.shape, result.dtype) != (expected.shape, expected.dtype):
+        return False
+    if expected.is_floating_point() and expected.numel():
+        peak = expected.nan_to_num(0, 0, 0).abs().max().item()
+        bound = peak * max(tolerance, 8 * torch.finfo(expected.dtype).eps)
+        are_close = torch.isclose(result, expected, rtol=0, atol=bound, equal_nan=True)
+    else:
+        are_close = result == expected
+    return bool((~are_close).sum() <= _MOST_OUTLIERS * expected.numel())
+
+
+def _laid_out(tensor: torch.Tensor, dim_order: tuple[int, ...]) -> torch.Tensor:
+    """Code after the graph may take a view that only PyTorch's own layout allows."""
+    if tensor.permute(dim_order).is_contiguous():
+        return tensor
+    return torch.empty_permuted(tensor.shape, dim_order, dtype=tensor.dtype).copy_(tensor)
+
+
 def _hash(tensor: torch.Tensor) -> int:
     """PyTorch's own count of a tensor's changes misses those made through `.data` or NumPy."""
     data = tensor.detach().reshape(-1).contiguous().view(torch.uint8).numpy()
     return int(xxhash.xxh3_64_intdigest(data))
+
+
+def _root_cause(error: BaseException) -> str:
+    """The exporter's own errors only say which of its steps failed."""
+    while isinstance(error, torch.onnx.OnnxExporterError) and error.__cause__:
+        error = error.__cause__
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def _log_fallback(reason: str) -> None:

@@ -1,5 +1,8 @@
 """These need the `torch` extra, and are skipped without it."""
 
+import gc
+import weakref
+
 import pytest
 from support.graphs import assert_close
 
@@ -42,6 +45,8 @@ def logged(caplog):
 
 
 def assert_same(compiled, model, x):
+    """The first call is checked against PyTorch, and returns PyTorch's result."""
+    compiled(x)
     assert_close(*([each(x).detach().numpy()] for each in (compiled, model)))
 
 
@@ -50,7 +55,7 @@ def test_convopt_runs_a_model_at_changing_shapes(sessions, caplog):
     compiled = torch.compile(model := network(), backend="convopt")
     for shape in ((1, 3, 32, 32), (2, 3, 20, 28), (3, 3, 31, 17), (2, 3, 40, 9)):
         assert_same(compiled, model, torch.randn(shape))
-    assert (len(sessions), len(set(sessions))) == (4, 2)  # PyTorch traces a static graph first.
+    assert (len(sessions), len(set(sessions))) == (8, 2)  # PyTorch traces a static graph first.
     layers = sessions[0].compiled.layers
     assert [(layer.op, layer.engine) for layer in layers] == [("Conv", "convopt")] * 2
     assert not logged(caplog)
@@ -68,7 +73,7 @@ def test_weights_that_change_are_followed(sessions):
     ):
         change()
         assert_same(compiled, model, x)
-    assert (len(sessions), len(set(sessions))) == (4, 3)
+    assert (len(sessions), len(set(sessions))) == (8, 3)
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -120,3 +125,65 @@ def test_what_cannot_be_exported_runs_in_pytorch_with_one_line(make, sessions, c
     assert_close(effects(torch.compile(backend="convopt")), effects(lambda model: model), 0)
     assert not sessions
     assert len(logged(caplog)) == 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: nn.functional.interpolate(x, scale_factor=0.7, mode="bilinear", antialias=True),
+        lambda x: nn.functional.avg_pool2d(x, 2, divisor_override=3),
+        torch.fft.rfft2,
+    ],
+    ids=["antialias", "divisor", "complex"],
+)
+@torch.no_grad()
+def test_an_export_that_differs_from_pytorch_is_not_used(function, caplog):
+    compiled = torch.compile(model := Function(function), backend="convopt")
+    for make in (torch.zeros, torch.randn, torch.randn):
+        x = make(1, 3, 8, 8)
+        torch.testing.assert_close(compiled(x), model(x))
+    assert sum("other results" in message for message in logged(caplog)) == 1
+
+
+@torch.no_grad()
+def test_results_have_pytorchs_layout(sessions):
+    compiled = torch.compile(model := network(), backend="convopt")
+    x = torch.randn(2, 3, 8, 8).contiguous(memory_format=torch.channels_last)
+    assert_same(compiled, model, x)
+    assert compiled(x).stride() == model(x).stride()
+    assert len(sessions) == 3
+
+
+@torch.no_grad()
+def test_dynamic_tracing_follows_the_floats_of_modules(sessions, caplog):
+    compiled = torch.compile(model := network(nn.LeakyReLU()), backend="convopt", dynamic=True)
+    for model[-1].negative_slope, height in ((0.1, 9), (0.1, 12), (0.3, 12)):
+        assert_same(compiled, model, torch.randn(2, 3, height, 8))
+    assert (len(sessions), len(set(sessions))) == (6, 2)
+    assert not logged(caplog)
+
+
+@torch.no_grad()
+def test_frozen_weights_cannot_leave_their_address_to_others():
+    model = network()
+    torch.compile(model, backend="convopt", options={"frozen": True})(torch.randn(1, 3, 8, 8))
+    memory = weakref.ref(model[0].weight.untyped_storage())
+    model[0].weight.data = torch.randn_like(model[0].weight)
+    gc.collect()
+    assert memory() is not None
+
+
+@torch.no_grad()
+def test_a_bad_call_leaves_the_graph_with_convopt(sessions):
+    compiled = torch.compile(model := nn.Embedding(4, 8), backend="convopt")
+    with pytest.raises(IndexError):
+        compiled(torch.tensor([1, 4]))
+    assert_same(compiled, model, torch.tensor([1, 3]))
+    assert len(sessions) == 2
+
+
+@torch.no_grad()
+def test_a_bad_option_is_an_error():
+    compiled = torch.compile(network(), backend="convopt", options={"algorithm": "fastest"})
+    with pytest.raises(convopt.ConvoptError, match="unknown algorithm"):
+        compiled(torch.randn(1, 3, 8, 8))
