@@ -10,6 +10,7 @@ from pathlib import Path
 import click
 
 from convopt.drop_in.switch import switched_environment
+from convopt.errors import OptionError
 
 
 @click.command(
@@ -21,14 +22,29 @@ from convopt.drop_in.switch import switched_environment
 def exec_program(is_module: bool, program: str, arguments: tuple[str, ...]) -> None:
     """Run a Python program, unedited, with convopt in the place of onnxruntime.
 
-    PROGRAM is a script, or a command on the PATH that is written in Python.
+    PROGRAM is a script, or a command that is written in Python or that starts Python.
     """
-    if not (is_module or Path(program).exists()):
-        program = shutil.which(program) or program
-    command = [sys.executable, *["-m"] * is_module, program, *arguments]
-    environment = switched_environment(os.environ)
-    if os.name == "posix":
-        os.execve(sys.executable, command, environment)
-    # Windows cannot replace a process. Its console sends Ctrl+C to the child as well.
-    signal.signal(signal.SIGINT, lambda *_: None)
-    sys.exit(subprocess.call(command, env=environment))
+    start = [sys.executable, "-m", program] if is_module else _command_for(program)
+    command, environment = [*start, *arguments], switched_environment(os.environ)
+    try:
+        if os.name == "posix":
+            signal.signal(
+                signal.SIGPIPE, signal.SIG_DFL
+            )  # Python ignores it, and that is inherited.
+            os.execve(command[0], command, environment)
+        # Windows cannot replace a process. Its console sends Ctrl+C to the child as well.
+        signal.signal(signal.SIGINT, lambda *_: None)
+        sys.exit(subprocess.call(command, env=environment))
+    except OSError as error:
+        raise OptionError(f"{program} cannot be started: {error.strerror}") from error
+
+
+def _command_for(program: str) -> list[str]:
+    """Python source runs in convopt's Python, even if its first line names another."""
+    path = program if Path(program).is_file() else shutil.which(program) or program
+    if not (Path(path).is_file() and os.access(path, os.X_OK)):
+        return [sys.executable, path]
+    with Path(path).open("rb") as file:
+        line = file.readline(256)
+    is_python = path.endswith((".py", ".pyw", ".pyz")) or (line[:2] == b"#!" and b"python" in line)
+    return [sys.executable, path] if is_python else [path]

@@ -13,6 +13,8 @@ sys.path[:] = [entry for entry in sys.path if entry != _folder]
 
 if find_spec("convopt"):
     import_module("convopt").install()
+elif find_spec("onnxruntime"):
+    sys.stderr.write("convopt: " + sys.executable + " lacks convopt, so it keeps onnxruntime\n")
 
 # This file hides any other of its name, such as Debian's, which must still run.
 _this = sys.modules.pop(__name__)
