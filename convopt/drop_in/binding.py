@@ -1,4 +1,7 @@
-"""onnxruntime's I/O binding, for memory on the CPU."""
+"""onnxruntime's I/O binding, for memory on the CPU.
+
+`install` needs this module while onnxruntime is imported, so it imports that and onnx only later.
+"""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -6,20 +9,31 @@ from math import prod
 from typing import Any
 
 import numpy as np
-import onnx
-import onnxruntime
 
 from convopt.arithmetic.primitives import Array
 from convopt.drop_in.exceptions import make_catchable
 from convopt.errors import InputError
+from convopt.forks import delays_forks
 
 
-class IOBinding:
+class _AlsoOnnxRuntimes(type):
+    """`isinstance(binding, IOBinding)` holds for whichever kind of binding the class returned."""
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return super().__instancecheck__(instance) or isinstance(instance, _real().IOBinding)
+
+
+class IOBinding(metaclass=_AlsoOnnxRuntimes):
     """Bound memory is read and written at each run, so its owner may change it in between."""
 
-    def __init__(self) -> None:
+    def __new__(cls, session: Any) -> Any:
+        """A session that convopt cannot bind gets a binding of onnxruntime's."""
+        is_bindable = getattr(session, "_takes_arrays", False)
+        return super().__new__(cls) if is_bindable else _real().IOBinding(session)
+
+    def __init__(self, session: Any) -> None:
         self._inputs: dict[str, Any] = {}
-        self._outputs: dict[str, Any] = {}  # an OrtValue, or None where each run makes one
+        self._outputs: dict[str, Any] = {}  # an OrtValue, or None where a run is to make one
         self._results: dict[str, Any] = {}
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
@@ -60,7 +74,7 @@ class IOBinding:
             raise _error(f"a buffer for {name!r} needs an element type and a shape", ValueError)
         else:
             buffer = _array_at(buffer_ptr, element_type, shape)
-            self.bind_ortvalue_output(name, as_ort_value(buffer))
+            self.bind_ortvalue_output(name, _real().OrtValue.ortvalue_from_numpy(buffer))
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
@@ -77,6 +91,12 @@ class IOBinding:
     def get_outputs(self) -> list[Any]:
         return list(self._results.values())
 
+    def get_outputs_as_ortvaluevector(self) -> Any:
+        vector = _real().C.OrtValueVector()
+        for value in self._results.values():
+            vector.push_back(value._get_c_value())
+        return vector
+
     def copy_outputs_to_cpu(self) -> list[Any]:
         return [value and np.array(value.numpy()) for value in self._results.values()]
 
@@ -89,10 +109,12 @@ class IOBinding:
         except InputError as error:
             raise _error(str(error)) from error
         for (name, value), array in zip(self._outputs.items(), arrays, strict=True):
-            if value is None:
+            # As in onnxruntime, later runs write into the value that the first one made.
+            result = self._results[name]
+            if value is None and (result is None or tuple(result.shape()) != array.shape):
                 self._results[name] = as_ort_value(array)
                 continue
-            buffer = _array_at(value.data_ptr(), value.element_type(), value.shape())
+            buffer = _memory_of(result)
             if (buffer.dtype, buffer.shape) != (array.dtype, array.shape):
                 raise _error(
                     f"output {name!r} is {array.dtype} of shape {list(array.shape)}, "
@@ -102,14 +124,34 @@ class IOBinding:
 
 
 def as_ort_value(array: Array) -> Any:
-    """It shares the array's memory, and keeps the array alive."""
-    return onnxruntime.OrtValue.ortvalue_from_numpy(array)
+    """A copy in onnxruntime's own memory.
+
+    Programs keep `value.numpy()` and drop the value. If the value only wrapped the array, that view
+    would be left pointing at freed memory.
+    """
+    value = _real().OrtValue.ortvalue_from_shape_and_type(array.shape, array.dtype)
+    np.copyto(_memory_of(value), array)
+    return value
+
+
+@delays_forks
+def _real() -> Any:
+    """The module in which onnxruntime's classes stay its own."""
+    from onnxruntime.capi import onnxruntime_inference_collection
+
+    return onnxruntime_inference_collection
+
+
+def _memory_of(value: Any) -> Array:
+    return _array_at(value.data_ptr(), value.element_type(), value.shape())
 
 
 def _array_at(address: int, element_type: Any, shape: Sequence[int]) -> Array:
     """`element_type` is NumPy's, or the number that ONNX has for it."""
     if isinstance(element_type, int):
-        element_type = onnx.helper.tensor_dtype_to_np_dtype(element_type)
+        from onnx import helper
+
+        element_type = helper.tensor_dtype_to_np_dtype(element_type)
     size = prod(shape) * np.dtype(element_type).itemsize
     return np.ndarray(shape, element_type, (ctypes.c_byte * size).from_address(address))
 

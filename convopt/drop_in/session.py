@@ -89,7 +89,7 @@ class InferenceSession:
         from convopt.drop_in.binding import as_ort_value
 
         arguments = output_names, input_dict_ort_values, run_options
-        if not self.__engine.takes_arrays:
+        if not self._takes_arrays:
             return list(self.__engine.real_session().run_with_ort_values(*arguments))
         return list(map(as_ort_value, InferenceSession.run(self, *arguments)))
 
@@ -106,18 +106,25 @@ class InferenceSession:
         if missing := self.__missing_inputs(input_feed):
             raise make_catchable(InputError(f"input {missing[0]!r} is missing"), ValueError)
         run = partial(InferenceSession.run, self, output_names, dict(input_feed), run_options)
-        _background_threads(os.getpid()).submit(_run_and_call_back, run, callback, user_data)
+        job = partial(_run_and_call_back, run, callback, user_data)
+        try:
+            _background_threads(os.getpid()).submit(job)
+        except RuntimeError:  # Python closes its pools once the main thread has returned.
+            job()
 
     def io_binding(self) -> Any:
         from convopt.drop_in.binding import IOBinding
 
-        engine = self.__engine
-        return IOBinding() if engine.takes_arrays else engine.real_session().io_binding()
+        return IOBinding(self)
+
+    @property
+    def _takes_arrays(self) -> bool:
+        return self.__engine.takes_arrays
 
     def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
         from convopt.drop_in.binding import IOBinding
 
-        if isinstance(iobinding, IOBinding):
+        if issubclass(type(iobinding), IOBinding):  # `isinstance` accepts onnxruntime's too.
             iobinding.fill_outputs(partial(InferenceSession.run, self, run_options=run_options))
         else:
             self.__engine.real_session().run_with_iobinding(iobinding, run_options)

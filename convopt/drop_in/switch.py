@@ -15,9 +15,9 @@ _STARTUP_FOLDER = Path(__file__).with_name("startup")
 
 
 def install() -> None:
-    """Make `onnxruntime.InferenceSession` convopt's, now or when onnxruntime is imported."""
+    """Make onnxruntime's `InferenceSession` and `IOBinding` convopt's, now or on its import."""
     if "onnxruntime" in sys.modules:
-        _replace_sessions()
+        _replace_classes()
     elif _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
 
@@ -28,16 +28,18 @@ def switched_environment(environment: Mapping[str, str]) -> dict[str, str]:
     return {**environment, "PYTHONPATH": os.pathsep.join(folders)}
 
 
-def _replace_sessions() -> None:
+def _replace_classes() -> None:
     """Modules that have run `from onnxruntime import InferenceSession` get the new class too."""
+    from convopt.drop_in.binding import IOBinding
     from convopt.drop_in.session import InferenceSession
 
     home = sys.modules["onnxruntime.capi.onnxruntime_inference_collection"]
     for module in list(sys.modules.values()):
         # Asking a lazy module for its attributes in the usual way would load it.
         names = object.__getattribute__(module, "__dict__") if _is_module(module) else {}
-        if module is not home and names.get("InferenceSession") is home.InferenceSession:
-            names["InferenceSession"] = InferenceSession
+        for name, ours in ("InferenceSession", InferenceSession), ("IOBinding", IOBinding):
+            if module is not home and names.get(name) is getattr(home, name):
+                names[name] = ours
 
 
 def _is_module(value: object) -> bool:
@@ -63,4 +65,4 @@ class _Finder:
 class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        _replace_sessions()
+        _replace_classes()
