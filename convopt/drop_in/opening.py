@@ -23,14 +23,15 @@ from convopt.graph.importer import read_proto
 from convopt.graph.snapshot import ModelSource, Snapshot, snapshot_of, source_name
 from convopt.log import log
 from convopt.providers import CPU, accelerators_among
+from convopt.targets.host import MOST_THREADS
 from convopt.text import printable
 
 Engine: TypeAlias = OwnEngine | RealEngine
 
-_THEIR_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
+_ONNXRUNTIME_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
 _COMPILE_KEYWORDS = {field.name for field in fields(Options)} - {"threads"} | {"verify"}
 # onnxruntime cannot keep to these options, so a model that has one is never left to it.
-_NEEDING_A_GRAPH = ("strict", "verify", "fix_input", "io_layout")
+_CONVOPT_ONLY_OPTIONS = ("strict", "verify", "fix_input", "io_layout")
 
 
 class _OnlyForOnnxRuntime(UnreadableError):
@@ -44,28 +45,33 @@ def open_engine(
     keywords: Mapping[str, Any],
 ) -> Engine:
     """`accelerators` are the providers and their options, if onnxruntime is to try them first."""
-    theirs = {key: keywords[key] for key in keywords.keys() & _THEIR_KEYWORDS}
+    real_keywords = {key: keywords[key] for key in keywords.keys() & _ONNXRUNTIME_KEYWORDS}
     request = _request(source_name(source), options, keywords)
     if accelerators and isinstance(source, str | os.PathLike | bytes):
         # A provider that is installed may still fail to start, and leave the model on the CPU.
         with naming(request.name):
-            engine = RealEngine(source, options, *accelerators, **theirs)
+            engine = RealEngine(source, options, *accelerators, **real_keywords)
         if accelerators_among(engine.get_providers()):
             return engine
         del engine
-    opened = _compiled_or_handed_over(source, options, theirs, request)
+    opened = _compiled_or_handed_over(source, options, real_keywords, request)
     # Only now that the file's bytes have been freed are the weights packed.
     return OwnEngine(opened) if isinstance(opened, Request) else opened
 
 
 def _compiled_or_handed_over(
-    source: ModelSource | CompiledModel, options: Any, theirs: Mapping[str, Any], request: Request
+    source: ModelSource | CompiledModel,
+    options: Any,
+    real_keywords: Mapping[str, Any],
+    request: Request,
 ) -> Request | RealEngine:
     snapshot = snapshot_of(source.to_onnx() if isinstance(source, CompiledModel) else source)
-    in_onnxruntime = cache(partial(_in_onnxruntime, snapshot, options, request.threads, theirs))
+    in_onnxruntime = cache(
+        partial(_in_onnxruntime, snapshot, options, request.threads, real_keywords)
+    )
     try:
         with naming(request.name):
-            narrowed = _with_options(snapshot, _writing_nothing(options, in_onnxruntime))
+            narrowed = _with_options(snapshot, _write_optimised_model(options, in_onnxruntime))
             request = _with_description(request, read_proto(narrowed)[0])
         in_onnxruntime.cache_clear()
         if isinstance(source, CompiledModel) and narrowed is snapshot and not request.options:
@@ -74,7 +80,7 @@ def _compiled_or_handed_over(
     except ModelError as error:
         # Session options may supply what convopt found missing.
         may_open = isinstance(error, UnreadableError) or options is not None
-        if not may_open or any(map(request.options.get, _NEEDING_A_GRAPH)):
+        if not may_open or any(map(request.options.get, _CONVOPT_ONLY_OPTIONS)):
             raise
         try:
             with naming(request.name):
@@ -91,11 +97,11 @@ def _compiled_or_handed_over(
 def _request(name: str, options: Any, keywords: Mapping[str, Any]) -> Request:
     if options is not None and not hasattr(options, "intra_op_num_threads"):
         raise OptionError(f"sess_options must be a SessionOptions, not a {type(options).__name__}")
-    for key in keywords.keys() - _THEIR_KEYWORDS - _COMPILE_KEYWORDS - {"backend", "threads"}:
+    for key in keywords.keys() - _ONNXRUNTIME_KEYWORDS - _COMPILE_KEYWORDS - {"backend", "threads"}:
         log.warning(printable(f"convopt: like onnxruntime, it ignores the unknown keyword {key!r}"))
     threads = keywords.get("threads")
     if threads is None and options is not None:
-        threads = max(0, options.intra_op_num_threads)
+        threads = min(max(0, options.intra_op_num_threads), MOST_THREADS)
     given = {key: keywords[key] for key in keywords.keys() & _COMPILE_KEYWORDS}
     # Files are read and iterators drained now, since the options may be used again later.
     with naming(name):
@@ -105,7 +111,7 @@ def _request(name: str, options: Any, keywords: Mapping[str, Any]) -> Request:
     return Request(name, keywords.get("backend", "native"), threads, given)
 
 
-def _writing_nothing(options: Any, in_onnxruntime: Callable[[], RealEngine]) -> Any:
+def _write_optimised_model(options: Any, in_onnxruntime: Callable[[], RealEngine]) -> Any:
     """Have onnxruntime write the optimised model, if asked to, and return options that do not."""
     if options is not None and options.optimized_model_filepath:
         options = in_onnxruntime().session.get_session_options()  # This is a copy.
@@ -114,6 +120,7 @@ def _writing_nothing(options: Any, in_onnxruntime: Callable[[], RealEngine]) -> 
 
 
 def _with_options(snapshot: Snapshot, options: Any) -> Snapshot:
+    """The model with the sizes that the options fix. Options with any other effect raise."""
     if options is None:
         return snapshot
     model, _ = read_proto(snapshot)
@@ -124,6 +131,7 @@ def _with_options(snapshot: Snapshot, options: Any) -> Snapshot:
 
 
 def _with_description(request: Request, model: onnx.ModelProto) -> Request:
+    """Add what the session must report of the source: its defaults, and its outputs' sizes."""
     if has_custom_operators(model):
         raise _OnlyForOnnxRuntime("it has operators from a custom library")
     given, graph = request.options, model.graph

@@ -27,6 +27,9 @@ from convopt.log import log
 from convopt.session import Session
 from convopt.text import printable
 
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_NUMPY_TYPES = {f"tensor({name})" for name in ("bool", "float16", "float", "double", *_INTEGERS)}
+
 
 @dataclass(frozen=True)
 class Request:
@@ -62,8 +65,9 @@ class OwnEngine(Session):
     is_own = True
 
     @delays_forks
-    def __init__(self, request: Request) -> None:
-        self._has_logged, self._seconds = False, 0.0
+    def __init__(self, request: Request, has_logged: bool = False) -> None:
+        self._has_logged, self._seconds = has_logged, 0.0
+        self._starts: list[float] = []  # of the runs that are under way
         self._outputs: list[NodeArg] | None = None
         self._overridable: OwnEngine | None = None
         self._real: OnnxRuntime | None = None
@@ -96,18 +100,29 @@ class OwnEngine(Session):
     ) -> list[Any]:
         request = self._request
         source = request.source
+        if isinstance(input_feed, Mapping):  # onnxruntime takes None to mean "not fed".
+            input_feed = {name: value for name, value in input_feed.items() if value is not None}
         if source and any(default.name in input_feed for default in request.defaults):
             return self._with_overridable(source).run(output_names, input_feed)
         if source and not request.compiled:
             self._compile_for(input_feed, source)
         if self._has_logged:
             return super()._run_checked(output_names, input_feed)
-        start = time.perf_counter()
-        outputs = super()._run_checked(output_names, input_feed)
-        self._seconds += time.perf_counter() - start
-        if (share := self._program.handed_over_seconds / self._seconds) > 0.5:
-            self._log_once(f"onnxruntime takes {share:.0%} of its time. {self._why_handed_over()}")
+        self._starts.append(start := time.perf_counter())
+        try:
+            outputs = super()._run_checked(output_names, input_feed)
+        finally:
+            self._seconds += time.perf_counter() - start
+            self._starts.remove(start)
+        self._log_if_mostly_handed_over()
         return outputs
+
+    def _log_if_mostly_handed_over(self) -> None:
+        """onnxruntime's time includes other threads' unfinished runs, so the total must too."""
+        handed_over, now = self._program.handed_over_seconds, time.perf_counter()
+        total = sum(now - start for start in self._starts.copy()) + self._seconds
+        if (share := handed_over / total) > 0.5:
+            self._log_once(f"onnxruntime takes {share:.0%} of its time. {self._why_handed_over()}")
 
     def _compile_for(self, feed: Mapping[str, Any], source: Snapshot) -> None:
         request = self._request
@@ -126,7 +141,7 @@ class OwnEngine(Session):
         if self._overridable is None:
             options = self._request.options | {"keep_overridable": True}
             request = replace(self._request, options=options, defaults=())
-            self._overridable = OwnEngine(request.compiled_from(source))
+            self._overridable = OwnEngine(request.compiled_from(source), self._has_logged)
         return self._overridable
 
     def real_session(self) -> Any:
@@ -155,9 +170,8 @@ class OwnEngine(Session):
 
     @property
     def takes_arrays(self) -> bool:
-        """Whether all its inputs and outputs are tensors of numbers."""
-        types = [arg.type for arg in (*self.get_inputs(), *self.get_outputs())]
-        return all(kind.startswith("tensor") and "string" not in kind for kind in types)
+        """Whether all its inputs and outputs are tensors of NumPy's own types of number."""
+        return all(arg.type in _NUMPY_TYPES for arg in (*self.get_inputs(), *self.get_outputs()))
 
     def get_outputs(self) -> list[NodeArg]:
         if self._outputs is None:

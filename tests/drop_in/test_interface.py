@@ -2,6 +2,9 @@
 
 import pickle
 import queue
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -12,6 +15,7 @@ from support.graphs import RESNET, Graph, assert_close, noise
 
 import convopt
 from convopt.executors.own_part import OwnPart
+from convopt.executors.program import Program
 
 IMAGE = np.random.default_rng(0).standard_normal((1, 3, 96, 96), np.float32)
 
@@ -87,6 +91,7 @@ def test_an_input_with_a_default_may_be_fed():
     assert described(ours) == described(theirs)
     image = {"x": graph.normal(1, 16, 8, 8)}
     extras = {}, {"gain": np.float32([-3])}, {"w0": graph.normal(16, 16, 3, 3)}, {}
+    extras += ({"gain": None, "of another model": None},)
     for session in (ours, pickle.loads(pickle.dumps(ours))):
         for extra in extras:
             assert_close(session.run(None, image | extra), theirs.run(None, image | extra))
@@ -139,6 +144,56 @@ def test_ort_values(sessions):
     ours, theirs = (session.run_with_ort_values(["logits"], feed) for session in sessions)
     assert type(ours[0]) is type(theirs[0])
     assert_close([ours[0].numpy()], [theirs[0].numpy()])
+
+
+def bound_values(session, feed):
+    binding = session.io_binding()
+    for name, value in feed.items():
+        binding.bind_ortvalue_input(name, value)
+    binding.bind_output(session.get_outputs()[0].name)
+    session.run_with_iobinding(binding)
+    return binding
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda session, feed: session.run_with_ort_values(None, feed),
+        lambda session, feed: bound_values(session, feed).get_outputs(),
+        lambda session, feed: bound_values(session, feed).get_outputs_as_ortvaluevector(),
+    ],
+    ids=["values", "binding", "vector"],
+)
+def test_an_array_outlives_the_ort_value_that_it_came_from(sessions, run):
+    def program(session):
+        feeds = [{"image": onnxruntime.OrtValue.ortvalue_from_numpy(IMAGE * n)} for n in range(4)]
+        return [np.from_dlpack(values[0]) for values in (run(session, feed) for feed in feeds)]
+
+    assert_close(*map(program, sessions))
+
+
+def test_a_binding_writes_again_into_the_output_that_it_made(sessions):
+    def program(session):
+        binding = bound_values(session, {"image": onnxruntime.OrtValue.ortvalue_from_numpy(IMAGE)})
+        (kept,) = binding.get_outputs()
+        binding.bind_cpu_input("image", -IMAGE)
+        session.run_with_iobinding(binding)
+        return [kept.numpy()]
+
+    assert_close(*map(program, sessions))
+
+
+def test_ort_values_of_a_type_that_numpy_lacks():
+    text = """<ir_version: 9, opset_import: ["": 19]>
+        widen (bfloat16[2] x) => (float[2] y) { y = Cast<to = 1>(x) }"""
+    session = convopt.InferenceSession(onnx.parser.parse_model(text))
+    bits, kind = np.uint16([0x3F80, 0xC000]), onnx.TensorProto.BFLOAT16
+    feed = {"x": onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, kind)}
+    for values in (
+        session.run_with_ort_values(None, feed),
+        bound_values(session, feed).get_outputs(),
+    ):
+        assert values[0].numpy().tolist() == [1, -2]
 
 
 def test_run_async(sessions):
@@ -291,10 +346,29 @@ def test_one_line_is_logged_if_most_of_the_time_is_handed_over(share, caplog, mo
         assert "takes 60% of its time. The cause at 'norm': convopt has no LRN" in message
 
 
+def test_runs_in_many_threads_do_not_inflate_the_share(caplog, monkeypatch):
+    graph = Graph()
+    graph.LRN(graph.conv(graph.input(1, 32, 40, 40), 32, 32), size=3)
+    session, barrier = convopt.InferenceSession(model := graph.model()), threading.Barrier(16)
+
+    def follow(kind, wait):
+        run = kind.run
+        monkeypatch.setattr(kind, "run", lambda *arguments: (run(*arguments), wait())[0])
+
+    follow(OwnPart, lambda: time.sleep(1))
+    follow(onnxruntime.InferenceSession, lambda: time.sleep(0.2))
+    follow(Program, lambda: barrier.wait(60))
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(session.run, [None] * 16, [noise(model)] * 16))
+    assert not caplog.messages
+
+
 def test_one_line_is_logged_if_all_is_handed_over(caplog):
     graph = Graph()
-    graph.LRN(graph.input(1, 4, 5, 5), size=3)
-    session = convopt.InferenceSession(model := graph.model())
-    session.run(None, noise(model))
+    graph.LRN(graph.Mul(graph.input(1, 4, 5, 5), graph.input(1, name="gain")), size=3)
+    graph.weights.append(numpy_helper.from_array(np.float32([2]), "gain"))
+    session = convopt.InferenceSession(graph.model())
+    for extra in ({}, {"gain": np.float32([3])}):
+        session.run(None, {"x": graph.normal(1, 4, 5, 5)} | extra)
     (message,) = caplog.messages
     assert "onnxruntime runs all of it" in message

@@ -51,6 +51,13 @@ def test_ordinary_options_leave_the_model_with_convopt(tmp_path, caplog):
     del unused
 
 
+def test_more_threads_than_convopt_can_use():
+    model, options = layer(), onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 384
+    session = convopt.InferenceSession(model, options)
+    assert_close(session.run(None, noise(model)), run_reference(model, noise(model)))
+
+
 @pytest.mark.parametrize("place", ["initializer", "constant", "subgraph"])
 def test_a_shared_initializer(place, caplog):
     graph = Graph()

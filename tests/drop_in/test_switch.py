@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import venv
 
 import onnx
 import onnxruntime
@@ -54,6 +55,25 @@ def test_exec_switches_a_program_and_its_children(tmp_path, program):
     assert result.returncode == 7
 
 
+@pytest.mark.skipif(os.name != "posix", reason="The commands are scripts with a #! line.")
+@pytest.mark.parametrize("program", [[sys.executable, "app.py"], ["launcher"], ["tool"]])
+def test_exec_starts_a_command_of_any_kind(tmp_path, program):
+    source = "import onnxruntime; print(onnxruntime.InferenceSession.__module__[:7])"
+    (tmp_path / "app.py").write_text(source)
+    scripts = {
+        "launcher": f"#!/bin/sh\nyes | head -n 0\n'{sys.executable}' app.py",
+        "tool": f"#!/another/python\n{source}",
+    }
+    (commands := tmp_path / "bin").mkdir()
+    for name, text in scripts.items():
+        (commands / name).write_text(text)
+        (commands / name).chmod(0o755)
+        (tmp_path / name).mkdir()  # A project often has a folder with the name of its command.
+    path = f"{commands}{os.pathsep}{os.environ['PATH']}"
+    result = python("-m", "convopt", "exec", *program, folder=tmp_path, PATH=path)
+    assert (result.stdout, result.stderr) == ("convopt\n", "")
+
+
 def test_exec_keeps_the_search_path_and_another_sitecustomize(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("owner = 'the user'")
     (tmp_path / "app.py").write_text(
@@ -68,12 +88,34 @@ def test_exec_keeps_the_search_path_and_another_sitecustomize(tmp_path):
     assert switched.stderr == ""
 
 
-def test_a_python_without_convopt_starts_as_usual(tmp_path):
+@pytest.mark.parametrize("has_onnxruntime", [False, True])
+def test_a_python_without_convopt_starts_as_usual(tmp_path, has_onnxruntime):
+    venv.create(tmp_path / "other")
+    other = tmp_path / "other" / ("Scripts" if os.name == "nt" else "bin") / "python"
+    if has_onnxruntime:
+        (next(tmp_path.rglob("site-packages")) / "onnxruntime.py").touch()
     (tmp_path / "app.py").write_text(
-        "import subprocess, sys; subprocess.run([sys._base_executable, '-c', 'print(1)'])"
+        f"import subprocess; subprocess.run([{str(other)!r}, '-c', 'print(1)'])"
     )
     result = python("-m", "convopt", "exec", "app.py", folder=tmp_path)
-    assert (result.stdout, result.stderr) == ("1\n", "")
+    assert result.stdout == "1\n"
+    assert ["lacks convopt" in line for line in result.stderr.splitlines()] == [
+        True
+    ] * has_onnxruntime
+
+
+def test_run_async_from_a_thread_that_outlives_the_main_one():
+    script = f"""
+import threading, numpy, convopt
+session = convopt.InferenceSession({str(RESNET)!r})
+def serve():
+    threading.main_thread().join()
+    feed = dict(image=numpy.ones((1, 3, 96, 96), "f"))
+    session.run_async(None, feed, lambda outputs, *_: print(outputs[0].shape), None)
+threading.Thread(target=serve).start()
+"""
+    result = python("-c", script)
+    assert (result.stdout, result.stderr) == ("(1, 10)\n", "")
 
 
 @pytest.mark.parametrize(
@@ -81,12 +123,33 @@ def test_a_python_without_convopt_starts_as_usual(tmp_path):
     [
         "convopt.install(); convopt.install(); from onnxruntime import InferenceSession",
         "from onnxruntime import InferenceSession; convopt.install(); convopt.install()",
+        "convopt.install(); import convopt.drop_in.binding; InferenceSession = Ours",
     ],
 )
 def test_install_before_or_after_the_import(script):
     check = "import onnxruntime as o; print(o.InferenceSession is InferenceSession is Ours)"
     result = python("-c", f"import convopt; Ours = convopt.InferenceSession; {script}; {check}")
     assert (result.stdout, result.stderr) == ("True\n", "")
+
+
+def test_install_reaches_bindings_that_are_made_as_optimum_makes_them():
+    script = f"""
+import sys, numpy, convopt
+convopt.install()
+from onnxruntime import InferenceSession, IOBinding
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Real
+assert "onnx" not in sys.modules
+image, logits = numpy.ones((1, 3, 96, 96), "f"), numpy.zeros((2, 1, 10), "f")
+for kind, row in zip((InferenceSession, Real), logits):
+    binding = IOBinding(session := kind({str(RESNET)!r}))
+    binding.bind_input("image", "cpu", 0, numpy.float32, image.shape, image.ctypes.data)
+    binding.bind_output("logits", "cpu", 0, numpy.float32, row.shape, row.ctypes.data)
+    session.run_with_iobinding(binding)
+    print(isinstance(binding, IOBinding), type(binding).__module__.partition(".")[0])
+assert logits.any() and numpy.allclose(*logits, atol=1e-4)
+"""
+    result = python("-c", script)
+    assert (result.stdout, result.stderr) == ("True convopt\nTrue onnxruntime\n", "")
 
 
 @pytest.fixture
