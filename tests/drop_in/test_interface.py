@@ -1,5 +1,6 @@
 """Each program here runs on onnxruntime and on convopt, and must not be able to tell them apart."""
 
+import ctypes
 import pickle
 import queue
 import threading
@@ -91,7 +92,7 @@ def test_an_input_with_a_default_may_be_fed():
     assert described(ours) == described(theirs)
     image = {"x": graph.normal(1, 16, 8, 8)}
     extras = {}, {"gain": np.float32([-3])}, {"w0": graph.normal(16, 16, 3, 3)}, {}
-    extras += ({"gain": None, "of another model": None},)
+    extras += ({"gain": None}, {"of another model": None})
     for session in (ours, pickle.loads(pickle.dumps(ours))):
         for extra in extras:
             assert_close(session.run(None, image | extra), theirs.run(None, image | extra))
@@ -178,22 +179,22 @@ def test_a_binding_writes_again_into_the_output_that_it_made(sessions):
         (kept,) = binding.get_outputs()
         binding.bind_cpu_input("image", -IMAGE)
         session.run_with_iobinding(binding)
-        return [kept.numpy()]
+        return [kept.numpy().copy()]
 
     assert_close(*map(program, sessions))
 
 
 def test_ort_values_of_a_type_that_numpy_lacks():
     text = """<ir_version: 9, opset_import: ["": 19]>
-        widen (bfloat16[2] x) => (float[2] y) { y = Cast<to = 1>(x) }"""
+        narrow (float[2] x) => (bfloat16[2] y) { y = Cast<to = 16>(x) }"""
     session = convopt.InferenceSession(onnx.parser.parse_model(text))
-    bits, kind = np.uint16([0x3F80, 0xC000]), onnx.TensorProto.BFLOAT16
-    feed = {"x": onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, kind)}
-    for values in (
+    feed = {"x": onnxruntime.OrtValue.ortvalue_from_numpy(np.float32([1, -2]))}
+    for (value,) in (
         session.run_with_ort_values(None, feed),
         bound_values(session, feed).get_outputs(),
     ):
-        assert values[0].numpy().tolist() == [1, -2]
+        assert value.data_type() == "tensor(bfloat16)"
+        assert list((ctypes.c_uint16 * 2).from_address(value.data_ptr())) == [0x3F80, 0xC000]
 
 
 def test_run_async(sessions):

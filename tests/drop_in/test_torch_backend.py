@@ -165,12 +165,14 @@ def test_dynamic_tracing_follows_the_floats_of_modules(sessions, caplog):
 
 @torch.no_grad()
 def test_frozen_weights_cannot_leave_their_address_to_others():
-    model = network()
-    torch.compile(model, backend="convopt", options={"frozen": True})(torch.randn(1, 3, 8, 8))
-    memory = weakref.ref(model[0].weight.untyped_storage())
-    model[0].weight.data = torch.randn_like(model[0].weight)
-    gc.collect()
-    assert memory() is not None
+    model, memories = network(), []
+    compiled = torch.compile(model, backend="convopt", options={"frozen": True})
+    for _ in range(4):
+        model[0].weight.data = torch.randn_like(model[0].weight)
+        memories.append(weakref.ref(model[0].weight.untyped_storage()))
+        assert_same(compiled, model, torch.randn(1, 3, 8, 8))
+        gc.collect()
+    assert all(memory() is not None for memory in memories)
 
 
 @torch.no_grad()
