@@ -7,7 +7,7 @@ import sys
 import pytest
 from support.hosting import interrupt_everywhere
 
-from convopt import files
+from convopt.support import files
 
 
 @pytest.fixture(params=["nameless drafts", "named drafts"])
@@ -28,7 +28,8 @@ def write(path):
 def test_an_interrupt_anywhere(path):
     def check():
         assert path.read_bytes() in (b"old", b"new")
-        assert list(path.parent.iterdir()) == [path]
+        if sys.platform != "win32":  # There, a draft that is still open waits to be swept.
+            assert list(path.parent.iterdir()) == [path]
 
     assert interrupt_everywhere(lambda: write(path), check) > 50
     assert path.read_bytes() == b"new"
@@ -38,8 +39,8 @@ def test_an_interrupt_anywhere(path):
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
 def test_a_process_that_is_killed(tmp_path, name):
     script = f"""
-import pathlib, signal, convopt.files
-with convopt.files.replacing(pathlib.Path("file")) as file:
+import pathlib, signal, convopt.support.files
+with convopt.support.files.replacing(pathlib.Path("file")) as file:
     file.write(bytes(100_000))
     signal.raise_signal(signal.{name})
 """

@@ -14,6 +14,7 @@ from convopt.algorithms.transform import Transform
 from convopt.arithmetic.primitives import Array, Lanes, Math
 from convopt.arithmetic.toom_cook import ToomCook, toom_cook, transform
 from convopt.codegen.values import ceil_div
+from convopt.kernels.allocation import empty_weights
 from convopt.kernels.window import Axis
 
 # Finite interpolation points, by the size of the input tile. Pairs p, -p share their arithmetic.
@@ -64,7 +65,7 @@ class WinogradTransform(Transform):
     def kernel(self, weights: Array) -> Array:
         down, across = (np.array(axis.kernel, np.float64) for axis in (self.down, self.across))
         both = np.einsum("ay,bx->bayx", down, across).reshape(self.planes, -1)
-        planes = np.empty((self.planes, weights.shape[1], len(weights)), weights.dtype)
+        planes = empty_weights((self.planes, weights.shape[1], len(weights)), weights.dtype)
         # A channel at a time, so that the float64 values stay in cache.
         for channel, taps in enumerate(weights.reshape(*weights.shape[:2], -1).transpose(1, 2, 0)):
             planes[:, channel] = both @ taps.astype(np.float64)
@@ -117,17 +118,13 @@ def _piece_taps(axis: Axis) -> int:
 
 @dataclass(frozen=True)
 class Spaced(Tiled):
-    """Its tiles are dilated as the window is, so that it needs no zero weights."""
+    """Its tiles are too small to spend on zero weights, so their spacing must absorb a dilation."""
 
     @classmethod
     def refusal(cls, convolution: Convolution) -> str | None:
         if any(axis.stride > 1 and axis.reach > axis.taps for axis in convolution.window.axes):
             return "needs a stride or a dilation of 1"
         return super().refusal(convolution)
-
-    @property
-    def spacing(self) -> tuple[int, ...]:
-        return tuple(axis.dilation if axis.taps > 1 else 1 for axis in self.window.axes)
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,11 @@ from typing import Any, NoReturn, TextIO
 
 import click
 
-from convopt import __version__, progress
+from convopt import __version__
 from convopt.cli import exec_command, machine_commands, model_commands
 from convopt.errors import ConvoptError
-from convopt.text import printable
+from convopt.support import progress
+from convopt.support.text import printable
 
 _FAILED_WRITES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
@@ -27,7 +28,8 @@ class _Commands(click.Group):
             # a full disk is met here and not as Python exits.
             sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
         try:
-            return super().main(*arguments, **options)
+            # A pattern such as --layer "conv*" is for layers, so click must not match it to files.
+            return super().main(*arguments, windows_expand_args=False, **options)
         except (ConvoptError, MemoryError) as error:
             _fail(str(error))
         except OSError as error:

@@ -13,7 +13,7 @@ import numpy as np
 from convopt.arithmetic.primitives import Array
 from convopt.drop_in.exceptions import make_catchable
 from convopt.errors import InputError
-from convopt.forks import delays_forks
+from convopt.support.forks import delays_forks
 
 
 class _AlsoOnnxRuntimes(type):

@@ -10,21 +10,21 @@ from typing import Any, TypeAlias
 import onnx
 import onnx_ir as ir
 
-from convopt.api import with_files_read
 from convopt.compiled import CompiledModel
 from convopt.compiler.options import Options
+from convopt.compiling import with_files_read
 from convopt.drop_in.options import effects_of, has_external_data
 from convopt.drop_in.outline import has_custom_operators, outline_of
 from convopt.drop_in.own_engine import OwnEngine, Request
 from convopt.drop_in.real_engine import RealEngine
 from convopt.errors import ModelError, OptionError, UnreadableError, naming
-from convopt.executors.signature import describe
 from convopt.graph.importer import read_proto
+from convopt.graph.signatures import describe
 from convopt.graph.snapshot import ModelSource, Snapshot, snapshot_of, source_name
-from convopt.log import log
-from convopt.providers import CPU, accelerators_among
+from convopt.support.log import log
+from convopt.support.providers import CPU, accelerators_among
+from convopt.support.text import printable
 from convopt.targets.host import MOST_THREADS
-from convopt.text import printable
 
 Engine: TypeAlias = OwnEngine | RealEngine
 
@@ -76,7 +76,7 @@ def _compiled_or_handed_over(
         in_onnxruntime.cache_clear()
         if isinstance(source, CompiledModel) and narrowed is snapshot and not request.options:
             return replace(request, compiled=source, defaults=())
-        return request.compiled_from(narrowed)
+        return request.opened(narrowed)
     except ModelError as error:
         # Session options may supply what convopt found missing.
         may_open = isinstance(error, UnreadableError) or options is not None

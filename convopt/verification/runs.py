@@ -12,15 +12,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from convopt.comparison import compare
+from convopt.arithmetic.comparison import Comparison, compare, tolerance_for
 from convopt.compiled import CompiledModel
 from convopt.errors import ConvoptError
-from convopt.executors.program import Backend, Program
-from convopt.executors.signature import FeedChecker
 from convopt.graph.groups import Group, groups_of, steps_of
 from convopt.graph.nodes import SQUASHING, is_standard, name_of, sole_reader, values_read
 from convopt.operators import Fact
 from convopt.operators.operation import is_plain
+from convopt.runtime.backend import Backend
+from convopt.runtime.loaded import LoadedParts
+from convopt.runtime.own_part import LoadedOwnPart
 from convopt.verification.reference import PiecewiseRun, Reference
 
 _SEGMENT_BYTES = 16 << 20  # of the tensors that a segment's layers make
@@ -80,7 +81,7 @@ class Runs:
     def walk(self, kept: Iterable[ir.Value]) -> Iterator[list[Group]]:
         """Each step, while both sides' tensors around it are held. Those `kept` stay to the end."""
         self._kept.update(map(name_of, kept))
-        self.ours, self.theirs = FeedChecker(self.compiled.model.graph).checked(self._feeds), {}
+        self.ours, self.theirs = self.compiled.signature.checked(self._feeds), {}
         plain = self._piecewise(_watched(self.steps), optimise=False)
         for segment in self._segments():
             steps = self.steps[segment.start : segment.stop]
@@ -99,8 +100,34 @@ class Runs:
             for _ in self.walk(values):
                 pass
 
-    def program(self, nodes: Sequence[ir.Node], wanted: Sequence[ir.Value]) -> Program:
-        return Program(self.compiled.model, self.compiled.evaluation, self.backend, nodes, wanted)
+    def parts_follow_steps(self) -> bool:
+        """Whether each of convopt's parts of a session, run whole, gives what its steps gave.
+
+        Each is fed the steps' own values, so onnxruntime's rounding between parts has no effect.
+        """
+        graph = self.compiled.model.graph
+        parts = self.program(list(graph), graph.outputs).parts
+        own = [part for part in parts if isinstance(part, LoadedOwnPart)]
+        names = {name for part in own for name in (*part.inputs, *part.outputs)}
+        values = (*graph.inputs, *(value for node in graph for value in node.outputs))
+        self.fetch([value for value in values if value.name in names])
+        for part in own:
+            results = part.run([self.ours[name] for name in part.inputs])
+            if self.departures(dict(zip(part.outputs, results, strict=True))):
+                return False
+        return True
+
+    def departures(self, arrays: Mapping[str, Any]) -> dict[str, Comparison]:
+        """A comparison for each of these tensors that is not what the steps gave."""
+        return {
+            name: comparison
+            for name in arrays.keys() & self.ours.keys()
+            if (comparison := compare(arrays[name], self.ours[name])).relative
+            > tolerance_for(0, arrays[name])
+        }
+
+    def program(self, nodes: Sequence[ir.Node], wanted: Sequence[ir.Value]) -> LoadedParts:
+        return self.compiled.load_nodes(nodes, wanted, self.backend)
 
     def run(
         self, nodes: Sequence[ir.Node], wanted: Sequence[ir.Value], *, alone: bool

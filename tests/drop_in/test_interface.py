@@ -15,8 +15,8 @@ from onnx import helper, numpy_helper
 from support.graphs import RESNET, Graph, assert_close, noise
 
 import convopt
-from convopt.executors.own_part import OwnPart
-from convopt.executors.program import Program
+from convopt.runtime.own_part import LoadedOwnPart
+from convopt.runtime.session import Session
 
 IMAGE = np.random.default_rng(0).standard_normal((1, 3, 96, 96), np.float32)
 
@@ -338,7 +338,7 @@ def test_one_line_is_logged_if_most_of_the_time_is_handed_over(share, caplog, mo
         return timed
 
     monkeypatch.setattr("time.perf_counter", lambda: clock[0])
-    for kind, seconds in ((onnxruntime.InferenceSession, share), (OwnPart, 1 - share)):
+    for kind, seconds in ((onnxruntime.InferenceSession, share), (LoadedOwnPart, 1 - share)):
         monkeypatch.setattr(kind, "run", taking(seconds, kind.run))
     for _ in range(3):
         session.run(None, noise(model))
@@ -356,9 +356,9 @@ def test_runs_in_many_threads_do_not_inflate_the_share(caplog, monkeypatch):
         run = kind.run
         monkeypatch.setattr(kind, "run", lambda *arguments: (run(*arguments), wait())[0])
 
-    follow(OwnPart, lambda: time.sleep(1))
+    follow(LoadedOwnPart, lambda: time.sleep(1))
     follow(onnxruntime.InferenceSession, lambda: time.sleep(0.2))
-    follow(Program, lambda: barrier.wait(60))
+    follow(Session, lambda: barrier.wait(60))
     with ThreadPoolExecutor(16) as pool:
         list(pool.map(session.run, [None] * 16, [noise(model)] * 16))
     assert not caplog.messages

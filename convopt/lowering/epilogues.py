@@ -1,0 +1,135 @@
+"""Writing a layer's element-wise nodes as an epilogue."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from convopt.arithmetic.elementwise import FORMULAS
+from convopt.arithmetic.epilogue import Argument, Epilogue, Instruction, Operand, Result, Rounding
+from convopt.arithmetic.primitives import Array
+from convopt.graph.nodes import is_standard, name_of, operation_of
+from convopt.graph.shapes import Evaluation
+from convopt.lowering.quantisation import Quantised
+from convopt.operators import Fact
+from convopt.operators.normalisation import scale_and_shift
+from convopt.program.layout import Layout, with_rank
+
+
+def is_elementwise(node: ir.Node) -> bool:
+    return node.domain == "" and (node.op_type in FORMULAS or node.op_type == "BatchNormalization")
+
+
+class EpilogueWriter:
+    def __init__(self, start: ir.Value, layout: Layout, evaluation: Evaluation) -> None:
+        self._layout, self._evaluation = layout, evaluation
+        self._shape = evaluation.of(start).shape
+        self._results = {name_of(start): Result(0)}
+        self._instructions: list[Instruction] = []
+        self._operands: dict[str, Operand] = {}
+
+    @property
+    def epilogue(self) -> Epilogue:
+        return Epilogue(tuple(self._instructions), tuple(self._operands.values()))
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        return tuple(self._operands)
+
+    def dequantise(self, name: str, x: Quantised) -> bool:
+        """Let `name` stand for the real values of `x`, if a kernel can follow that tensor."""
+        shape = self._evaluation.of(x.value).shape
+        if name_of(x.value) not in self._results and not self._layout.variation(shape, self._shape):
+            return False
+        arguments = self._argument(name_of(x.value)), float(x.scale.item()), x.encoding.zero
+        self._instructions.append(Instruction("Dequantize", arguments))
+        self._results[name] = Result(len(self._instructions))
+        return True
+
+    def quantised(self, y: Quantised) -> Epilogue:
+        """The epilogue, with its last value stored as `y`."""
+        scaling = Instruction("Div", (Result(len(self._instructions)), float(y.scale.item())))
+        dtype, limits = y.encoding.dtype, np.iinfo(y.zero.dtype)
+        rounding = Rounding(y.encoding.zero, limits.min, limits.max)
+        return Epilogue((*self._instructions, scaling), self.epilogue.operands, dtype, rounding)
+
+    def add(self, node: ir.Node) -> bool:
+        """Append a node. After False, for one that cannot be part of it, the writer is spent."""
+        if not is_elementwise(node) or node in self._evaluation.foreign:
+            return False
+        names = [name_of(value) for value in node.inputs]
+        facts = [self._evaluation.facts[name] for name in names if name]
+        if (
+            self._evaluation.of(node.outputs[0]).shape != self._shape
+            or not any(name in self._results for name in names)
+            or not self._follows(node, names, facts)
+        ):
+            return False
+        self._results[name_of(node.outputs[0])] = Result(len(self._instructions))
+        return True
+
+    def _follows(self, node: ir.Node, names: list[str], facts: list[Fact]) -> bool:
+        attributes = operation_of(node).attributes
+        if is_standard(node, "BatchNormalization"):
+            statistics = [fact.constant for fact in facts[1:] if fact.constant is not None]
+            if len(statistics) < 4:
+                return False
+            _, offset, mean, _ = statistics
+            scale, _ = scale_and_shift(statistics, **attributes)
+            # The mean goes first, so that a large one costs no digits.
+            return self.by_channel(node, names[0], {"Sub": mean, "Mul": scale, "Add": offset})
+        if any(
+            fact.dtype != np.float32 or self._layout.variation(fact.shape, self._shape) is None
+            for fact in facts
+        ):
+            return False
+        self.append(node.op_type, names, tuple(sorted(attributes.items())))
+        return True
+
+    def by_channel(self, node: ir.Node, name: str, constants: Mapping[str, Array]) -> bool:
+        """Append operators that each take the last one's result and a constant for each channel."""
+        value = self._argument(name)
+        for op_type, array in constants.items():
+            constant = derived_constant(node, op_type, array, len(self._shape), self._evaluation)
+            if self._layout.variation(self._evaluation.facts[constant].shape, self._shape) is None:
+                return False
+            self._instructions.append(Instruction(op_type, (value, self._argument(constant))))
+            value = self._results[name_of(node.outputs[0])] = Result(len(self._instructions))
+        return True
+
+    def append(
+        self, op_type: str, names: list[str], attributes: tuple[tuple[str, float], ...] = ()
+    ) -> None:
+        self._instructions.append(
+            Instruction(op_type, tuple(map(self._argument, names)), attributes)
+        )
+
+    def _argument(self, name: str) -> Argument:
+        if not name or name in self._results:
+            return self._results.get(name)
+        fact = self._evaluation.facts[name]
+        if fact.constant is not None and fact.constant.size == 1:
+            return float(fact.constant.item())
+        if name not in self._operands:
+            variation = self._layout.variation(fact.shape, self._shape)
+            assert variation is not None
+            # A constant stays as it is when the map around it grows, so there a size of one
+            # broadcasts.
+            _, rows, columns, channels = self._layout.map_shape(
+                with_rank(fact.shape, len(self._shape))
+            )
+            per_pixel = variation[0] and not (fact.fixed and rows * columns == 1)
+            self._operands[name] = Operand(
+                len(self._operands), per_pixel, variation[1] and channels != 1, fact.dtype.name
+            )
+        return self._operands[name]
+
+
+def derived_constant(
+    node: ir.Node, role: str, by_channel: Array, rank: int, evaluation: Evaluation
+) -> str:
+    """Add a constant that the graph lacks, and return its name. The NUL keeps that its own."""
+    name = f"{node.name}\0{role}"
+    value = by_channel.astype(np.float32).reshape(-1, *[1] * (rank - 2))
+    evaluation.facts[name] = Fact(value.shape, value.dtype, value, True)
+    return name

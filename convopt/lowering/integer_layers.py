@@ -1,0 +1,214 @@
+"""Reading a quantised convolution or matrix product, in any of its forms, as one kind of layer.
+
+    sums = bias + (x - x_zero) * (weights - weight_zero)                          exact, in int32
+    y    = clamp(round(float32(sums) * float32(x_scale * weight_scale / y_scale)) + y_zero)
+
+with ties rounded to even. Those are the bits that onnxruntime's QLinearConv gives.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+import onnx_ir as ir
+
+from convopt.algorithms.algorithm import Integers
+from convopt.arithmetic.epilogue import Epilogue, Instruction, Operand, Result, Rounding
+from convopt.arithmetic.primitives import Array
+from convopt.graph.groups import Group
+from convopt.graph.nodes import is_standard, operation_of
+from convopt.graph.shapes import Evaluation
+from convopt.kernels.kernel import Parameters
+from convopt.lowering.quantisation import Quantised, by_tensor, quantised
+from convopt.operators.quantised import BYTES
+
+# Where each operator has x's scale and zero point, the weights' triple, y's pair, and the bias.
+_INPUTS: dict[str, tuple[int | None, ...]] = {
+    "ConvInteger": (None, 2, 1, None, 3, None, None, None),
+    "QLinearConv": (1, 2, 3, 4, 5, 6, 7, 8),
+    "QLinearMatMul": (1, 2, 3, 4, 5, 6, 7, None),
+    "com.microsoft.QGemm": (1, 2, 3, 4, 5, 7, 8, 6),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class IntegerLayer:
+    x: Quantised
+    weights: Quantised
+    weight_values: Array  # output channels first
+    bias: Array | None = None
+    y: Quantised | None = None  # without it, the result is the int32 sums
+    limits: tuple[int, int] | None = None  # narrower than y's type, from a Relu or a Clip
+    turns: Array | None = None  # by channel, for `unwrap`, if any sum could leave 32 bits
+
+    @cached_property
+    def parameters(self) -> Parameters:
+        zeros = self.weights.zero.reshape(-1, *[1] * (self.weight_values.ndim - 1))
+        weights = self.weight_values.astype(np.int32) - zeros
+        bias = np.zeros(len(weights), np.int32) if self.bias is None else self.bias
+        return Parameters(weights.reshape(*weights.shape, *[1] * (4 - weights.ndim)), bias)
+
+    @property
+    def integers(self) -> Integers:
+        weights = self.parameters.weights
+        has_byte_weights = bool(weights.min() >= -128 and weights.max() <= 127)
+        return Integers(
+            self.x.encoding,
+            has_byte_weights,
+            int(self.bounds.max()),
+            float(weights.any((2, 3)).mean()),
+        )
+
+    @cached_property
+    def bounds(self) -> Array:
+        """By channel. A sum is largest with each input at the end that its weight favours."""
+        limits, zero = np.iinfo(self.x.zero.dtype), int(self.x.zero.item())
+        rows = self.parameters.weights.reshape(len(self.weight_values), -1)
+        up, down = np.maximum(rows, 0).sum(1, np.int64), np.maximum(-rows, 0).sum(1, np.int64)
+        above, below = limits.max - zero, zero - limits.min
+        return np.asarray(np.maximum(up * above + down * below, up * below + down * above))
+
+    @property
+    def operands(self) -> dict[str, Array]:
+        """Of its epilogue, in order."""
+        if self.y is None:
+            return {}
+        multipliers = self.x.scale.ravel() * self.weights.scale.ravel() / self.y.scale.ravel()
+        return {"multipliers": multipliers} | ({} if self.turns is None else {"turns": self.turns})
+
+    @property
+    def epilogue(self) -> Epilogue:
+        if self.y is None:
+            return Epilogue(dtype="int32")
+        limits = np.iinfo(self.y.zero.dtype)
+        low, high = self.limits or (limits.min, limits.max)
+        multipliers, *turns = operands = [
+            Operand(index, per_pixel=False, per_channel=array.size > 1)
+            for index, array in enumerate(self.operands.values())
+        ]
+        instructions = (
+            Instruction("Unwrap" if turns else "ToFloat", (Result(0), *turns)),
+            Instruction("Mul", (Result(1), multipliers)),
+        )
+        largest = self.bounds + np.abs(self.parameters.bias, dtype=np.int64)
+        is_modest = bool((largest * np.abs(self.operands["multipliers"]) < 2**30).all())
+        only_saturates = is_modest and (low, high) == (limits.min, limits.max)
+        rounding = Rounding(self.y.encoding.zero, int(low), int(high), only_saturates)
+        return Epilogue(instructions, tuple(operands), limits.dtype.name, rounding)
+
+
+def integer_layer(group: Group, evaluation: Evaluation) -> IntegerLayer | None:
+    """None unless the group's nodes are exactly one of the forms."""
+    if any(node in evaluation.foreign for node in group.nodes):
+        return None
+    if group not in evaluation.memo:
+        evaluation.memo[group] = _read(group, evaluation)
+    layer: IntegerLayer | None = evaluation.memo[group]
+    return layer
+
+
+def _read(group: Group, evaluation: Evaluation) -> IntegerLayer | None:
+    head = group.head
+    if group.prologue:
+        return _from_qdq(group, evaluation) if is_standard(head, "Conv", "Gemm", "MatMul") else None
+    places = _INPUTS.get(operation_of(head).op_type)
+    if group.epilogue or places is None:
+        return None
+    inputs: dict[int | None, ir.Value | None] = dict(enumerate(head.inputs))
+    x_scale, x_zero, *weights, y_scale, y_zero, bias = map(inputs.get, places)
+    return IntegerLayer(
+        quantised([head.inputs[0], x_scale, x_zero], evaluation),
+        quantised(weights, evaluation),
+        _outputs_first(head, np.asarray(evaluation.constant(weights[0]))),
+        evaluation.constant(bias),
+        quantised([head.outputs[0], y_scale, y_zero], evaluation) if y_scale else None,
+    )
+
+
+def _output_axis(head: ir.Node, weights: Array) -> int:
+    return int(weights.ndim == 2 and not operation_of(head).attributes.get("transB"))
+
+
+def _outputs_first(head: ir.Node, weights: Array) -> Array:
+    return weights.swapaxes(0, _output_axis(head, weights))
+
+
+def _is_plain_product(head: ir.Node, evaluation: Evaluation) -> bool:
+    x, weights, *bias = (evaluation.of(value).shape for value in head.inputs if value)
+    attributes = operation_of(head).attributes
+    is_scaled = any(attributes.get(key, 1) != 1 for key in ("alpha", "beta"))
+    return (
+        (len(x) >= 2 and len(weights) == 2 and all(weights))
+        and not (is_scaled or attributes.get("transA"))
+        and all(shape == evaluation.of(head.outputs[0]).shape[-1:] for shape in bias)
+    )
+
+
+def _from_qdq(group: Group, evaluation: Evaluation) -> IntegerLayer | None:
+    head, last = group.head, group.nodes[-1]
+    makers = [value.producer() for value in head.inputs if value]
+    sources = [node for node in makers if node and is_standard(node, "DequantizeLinear")]
+    if (
+        len(sources) < len(makers)
+        or sources[0] not in group.prologue
+        or not is_standard(last, "QuantizeLinear")
+    ):
+        return None
+    parameters = [
+        value for node in (*sources, *group.epilogue) for value in node.inputs[1:] if value
+    ]
+    if any(
+        evaluation.constant(value) is None for value in (*parameters, sources[1].inputs[0])
+    ) or any(node in evaluation.foreign for node in sources):
+        return None
+    if not (is_standard(head, "Conv") or _is_plain_product(head, evaluation)):
+        return None
+    x, y = (
+        by_tensor(each, evaluation)
+        for each in (sources[0].inputs, [group.result, *last.inputs[1:]])
+    )
+    weights, *bias = (quantised(node.inputs, evaluation) for node in sources[1:])
+    values = np.asarray(evaluation.constant(weights.value))
+    axis = operation_of(sources[1]).attributes.get("axis", 1) % values.ndim
+    is_by_output = weights.scale.size == 1 or axis == _output_axis(head, values)
+    if not (
+        x
+        and y
+        and weights.zero.dtype in BYTES
+        and is_by_output
+        and (limits := _limits(group, evaluation))
+    ):
+        return None
+    layer = IntegerLayer(x, weights, _outputs_first(head, values), y=y, limits=limits)
+    return _with_bias(layer, bias[0], evaluation) if bias else _with_turns(layer)
+
+
+def _limits(group: Group, evaluation: Evaluation) -> tuple[int, int] | None:
+    """Quantising keeps order, so a clamp before it is a clamp after it."""
+    ends = np.array([-np.inf, np.inf], np.float32)
+    for before, node in pairwise((group.head, *group.epilogue)):
+        is_allowed = is_standard(node, "Relu", "Clip") or node is group.epilogue[-1]
+        if not is_allowed or node.inputs[0] is not before.outputs[0]:
+            return None
+        (ends,) = operation_of(node).run([ends.ravel(), *map(evaluation.constant, node.inputs[1:])])
+    low, high = ends.tolist()
+    return low, high
+
+
+def _with_bias(layer: IntegerLayer, bias: Quantised, evaluation: Evaluation) -> IntegerLayer | None:
+    values = evaluation.constant(bias.value)
+    unit = layer.x.scale.ravel() * layer.weights.scale.ravel()
+    is_in_sums = np.allclose(bias.scale.ravel(), unit, 1e-6, 0) and not bias.zero.any()
+    if values is None or values.dtype != np.int32 or not is_in_sums:
+        return None
+    return _with_turns(replace(layer, bias=values))
+
+
+def _with_turns(layer: IntegerLayer) -> IntegerLayer | None:
+    """The graph's own sums are floats, which cannot wrap. A nearly dead channel has a huge bias."""
+    bias = layer.parameters.bias.astype(np.int64)
+    if not (could_wrap := np.abs(bias) + layer.bounds >= 2**31).any():
+        return layer
+    is_sign_known = layer.bounds.max() < 2**30
+    return replace(layer, turns=could_wrap * np.sign(bias) * 2.0**32) if is_sign_known else None

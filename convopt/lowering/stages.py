@@ -1,0 +1,193 @@
+"""Turning one layer of the graph into a stage: its kernel, its parameters and its epilogue."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from convopt.algorithms import ALGORITHMS, KINDS, Algorithm, Convolution, plainest
+from convopt.graph.groups import Group
+from convopt.graph.nodes import is_standard, name_of
+from convopt.graph.shapes import Evaluation
+from convopt.kernels.kernel import Kernel
+from convopt.kernels.passthrough import Elementwise
+from convopt.lowering.epilogues import EpilogueWriter, derived_constant, is_elementwise
+from convopt.lowering.integer_layers import IntegerLayer, integer_layer
+from convopt.lowering.node_kernels import (
+    Computation,
+    convolution_of,
+    finish_of,
+    kernel_of,
+    with_alpha,
+)
+from convopt.lowering.quantised_layers import quantised_layer
+from convopt.operators import Operation
+from convopt.operators.quantised import BYTES
+from convopt.program.layout import Layout
+from convopt.program.schedule import Stage, Tensor, view_of
+
+
+def stage_for(group: Group, evaluation: Evaluation, *, channels_last: bool = False) -> Stage | None:
+    """None if the layer's head has no kernel, or its epilogue does not fit these shapes.
+
+    An element-wise layer is in the layout decided for it, or with `channels_last` in NHWC.
+    """
+    if not group.head.inputs or any(node in evaluation.foreign for node in group.nodes):
+        return None
+    decision = group.decision
+    key = group, channels_last or decision.layout == "NHWC"
+    if key not in evaluation.memo:
+        evaluation.memo[key] = _undecided_stage(*key, evaluation) if group.is_closed else None
+    if (stage := evaluation.memo[key]) is None:
+        return None
+    return with_algorithm(
+        replace(stage, strip_bytes=decision.strip_bytes), decision.algorithm, decision.variant
+    )
+
+
+def _undecided_stage(group: Group, channels_last: bool, evaluation: Evaluation) -> Stage | None:
+    head, output = group.head, evaluation.of(group.head.outputs[0])
+    if group.prologue or output.dtype.kind in "iu":
+        return quantised_stage(group, evaluation, channels_last=channels_last)
+    if output.dtype != np.float32 or output.value is not None:
+        return None
+
+    parameters, epilogue_nodes, finish = None, group.epilogue, None
+    if is_elementwise(head):
+        source = _whole_input(head, evaluation)
+        layout = _elementwise_layout(len(output.shape), channels_last)
+        kernel: Kernel | None = Elementwise(None if layout is Layout.PLAIN else output.shape[1])
+        start, epilogue_nodes = source, group.nodes
+    else:
+        source, start = head.inputs[0], head.outputs[0]
+        kernel, parameters = kernel_of(head, evaluation)
+        is_map = kernel is not None and not is_standard(head, "Gemm", "MatMul")
+        finish = finish_of(head, evaluation) if is_map else None
+        layout = Layout(_rank(source, evaluation)) if is_map else Layout.PLAIN
+    if kernel is None or source is None or start is None or kernel.in_channels == 0:
+        return None
+
+    writer = EpilogueWriter(start, view_of(layout, parameters), evaluation)
+    if parameters:
+        parameters, scaling = with_alpha(head, parameters)
+        writer.by_channel(head, name_of(start), scaling)
+    # Before it is finished, the result is of another shape, which no operand would fit.
+    if not all(writer.add(node) for node in epilogue_nodes) or (finish and writer.operands):
+        return None
+    layer = Computation(kernel, source, writer.epilogue, tuple(writer.operands), parameters)
+    return _stage(group, layer, layout, evaluation, finish)
+
+
+def quantised_stage(
+    group: Group, evaluation: Evaluation, *, channels_last: bool = False
+) -> Stage | None:
+    """Of a layer whose input and result are integers."""
+    if any(node in evaluation.foreign for node in group.nodes):
+        return None
+    output = evaluation.of(group.result)
+    if product := integer_layer(group, evaluation):
+        return _integer_stage(group, product, evaluation)
+    if output.dtype not in BYTES or output.value is not None:
+        return None
+    layout = _elementwise_layout(len(output.shape), channels_last)
+    if not (layer := quantised_layer(group, evaluation, layout)) or layer.kernel.in_channels == 0:
+        return None
+    if isinstance(layer.kernel, Elementwise):
+        return _stage(group, layer, layout, evaluation)
+    layout = Layout(_rank(layer.source, evaluation))
+    return _stage(group, layer, layout, evaluation, finish_of(group.head, evaluation))
+
+
+def _stage(
+    group: Group,
+    layer: Computation,
+    layout: Layout,
+    evaluation: Evaluation,
+    finish: Operation | None = None,
+) -> Stage:
+    return Stage(
+        group.name,
+        layer.kernel,
+        layout,
+        _rank(layer.source, evaluation),
+        Tensor(name_of(layer.source), layout),
+        Tensor(name_of(group.result) + "\0unfinished" * bool(finish), layout),
+        layer.epilogue,
+        tuple(Tensor(name, layout) for name in layer.operands),
+        layer.parameters,
+        finish=finish,
+    )
+
+
+def _rank(value: ir.Value | None, evaluation: Evaluation) -> int:
+    return len(evaluation.of(value).shape)
+
+
+def _elementwise_layout(rank: int, channels_last: bool) -> Layout:
+    return Layout(rank) if channels_last and rank in (3, 4) else Layout.PLAIN
+
+
+def with_algorithm(stage: Stage, name: str | None, variant: str | None = None) -> Stage:
+    if name is None or not isinstance(stage.kernel, Algorithm):
+        return stage
+    return replace(stage, kernel=KINDS[name, variant](stage.kernel.convolution))
+
+
+def algorithm_refusal(stage: Stage, name: str) -> str | None:
+    if not isinstance(stage.kernel, Algorithm):
+        return "the layer is no convolution"
+    if stage.layout is Layout.PLAIN:
+        return (
+            None
+            if name == plainest(stage.kernel.convolution).name
+            else "the layer is a matrix product"
+        )
+    return ALGORITHMS[name].refusal(stage.kernel.convolution)
+
+
+def link_refusal(writer: Group, first: Stage, reader: Group, second: Stage) -> str | None:
+    """Why the map from one stage to the next has to be stored whole, if it has to."""
+    result = writer.result
+    if second.source.name != result.name or first.result != second.source:
+        return "the next layer does not read its output in this layout"
+    if result.is_graph_output():
+        return "its output is an output of the model"
+    if first.result in second.operands or any(
+        use.node not in reader.nodes for use in result.uses()
+    ):
+        return "its output has a second reader"
+    if first.layout is Layout.PLAIN or not (
+        first.kernel.writes_strips and second.kernel.reads_strips
+    ):
+        return "one of the two layers needs whole maps"
+    return None
+
+
+def _integer_stage(group: Group, product: IntegerLayer, evaluation: Evaluation) -> Stage:
+    source, shape = product.x.value, product.weight_values.shape
+    assert source is not None
+    if len(shape) == 2:
+        convolution, layout = Convolution(shape[1], shape[0]), Layout.PLAIN
+    else:
+        convolution, layout = convolution_of(group.head, shape), Layout(_rank(source, evaluation))
+    kernel = plainest(replace(convolution, integers=product.integers))
+    operands = tuple(
+        derived_constant(group.head, role, array, len(shape), evaluation)
+        for role, array in product.operands.items()
+    )
+    layer = Computation(kernel, source, product.epilogue, operands, product.parameters)
+    return _stage(group, layer, layout, evaluation)
+
+
+def _whole_input(node: ir.Node, evaluation: Evaluation) -> ir.Value | None:
+    """An input that is as large as the output, and is not known ahead."""
+    shape = evaluation.of(node.outputs[0]).shape
+    inputs = (value for value in node.inputs if value is not None)
+    return next(
+        (
+            value
+            for value in inputs
+            if evaluation.of(value).shape == shape and evaluation.of(value).value is None
+        ),
+        None,
+    )

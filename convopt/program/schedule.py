@@ -1,0 +1,142 @@
+"""The schedule: steps that hold for any batch, height and width, with nothing of ONNX in them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import prod
+from typing import NamedTuple
+
+from convopt.arithmetic.epilogue import Epilogue
+from convopt.kernels.kernel import Kernel, Parameters
+from convopt.kernels.passthrough import Conversion
+from convopt.kernels.window import Frame
+from convopt.operators import Fact, Operation, Shape
+from convopt.program.layout import Layout, with_rank
+
+
+class Recipe(NamedTuple):
+    stages: tuple[tuple[Kernel, Epilogue], ...]
+    pitches: tuple[int | None, ...]
+
+
+class StaleSchedule(Exception):
+    """New input shapes change more than sizes, such as what broadcasts: lower the graph again."""
+
+
+class Tensor(NamedTuple):
+    """One of the graph's values, in one layout."""
+
+    name: str
+    layout: Layout = Layout.PLAIN
+
+
+class ChannelView(NamedTuple):
+    """A tensor that lies within the channels of another."""
+
+    whole: Tensor
+    first: int
+    channels: int
+    pitch: int  # the channels of the whole
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """A kernel and its epilogue."""
+
+    layer: str
+    kernel: Kernel
+    layout: Layout  # of its tensors
+    rank: int
+    source: Tensor
+    result: Tensor
+    epilogue: Epilogue = field(default_factory=Epilogue)
+    operands: tuple[Tensor, ...] = ()
+    parameters: Parameters | None = None
+    strip_bytes: int | None = None  # on a chain's last stage: the most that its strips may take
+    finish: Operation | None = None  # what makes the layer's result of the kernel's, if they differ
+
+    @property
+    def view(self) -> Layout:
+        """How it sees its tensors as maps."""
+        return view_of(self.layout, self.parameters)
+
+    def geometry(self, facts: Mapping[str, Fact]) -> tuple[int, Frame, Shape]:
+        """The number of images, the sizes of one, and the result's shape."""
+        shape = facts[self.source.name].shape
+        images, rows, columns, channels = self.view.map_shape(shape)
+        if len(shape) != self.rank or self.kernel.in_channels not in (None, channels):
+            raise StaleSchedule
+        frame, out_channels = self.kernel.frame(rows, columns, channels), self.kernel.out_channels
+        if isinstance(self.kernel, Conversion) or out_channels is None:
+            result = shape
+        elif self.layout is Layout.PLAIN:
+            result = (*shape[:-1], out_channels)
+        else:
+            result = (images, out_channels, frame.out_rows, frame.out_columns)[: self.rank]
+        for kind, operand in zip(self.epilogue.operands, self.operands, strict=True):
+            own = facts[operand.name].shape
+            _, pixels, lanes = self.view.axes(with_rank(own, self.rank))
+            variation = self.view.variation(own, result)
+            if (
+                variation is None
+                or not (variation[0] if kind.per_pixel else prod(pixels) == 1)
+                or not (variation[1] if kind.per_channel else prod(lanes) == 1)
+            ):
+                raise StaleSchedule
+        return images, frame, result
+
+
+def view_of(layout: Layout, parameters: Parameters | None) -> Layout:
+    """A layer that has weights, but no map, is a matrix product."""
+    return Layout.ROWS if layout is Layout.PLAIN and parameters else layout
+
+
+@dataclass(frozen=True, eq=False)
+class Chain:
+    """Stages that pass rows straight on, so that only the last one's result is stored whole."""
+
+    stages: tuple[Stage, ...]
+    pitches: tuple[int | None, ...] = ()  # of its inputs and its output, where they have gaps
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        """All that its code depends on. Layers that are alike share their code."""
+        pitches = self.pitches or (None,) * (len(self.inputs) + 1)
+        return Recipe(tuple((stage.kernel, stage.epilogue) for stage in self.stages), pitches)
+
+    @cached_property
+    def has_native_form(self) -> bool:
+        return all(stage.kernel.has_native_form for stage in self.stages)
+
+    @cached_property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return self.stages[0].source, *(
+            operand for stage in self.stages for operand in stage.operands
+        )
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return (self.stages[-1].result,)
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """An operator with no kernel of its own: array steps, or else a NumPy function."""
+
+    layer: str
+    operation: Operation
+    inputs: tuple[Tensor, ...]  # one with no name is an optional input left out
+    outputs: tuple[Tensor, ...]
+    is_view: bool = False  # its output is its first input's memory
+
+
+Step = Chain | Call
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    steps: tuple[Step, ...]
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[str, ...]
+    constants: Mapping[str, Fact]
+    views: Mapping[Tensor, ChannelView] = field(default_factory=dict)

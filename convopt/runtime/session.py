@@ -1,0 +1,155 @@
+"""A session: a program, ready to run."""
+
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from convopt.errors import InputError, ShapeError
+from convopt.executors.executor import Runner
+from convopt.program.program import Program
+from convopt.program.signature import ModelMetadata, NodeArg, is_fixed
+from convopt.runtime.backend import Backend
+from convopt.runtime.loaded import LoadedParts
+from convopt.runtime.origin import NeedsGraph, NoOrigin, Origin
+from convopt.runtime.own_part import LoadedOwnPart
+from convopt.support.forks import delays_forks
+from convopt.support.providers import CPU
+from convopt.targets.memory import out_of_memory
+
+if TYPE_CHECKING:
+    from convopt.compiled import CompiledModel
+
+
+class Session:
+    """Its methods are those of onnxruntime's InferenceSession. Threads may share one."""
+
+    @delays_forks
+    def __init__(
+        self,
+        program: Program,
+        backend: Backend,
+        origin: Origin,
+        compiled: Callable[[], "CompiledModel"],
+        threads: int | None = None,
+    ) -> None:
+        """`threads` is the count that was asked for. `compiled` may be slow, and is called once."""
+        self.program, self.backend, self._threads = program, backend, threads
+        self._compile: Callable[[], CompiledModel] | None = compiled
+        self._with_graph: Session | None = None
+        self._last: tuple[object, Runner] | None = None  # a feed's form, and what ran it
+        self._output_names = [arg.name for arg in program.signature.outputs]
+        # An output that no part makes is a constant or an input, and is returned as a copy.
+        made = {name for part in program.parts for name in part.outputs}
+        self._copied = [name for name in self._output_names if name not in made]
+        try:
+            self.loaded = LoadedParts(program.parts, backend, origin, program.is_strict)
+            # A program from a file has its code, and a guessed shape may never be fed.
+            is_static = all(is_fixed(shape) for _, shape in program.signature.forms.values())
+            if is_static or not isinstance(origin, NoOrigin):
+                self.loaded.warm_up()
+        except MemoryError as error:
+            raise out_of_memory(error) from None
+        whole = self.loaded.handovers[0] if program.is_handed_over_whole else None
+        self._whole = whole.open((), is_alone=True) if whole else None
+
+    @property
+    @delays_forks
+    def compiled(self) -> "CompiledModel":
+        if make := self._compile:
+            self._compiled, self._compile = make(), None  # This lets go of the source.
+        return self._compiled
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: object = None,
+    ) -> list[Any]:
+        try:
+            # A feed that is just like the last one needs no checking and no planning.
+            wants_all = not output_names or output_names == self._output_names
+            if (last := self._last) and wants_all and type(input_feed) is dict:
+                form, runner = last
+                if _form_of(input_feed) == form:
+                    return runner([*input_feed.values()])
+            return self._run_checked(output_names, input_feed)
+        except ShapeError as error:
+            shapes = ", ".join(f"{name!r} is {list(np.shape(x))}" for name, x in input_feed.items())
+            raise InputError(f"the model cannot run when {shapes}: {error}") from error
+        except MemoryError as error:
+            raise out_of_memory(error) from None
+        except NeedsGraph:
+            pass
+        self._with_graph = self._with_graph or self.compiled.session(
+            self.backend.name, self._threads
+        )
+        return self._with_graph.run(output_names, input_feed)
+
+    def _run_checked(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]
+    ) -> list[Any]:
+        if isinstance(output_names, str):
+            raise InputError(f"output names go in a list: [{output_names!r}]")
+        for name in output_names or ():
+            if name not in self._output_names:
+                outputs = ", ".join(map(repr, self._output_names))
+                raise InputError(f"there is no output {name!r}; the model's outputs are {outputs}")
+        signature = self.program.signature
+        if self._whole is not None:
+            try:
+                return self._whole.run(output_names or self._output_names, input_feed)
+            except InputError:
+                signature.checked(input_feed)  # whose message is the clearer, if it has one
+                raise
+        values = self.loaded.run(signature.checked(input_feed))
+        self._remember(input_feed, values)
+        for name in self._copied:
+            values[name] = _fresh(self.program.constant_outputs.get(name, values.get(name)))
+        return [values[name] for name in output_names or self._output_names]
+
+    def get_inputs(self) -> list[NodeArg]:
+        return deepcopy(list(self.program.signature.inputs))
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return deepcopy(list(self.program.signature.overridable))
+
+    def get_outputs(self) -> list[NodeArg]:
+        return deepcopy(list(self.program.signature.outputs))
+
+    def get_providers(self) -> list[str]:
+        return [CPU]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return deepcopy(self.program.signature.metadata)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Code and packed weights are made again by the process that unpickles it, for its CPU."""
+        return self.compiled.session, (self.backend.name, self._threads)
+
+    def _remember(self, feed: Mapping[str, Any], checked: Mapping[str, Any]) -> None:
+        """If the run was one part of convopt's, from the feed as it is to every output."""
+        if len(parts := self.loaded.parts) != 1 or not isinstance(part := parts[0], LoadedOwnPart):
+            return
+        is_whole = part.inputs == tuple(feed) and part.outputs == tuple(self._output_names)
+        if is_whole and all(checked[name] is array for name, array in feed.items()):
+            self._last = _form_of(feed), part.runner([*feed.values()])
+
+
+def _form_of(feed: Mapping[str, Any]) -> list[object]:
+    return [
+        (name, x.dtype, x.shape, x.strides) if type(x) is np.ndarray else None
+        for name, x in feed.items()
+    ]
+
+
+def _fresh(value: Any) -> Any:
+    """ONNX keeps strings as bytes, and onnxruntime returns them as text."""
+    if not isinstance(value, np.ndarray):
+        return value
+    if value.dtype.kind in "OS":
+        return np.frompyfunc(lambda text: text.decode() if isinstance(text, bytes) else text, 1, 1)(
+            value
+        )
+    return value.copy()

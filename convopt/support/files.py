@@ -1,0 +1,73 @@
+"""Writing a file so that readers see the old one or the new one, never a part."""
+
+import os
+import shutil
+import sys
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from convopt.errors import ConvoptError
+
+_DRAFTS = f".{'[0-9a-f]' * 32}.part"
+_ABANDONED_SECONDS = 3600  # since a draft was last written to
+_DESCRIPTORS = Path("/proc/self/fd")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Yield a file that takes the place of `path` once the block has succeeded."""
+    try:
+        if is_stream(path):
+            with path.open("wb") as file:
+                yield file
+            return
+        final = path.resolve()
+        draft = final.with_name(f".{uuid.uuid4().hex}.part")
+        try:
+            nameless = _open_nameless(final.parent)
+            with nameless or _open_named(draft) as file:
+                yield file
+                if nameless:
+                    _give_name(nameless, draft)
+            # Windows' only mode is read-only, and a read-only draft could not be removed.
+            if final.exists() and sys.platform != "win32":
+                shutil.copymode(final, draft)
+            draft.replace(final)
+        finally:
+            with suppress(OSError):  # Windows keeps a draft that an interrupt has left open.
+                draft.unlink()
+    except OSError as error:
+        raise ConvoptError(f"cannot write {path}: {error.strerror}") from error
+
+
+def is_stream(path: Path) -> bool:
+    """Whether `path` is something like a pipe or a device, which is written to and not replaced."""
+    return path.exists() and not path.is_file()
+
+
+def _open_nameless(folder: Path) -> BinaryIO | None:
+    """A file that vanishes however the process ends, if the system has such files."""
+    if sys.platform == "linux" and _DESCRIPTORS.is_dir():
+        with suppress(OSError):
+            return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+    return None
+
+
+def _give_name(file: BinaryIO, path: Path) -> None:
+    file.flush()
+    # os.link follows the link in /proc only if `src_dir_fd` is given. Any descriptor will do,
+    # since the path is absolute.
+    os.link(_DESCRIPTORS / str(file.fileno()), path, src_dir_fd=file.fileno())
+
+
+def _open_named(draft: Path) -> BinaryIO:
+    """A process that is killed leaves its draft behind, so old ones are removed first."""
+    for other in draft.parent.glob(_DRAFTS):
+        with suppress(OSError):
+            if time.time() - other.stat().st_mtime > _ABANDONED_SECONDS:
+                other.unlink()
+    return draft.open("xb")
