@@ -127,7 +127,7 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 
 def check(model, *feeds, tolerance=1e-5, **options):
-    """Both forms of the file, both executors after reloading, and a bundle agree with the source."""
+    """Both forms of the file, both executors and a bundle agree with the source."""
     compiled = convopt.compile(model, **options)
     files = [compiled.to_onnx(), compiled.to_onnx(fused=True)]
     sessions = [
