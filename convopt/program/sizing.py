@@ -44,26 +44,26 @@ class _Kind(NamedTuple):
     """Steps that differ only in their names and their weights."""
 
     sizings: dict[Hashable, Sizing]  # by the keys of a step's inputs
-    tiler: Tiler | None
+    chain_sizer: "_ChainSizer | None"
 
 
 class Sizer:
     """Values are numbered in the order in which they appear, so that their facts form a list."""
 
     def __init__(self, schedule: Schedule, target: Target, threads: int) -> None:
-        self._threads, self._new_keys = threads, count()
+        self._new_keys = count()
         self._keys: dict[Hashable, int] = {}
         # An input that is left out has no name and no fact.
         self._names = ["", *schedule.constants, *(tensor.name for tensor in schedule.inputs)]
         self._constants: list[Any] = [None, *schedule.constants.values()]
         self._constant_keys = [-1, *map(self._key, schedule.constants.values())]
         self._kinds: dict[Hashable, _Kind] = {}
-        self._steps: list[tuple[Step, _Kind, list[int], Callable[..., Hashable]]] = []
+        self._steps: list[tuple[Any, _Kind, list[int], Callable[..., Hashable]]] = []
         indices = {name: index for index, name in enumerate(self._names)}
         for step in schedule.steps:
             if (kind := self._kinds.get(traits := _traits(step, schedule))) is None:
-                tiler = Tiler(step, target) if isinstance(step, Chain) else None
-                kind = self._kinds[traits] = _Kind({}, tiler)
+                sizer = _ChainSizer(step, target, threads) if isinstance(step, Chain) else None
+                kind = self._kinds[traits] = _Kind({}, sizer)
             inputs = [indices[name] for name, _ in step.inputs]
             self._steps.append((step, kind, inputs, itemgetter(*inputs or [0])))
             for name in _names_made(step):
@@ -79,15 +79,11 @@ class Sizer:
             self._forget()
         facts, keys = [*self._constants, *inputs], [*self._constant_keys, *map(self._key, inputs)]
         sizings = []
-        for step, (known, tiler), indices, keys_of_inputs in self._steps:
+        for step, (known, chain_sizer), indices, keys_of_inputs in self._steps:
             if (sizing := known.get(key := keys_of_inputs(keys))) is None:
                 self._misses += 1
-                given = [facts[index] for index in indices]
-                if isinstance(step, Chain):
-                    assert tiler is not None
-                    sizing = _size_chain(step, given, tiler, self._threads)
-                else:
-                    sizing = _size_call(step, given)
+                given = [*map(facts.__getitem__, indices)]
+                sizing = chain_sizer.size(step, given) if chain_sizer else _size_call(step, given)
                 sizing.keys = [*map(self._key, sizing.facts)]
                 if sizing.is_shared:
                     known[key] = sizing
@@ -149,23 +145,30 @@ def _names_made(step: Step) -> list[str]:
     return [stage.result.name for stage in step.stages if stage.result.name != stage.source.name]
 
 
-def _size_chain(chain: Chain, inputs: Sequence[Fact], tiler: Tiler, threads: int) -> Sizing:
-    facts = {tensor.name: inputs[index] for index, tensor in enumerate(chain.inputs)}
-    frames, made = [], []
-    for stage in chain.stages:
-        try:
-            images, frame, shape = stage.geometry(facts)
-        except ShapeError as error:
-            raise ShapeError(f"node {stage.layer!r}: {error}") from error
-        frames.append(frame)
-        if (name := stage.result.name) != stage.source.name:
-            facts[name] = fact = Fact(shape, np.dtype(stage.epilogue.dtype))
-            made.append(fact)
-    is_view = isinstance(stage.kernel, Conversion) and conversion_is_free(
-        with_rank(shape, stage.layout.rank)
-    )
-    role = IS_KNOWN if facts[name].value is not None else IS_VIEW if is_view else RUNS
-    return Sizing(role, made, tuple(frames), tiler.tile(frames, images, threads))
+class _ChainSizer:
+    """For the chains of one kind."""
+
+    def __init__(self, chain: Chain, target: Target, threads: int) -> None:
+        self._tiler, self._threads = Tiler(chain, target), threads
+        self._dtypes = [np.dtype(stage.epilogue.dtype) for stage in chain.stages]
+        self._is_conversion = isinstance(chain.stages[-1].kernel, Conversion)
+
+    def size(self, chain: Chain, inputs: Sequence[Fact]) -> Sizing:
+        facts, frames, made = {}, [], []
+        for index, tensor in enumerate(chain.inputs):
+            facts[tensor.name] = inputs[index]
+        for index, stage in enumerate(chain.stages):
+            try:
+                images, frame, shape = stage.geometry(facts)
+            except ShapeError as error:
+                raise ShapeError(f"node {stage.layer!r}: {error}") from error
+            frames.append(frame)
+            if (name := stage.result.name) != stage.source.name:
+                facts[name] = fact = Fact(shape, self._dtypes[index])
+                made.append(fact)
+        is_view = self._is_conversion and conversion_is_free(with_rank(shape, stage.layout.rank))
+        role = IS_KNOWN if facts[name].value is not None else IS_VIEW if is_view else RUNS
+        return Sizing(role, made, tuple(frames), self._tiler.tile(frames, images, self._threads))
 
 
 def _size_call(call: Call, inputs: list[Any]) -> Sizing:

@@ -4,7 +4,6 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import pairwise
 from math import gcd
-from operator import mul
 from typing import NamedTuple
 
 from convopt.codegen.values import ceil_div, round_up
@@ -103,14 +102,16 @@ class Tiler:
 
     def _strips(self, frames: Sequence[Frame], band_rows: int) -> tuple[int, list[int]]:
         """The rows of even strips, as tall as there is room for, and the sizes of their buffers."""
-        row_bytes = [
-            frame.in_columns * strip_pitch(frame.in_channels, self._target) * itemsize
-            for frame, itemsize in zip(frames[1:], self._itemsizes, strict=True)
-        ]
+        row_bytes = []
+        for index, itemsize in enumerate(self._itemsizes, 1):
+            pitch = strip_pitch(frames[index].in_channels, self._target)
+            row_bytes.append(frames[index].in_columns * pitch * itemsize)
 
         def buffers(strip_rows: int) -> list[int]:
-            sizes = map(mul, buffer_rows(self._links, frames, strip_rows), row_bytes)
-            return [size + -size % ALIGNMENT for size in sizes]
+            sizes = buffer_rows(self._links, frames, strip_rows)
+            for index, row in enumerate(row_bytes):
+                sizes[index] = -(-sizes[index] * row // ALIGNMENT) * ALIGNMENT
+            return sizes
 
         if sum(whole := buffers(band_rows)) <= self._room:
             return band_rows, whole

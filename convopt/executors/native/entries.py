@@ -127,14 +127,15 @@ class Entries:
             )
         numbers, positions, scratch, tasks = sizing.arguments
         numbers, places = numbers[:], self._plan.places
-        for at, (stage, tensor) in zip(positions, referents, strict=True):
+        for index, (stage, tensor) in enumerate(referents):
+            at = positions[index]
             if tensor is None:
-                numbers[at], numbers[at + 1] = CONSTANTS_SLOT, self._packed.weights[stage]
+                numbers[at + 1] = self._packed.weights[stage]
                 continue
             if place := places.get(tensor):
                 numbers[at], numbers[at + 1] = FIRST_REGION_SLOT + place.region, place.offset
             else:
-                numbers[at], numbers[at + 1] = CONSTANTS_SLOT, self._operand_offset(tensor)
+                numbers[at + 1] = self._operand_offset(tensor)
             if first_image and not (place and place.by_rounds):
                 itemsize = self._plan.facts[tensor.name].dtype.itemsize
                 numbers[at + 1] += first_image * numbers[at + 2] * itemsize

@@ -1,6 +1,7 @@
 """Running one plan: its entries as tables, each of which is one native call."""
 
 import ctypes
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -95,18 +96,18 @@ class NativeRunner:
             return []
         executor = self._executor
         steps, codes, arguments, tasks = zip(*entries.all, strict=True)
-        # Many entries hold the very same code, and its value is slow to hash.
-        distinct = dict(zip(map(id, codes), codes, strict=True))
-        functions = {key: executor.functions.get(code) for key, code in distinct.items() if code}
-        if None in functions.values():
-            executor.load(filter(None, distinct.values()))
-            functions = {key: executor.functions[distinct[key]] for key in functions}
-        address = self._constants.offset(np.frombuffer(b"".join(arguments), np.int64))
-        rows: list[int | None] = []
-        for code, numbers, count in zip(codes, arguments, tasks, strict=True):
-            rows += functions.get(id(code), 0), address, count
-            address += 8 * len(numbers)
-        table = self._constants.offset(np.array(rows, np.int64))
+        try:
+            functions = [executor.functions[code] if code else 0 for code in codes]
+        except KeyError:
+            executor.load(filter(None, codes))
+            functions = [executor.functions[code] if code else 0 for code in codes]
+        numbers, rows = array("q", b"".join(arguments)), []
+        address = numbers.buffer_info()[0]
+        for index, own in enumerate(arguments):
+            rows += functions[index], address, tasks[index]
+            address += 8 * len(own)
+        self._tables = numbers, array("q", rows)
+        table = self._tables[1].buffer_info()[0]
 
         segments: list[_Table | TiledChain | Call] = []
         begin = 0

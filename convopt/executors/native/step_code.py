@@ -8,14 +8,14 @@ to memory as (context slot, offset), so one table serves every run of a plan.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, count, islice
+from itertools import count, islice
 from typing import NamedTuple
 
 from llvmlite import ir
 
 from convopt.arithmetic.epilogue import Epilogue
 from convopt.codegen.code import Code
-from convopt.codegen.values import ADDRESS, I64, Index, Pointer, ceil_div, least, round_up
+from convopt.codegen.values import ADDRESS, I64, Index, Pointer, ceil_div, least
 from convopt.kernels.encoding import Encoding
 from convopt.kernels.kernel import Kernel, footprint
 from convopt.kernels.task import Map, Sink, Task
@@ -39,28 +39,21 @@ class Reference(NamedTuple):
 def step_arguments(step: TiledChain, strides: Sequence[int]) -> tuple[list[int], list[int], int]:
     """The numbers that `emit_step` reads, where its references stand, and one thread's scratch.
 
-    `strides` has an image stride for each of `referents`. Slots and offsets are left at zero.
+    `strides` has an image stride for each of `referents`. Each reference is left pointing at
+    the start of the constants.
     """
-    tiling = step.tiling
-    numbers = [
-        tiling.band_rows,
-        tiling.parts,
-        tiling.strip_rows,
-        0,
-        0,
-        strides[0],
-        0,
-        0,
-        strides[1],
-    ]
-    positions = [3, 6]
-    buffers = accumulate(tiling.buffer_bytes, initial=round_up(tiling.own_bytes, ALIGNMENT))
-    for stage, frame, buffer in zip(step.chain.stages, step.frames, buffers, strict=True):
-        numbers += *frame, buffer
+    tiling, positions = step.tiling, [3, 6]
+    numbers = [tiling.band_rows, tiling.parts, tiling.strip_rows]
+    numbers += CONSTANTS_SLOT, 0, strides[0], CONSTANTS_SLOT, 0, strides[1]
+    scratch = tiling.own_bytes + -tiling.own_bytes % ALIGNMENT
+    for index, stage in enumerate(step.chain.stages):
+        scratch += tiling.buffer_bytes[index - 1] if index else 0
+        numbers += step.frames[index]
+        numbers.append(scratch)
         for _ in range(1 + len(stage.operands)):
-            numbers += 0, 0, strides[len(positions)]
+            numbers += CONSTANTS_SLOT, 0, strides[len(positions)]
             positions.append(len(numbers) - 3)
-    return numbers, positions, buffer
+    return numbers, positions, scratch
 
 
 def referents(chain: Chain) -> list[tuple[Stage, Tensor | None]]:
