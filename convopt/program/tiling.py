@@ -1,6 +1,5 @@
 """Cutting a chain into tasks for threads, and each task into strips that stay in cache."""
 
-from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import pairwise
 from math import gcd
@@ -67,7 +66,7 @@ class Tiler:
         self._weights = sum([each.packed_bytes for each in footprints]) // FLOAT_BYTES
         self._own = own = max([each.scratch_bytes for each in footprints])
         wanted = chain.stages[-1].strip_bytes or target.l2_bytes // 4
-        self._room = target.scratch_room(own + wanted) - own  # for the buffers
+        self._room = max(0, target.scratch_room(own + wanted) - own)  # for the buffers
         # Threads that write parts of one cache line take it from each other.
         channels = last.out_channels or 1
         lines = channels // (16 if channels % 16 == 0 else 64)
@@ -106,18 +105,13 @@ class Tiler:
         for index, itemsize in enumerate(self._itemsizes, 1):
             pitch = strip_pitch(frames[index].in_channels, self._target)
             row_bytes.append(frames[index].in_columns * pitch * itemsize)
-
-        def buffers(strip_rows: int) -> list[int]:
-            sizes = buffer_rows(self._links, frames, strip_rows)
+        units = band_units = band_rows // self._multiple
+        while True:
+            sizes = buffer_rows(self._links, frames, units * self._multiple)
             for index, row in enumerate(row_bytes):
                 sizes[index] = -(-sizes[index] * row // ALIGNMENT) * ALIGNMENT
-            return sizes
-
-        if sum(whole := buffers(band_rows)) <= self._room:
-            return band_rows, whole
-        multiple = self._multiple
-        heights = range(multiple, band_rows, multiple)
-        fitting = bisect_right(heights, self._room, key=lambda rows: sum(buffers(rows)))
-        strips = ceil_div(band_rows, max(1, fitting) * multiple)
-        strip_rows = round_up(ceil_div(band_rows, strips), multiple)
-        return strip_rows, buffers(strip_rows)
+            if units == 1 or (total := sum(sizes)) <= self._room:
+                return units * self._multiple, sizes
+            # The halo does not shrink with the strip, so this may take a few turns.
+            tallest = max(1, units * self._room // total)
+            units = ceil_div(band_units, ceil_div(band_units, tallest))
