@@ -71,7 +71,12 @@ class NumpySteps:
     def _run(self, step: TiledChain | Call, memory: Memory) -> None:
         if isinstance(step, Call):
             inputs = [memory.view(tensor) if tensor.name else None for tensor in step.inputs]
-            step.operation.run_into(ArraySteps(), list(map(memory.view, step.outputs)), inputs)
+            if all(tensor.name for tensor in step.outputs):
+                step.operation.run_into(ArraySteps(), list(map(memory.view, step.outputs)), inputs)
+                return
+            for tensor, result in zip(step.outputs, step.operation.run(inputs), strict=True):
+                if tensor.name:  # An output that was left out has no place.
+                    memory.view(tensor)[...] = result
         elif step.tiling.tasks:
             with np.errstate(all="ignore"):
                 for image in range(step.tiling.images):

@@ -128,7 +128,7 @@ class _Liveness:
             if role == IS_VIEW:
                 self.roots[step.outputs[0]] = self._root(step.inputs[0])
             elif role == RUNS:
-                index, outputs = len(self.steps), step.outputs
+                index, outputs = len(self.steps), [each for each in step.outputs if each.name]
                 for tensor in (*step.inputs, *outputs):
                     # A run of channels lies within a whole map, which may be a view of another.
                     owner = self._root(whole_of(tensor, schedule))

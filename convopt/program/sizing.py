@@ -178,7 +178,9 @@ def _size_call(call: Call, inputs: list[Any]) -> Sizing:
         raise StaleSchedule from error
     except ShapeError as error:
         raise ShapeError(f"node {call.layer!r} ({call.operation.op_type}): {error}") from error
-    role = IS_KNOWN if results[0].value is not None else IS_VIEW if call.is_view else RUNS
+    # A constant lies in no region, so a view of it whose value is not known is made as a copy.
+    is_view = call.is_view and inputs[0].value is None
+    role = IS_KNOWN if results[0].value is not None else IS_VIEW if is_view else RUNS
     sizing, tensors = Sizing(role, results), call.inputs + call.outputs
     for index, fact in enumerate(inputs + results):
         if fact is None:

@@ -5,22 +5,40 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.graphs import Graph, check
 
-from convopt.program.memory import ALIGNMENT, Lifetime, assign_offsets
+from convopt.program.memory import ALIGNMENT, Lifetime, Stacking, assign_offsets
 
 
-@settings(max_examples=100)
-@given(st.lists(st.tuples(st.integers(1, 999), st.integers(0, 9), st.integers(0, 4)), max_size=20))
-def test_buffers_that_live_together_never_overlap(buffers):
-    lifetimes = {
-        key: Lifetime(size, first, first + length)
-        for key, (size, first, length) in enumerate(buffers)
-    }
-    offsets, total = assign_offsets(lifetimes)
+def assert_apart(lifetimes, offsets, total):
     ends = {key: offsets[key] + lifetime.size for key, lifetime in lifetimes.items()}
     assert all(offsets[key] % ALIGNMENT == 0 and ends[key] <= total for key in lifetimes)
     for a, b in combinations(lifetimes, 2):
         if lifetimes[a].first <= lifetimes[b].last and lifetimes[b].first <= lifetimes[a].last:
             assert ends[a] <= offsets[b] or ends[b] <= offsets[a]
+
+
+SIZES = st.lists(st.integers(1, 999), min_size=3, max_size=3)
+
+
+@settings(max_examples=100)
+@given(st.lists(st.tuples(SIZES, st.integers(0, 9), st.integers(0, 4)), max_size=20))
+def test_buffers_that_live_together_never_overlap_at_any_size(buffers):
+    stacking = Stacking()
+    for turn in range(3):
+        lifetimes = {
+            key: Lifetime(sizes[turn], first, first + length)
+            for key, (sizes, first, length) in enumerate(buffers)
+        }
+        assert_apart(lifetimes, *stacking.offsets(lifetimes))
+
+
+def test_an_order_that_has_become_wasteful_is_dropped():
+    """The first sizes stack buffers 0, 1 and 2 in that order, where 2 need not lie above 0."""
+    stacking, mebibyte = Stacking(), 1 << 20
+    for sizes in ((4, 3, 2, 5), (4, 1, 4, 1)):
+        lifetimes = {
+            step: Lifetime(size * mebibyte, step, step + 1) for step, size in enumerate(sizes)
+        }
+        assert stacking.offsets(lifetimes)[1] == assign_offsets(lifetimes)[1]
 
 
 def test_a_line_of_layers_needs_two_buffers():

@@ -22,7 +22,8 @@ from convopt.executors.native.step_code import (
     referents,
     step_arguments,
 )
-from convopt.operators import Unsupported
+from convopt.operators import Fact, Unsupported
+from convopt.operators.operation import phantom
 from convopt.program.layout import with_rank
 from convopt.program.plan import ARENA, Plan
 from convopt.program.rounds import Rounds
@@ -164,7 +165,7 @@ class Entries:
 
     def _add_call(self, call: Call, sizing: Sizing) -> None:
         if sizing.arguments is None:
-            sizing.arguments = self._note(call)
+            sizing.arguments = self._note(call, sizing.facts)
         noted, temporary_bytes = sizing.arguments
         if noted is None:
             self.all.append(Entry(call, None))
@@ -187,7 +188,7 @@ class Entries:
                 numbers[at] = self._constants.offset(table)
             self.all.append(Entry(call, loop, numbers, tasks))
 
-    def _note(self, call: Call) -> _CallArguments:
+    def _note(self, call: Call, results: Sequence[Fact]) -> _CallArguments:
         facts, views = self._plan.facts, self._packed.schedule.views
         if any(
             facts[call.inputs[index].name].value is None for index in call.operation.operator.tables
@@ -196,9 +197,11 @@ class Entries:
         steps = NativeArraySteps(self._packed.target, self._threads)
         regions: dict[Tensor, Array] = {}  # Never touched: operators only take views of them.
         arrays: list[Any] = []
+        inputs = len(call.inputs)
         for index, tensor in enumerate(call.inputs + call.outputs):
-            if not tensor.name:
-                arrays.append(None)
+            if not tensor.name:  # It was left out. An output still needs somewhere to go.
+                unused = results[index - inputs] if index >= inputs else None
+                arrays.append(unused and steps.temporary(phantom((), unused.dtype), unused.shape))
                 continue
             if (fact := facts[tensor.name]).value is not None:
                 # Constants may be views of one array, but each needs an owner of its own here.
@@ -211,7 +214,6 @@ class Entries:
                 shown = view_in(regions[whole], offset, pitch, tensor.layout, fact)
             steps.know(shown, index)
             arrays.append(shown)
-        inputs = len(call.inputs)
         try:
             call.operation.run_into(steps, arrays[inputs:], arrays[:inputs], ahead=True)
         except (ShapeError, Unsupported):
