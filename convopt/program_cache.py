@@ -2,13 +2,13 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from convopt.codegen.object_cache import generator_version, read_cached, write_cached
 from convopt.errors import ModelError
@@ -26,6 +26,8 @@ from convopt.support.cache import (
 )
 from convopt.support.serialisation import NotSerialisable
 from convopt.targets import checked_threads, host_target
+
+Record = TypeVar("Record")
 
 # With any other value of these, compiling runs a user's code, measures something or prints.
 _PLAIN_VALUES: dict[str, tuple[Any, ...]] = {
@@ -49,30 +51,30 @@ class CacheKey:
     ) -> "CacheKey | None":
         """None if the program cannot be cached."""
         are_plain = all(options.get(key) in values for key, values in _PLAIN_VALUES.items())
-        if not (are_plain and isinstance(source.content, bytes)):
+        if not (are_plain and source.digest):
             return None
         host = host_target()
         try:
             settings = sections_of((sorted(options.items()), replace(host, cores=0), _versions()))
         except NotSerialisable:
             return None
-        return cls(_digest([source.content]), _digest(settings), checked_threads(threads, host))
+        return cls(
+            _digest([source.digest.encode()]), _digest(settings), checked_threads(threads, host)
+        )
 
     def find(self, source: Snapshot) -> Bundle | None:
         """A damaged entry, or missing external data, is left for compiling to replace or report."""
         with suppress(ModelError):
-            ranges = json.loads(read_cached("programs", self.model) or "[]")
+            ranges = json.loads(read_cached("records", self.model) or "[]")
             for path in self._paths(source, ranges):
-                with suppress(OSError), path.open("rb") as file:
-                    bundle: Bundle = read_archive(file)
-                    mark_used(path)
-                    return bundle
+                with suppress(OSError):
+                    return cast(Bundle, _read(path))
         return None
 
     def place(self, source: Snapshot, decisions_stood: bool) -> Path:
         """Where to keep the program. Compiling has shown by now what other files it comes from."""
         if ranges := source.external_ranges:
-            write_cached("programs", self.model, json.dumps(ranges).encode())
+            write_cached("records", self.model, json.dumps(ranges).encode())
         for_any_threads, for_these = self._paths(source, ranges)
         return for_any_threads if decisions_stood else for_these
 
@@ -91,6 +93,24 @@ def keep(session: Session, path: Path, *aliases: Path) -> None:
                 with suppress(OSError):  # It exists, or the file system has no links.
                     alias.hardlink_to(path)
             evict()
+
+
+def remembered(subject: str | bytes, make: Callable[[], Record]) -> Record:
+    """A small record about `subject`, from the cache, or else made and kept."""
+    key = subject.encode() if isinstance(subject, str) else subject
+    path = entry_path("records", _digest([generator_version().encode(), key]))
+    with suppress(OSError, ModelError):
+        return cast(Record, _read(path))
+    record = make()
+    write_entry(path, partial(write_archive, sections_of(record)))
+    return record
+
+
+def _read(path: Path) -> Any:
+    with path.open("rb") as file:
+        record = read_archive(file)
+    mark_used(path)
+    return record
 
 
 def _digest(pieces: Iterable[Any]) -> str:

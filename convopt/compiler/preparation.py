@@ -12,6 +12,7 @@ from convopt.compiler.options import Options
 from convopt.compiler.refusals import hand_over_refusals
 from convopt.errors import ConvoptError, ModelError, NeedsShapeError, OptionError, ShapeError
 from convopt.graph.decisions import Provenance
+from convopt.graph.importer import borrow_model
 from convopt.graph.interface import fix_inputs, freeze_overridable, make_nhwc
 from convopt.graph.nodes import constant_of, is_standard, name_of, permutation
 from convopt.graph.shapes import (
@@ -21,6 +22,7 @@ from convopt.graph.shapes import (
     is_static,
     sample_shapes,
 )
+from convopt.graph.snapshot import Snapshot
 from convopt.operators import Shape
 from convopt.program.layout import TO_NCHW, TO_NHWC
 
@@ -79,6 +81,17 @@ def prepare(model: ir.Model, options: Options, earlier: Provenance | None) -> Pr
         prepared.fixed_inputs |= earlier.fixed_inputs
         prepared.nhwc += earlier.nhwc
     return prepared
+
+
+def with_interface(source: Snapshot, options: Mapping[str, Any]) -> ir.Model:
+    """The source, with the inputs and outputs that it will have once it is compiled."""
+    model = borrow_model(source)
+    fix_inputs(model.graph, options.get("fix_input") or {})
+    if not options.get("keep_overridable"):
+        freeze_overridable(model.graph)
+    if options.get("io_layout") == "nhwc":
+        make_nhwc(model.graph, nchw_images(model.graph, Evaluation({})))
+    return model
 
 
 def nchw_images(graph: ir.Graph, evaluation: Evaluation) -> list[str]:

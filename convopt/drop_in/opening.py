@@ -2,25 +2,17 @@
 
 import os
 from collections.abc import Callable, Mapping
-from copy import copy
 from dataclasses import fields, replace
 from functools import cache, partial
 from typing import Any, TypeAlias
 
-import onnx
-import onnx_ir as ir
-
-from convopt.compiled import CompiledModel
-from convopt.compiler.options import Options
-from convopt.compiling import with_files_read
-from convopt.drop_in.options import effects_of, has_external_data
-from convopt.drop_in.outline import has_custom_operators, outline_of
-from convopt.drop_in.own_engine import OwnEngine, Request
+from convopt.drop_in.options import effects_of
+from convopt.drop_in.own_engine import OwnEngine
 from convopt.drop_in.real_engine import RealEngine
+from convopt.drop_in.request import Request
+from convopt.drop_in.survey import Survey, survey_of
 from convopt.errors import ModelError, OptionError, UnreadableError, naming
-from convopt.graph.importer import read_proto
-from convopt.graph.signatures import describe
-from convopt.graph.snapshot import ModelSource, Snapshot, snapshot_of, source_name
+from convopt.graph.snapshot import Snapshot, snapshot_of, source_name
 from convopt.support.log import log
 from convopt.support.providers import CPU, accelerators_among
 from convopt.support.text import printable
@@ -29,7 +21,6 @@ from convopt.targets.host import MOST_THREADS
 Engine: TypeAlias = OwnEngine | RealEngine
 
 _ONNXRUNTIME_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
-_COMPILE_KEYWORDS = {field.name for field in fields(Options)} - {"threads"} | {"verify"}
 # onnxruntime cannot keep to these options, so a model that has one is never left to it.
 _CONVOPT_ONLY_OPTIONS = ("strict", "verify", "fix_input", "io_layout")
 
@@ -39,76 +30,71 @@ class _OnlyForOnnxRuntime(UnreadableError):
 
 
 def open_engine(
-    source: ModelSource | CompiledModel,
-    options: Any,
-    accelerators: tuple[Any, Any] | None,
-    keywords: Mapping[str, Any],
+    source: Any, options: Any, accelerators: tuple[Any, Any] | None, keywords: Mapping[str, Any]
 ) -> Engine:
     """`accelerators` are the providers and their options, if onnxruntime is to try them first."""
+    if options is not None and not hasattr(options, "intra_op_num_threads"):
+        raise OptionError(f"sess_options must be a SessionOptions, not a {type(options).__name__}")
     real_keywords = {key: keywords[key] for key in keywords.keys() & _ONNXRUNTIME_KEYWORDS}
-    request = _request(source_name(source), options, keywords)
     if accelerators and isinstance(source, str | os.PathLike | bytes):
         # A provider that is installed may still fail to start, and leave the model on the CPU.
-        with naming(request.name):
+        with naming(source_name(source)):
             engine = RealEngine(source, options, *accelerators, **real_keywords)
         if accelerators_among(engine.get_providers()):
             return engine
         del engine
-    opened = _compiled_or_handed_over(source, options, real_keywords, request)
+    with naming(source_name(source)):
+        opened = _opened_or_handed_over(source, options, keywords, real_keywords)
     # Only now that the file's bytes have been freed are the weights packed.
     return OwnEngine(opened) if isinstance(opened, Request) else opened
 
 
-def _compiled_or_handed_over(
-    source: ModelSource | CompiledModel,
-    options: Any,
-    real_keywords: Mapping[str, Any],
-    request: Request,
+def _opened_or_handed_over(
+    source: Any, options: Any, keywords: Mapping[str, Any], real_keywords: Mapping[str, Any]
 ) -> Request | RealEngine:
-    snapshot = snapshot_of(source.to_onnx() if isinstance(source, CompiledModel) else source)
-    in_onnxruntime = cache(
-        partial(_in_onnxruntime, snapshot, options, request.threads, real_keywords)
-    )
+    name, given, threads = source_name(source), _compile_options(keywords), keywords.get("threads")
+    if threads is None and options is not None:
+        threads = min(max(0, options.intra_op_num_threads), MOST_THREADS)
+    is_compiled_model = hasattr(source, "provenance")
+    snapshot = snapshot_of(source.to_onnx() if is_compiled_model else source)
+    in_onnxruntime = cache(partial(_in_onnxruntime, snapshot, options, threads, real_keywords))
     try:
-        with naming(request.name):
-            narrowed = _with_options(snapshot, _write_optimised_model(options, in_onnxruntime))
-            request = _with_description(request, read_proto(narrowed)[0])
+        narrowed, survey = _with_options(snapshot, _write_optimised_model(options, in_onnxruntime))
         in_onnxruntime.cache_clear()
-        if isinstance(source, CompiledModel) and narrowed is snapshot and not request.options:
-            return replace(request, compiled=source, defaults=())
+        if given.get("fix_input") or given.get("io_layout"):  # These change its outputs' sizes.
+            survey = replace(survey, outline=None)
+        request = Request(name, keywords.get("backend", "native"), threads, given, survey)
+        if is_compiled_model and narrowed is snapshot and not given:
+            return replace(request, compiled=source, survey=replace(survey, defaults=()))
         return request.opened(narrowed)
     except ModelError as error:
         # Session options may supply what convopt found missing.
         may_open = isinstance(error, UnreadableError) or options is not None
-        if not may_open or any(map(request.options.get, _CONVOPT_ONLY_OPTIONS)):
+        if not may_open or any(map(given.get, _CONVOPT_ONLY_OPTIONS)):
             raise
         try:
-            with naming(request.name):
-                engine = in_onnxruntime()
+            engine = in_onnxruntime()
         except ModelError as failure:
             if isinstance(error, _OnlyForOnnxRuntime):
                 raise failure from failure.__cause__
             raise error from failure
-        reason = str(error).removeprefix(f"{request.name}: ")
-        log.warning(printable(f"convopt: {request.name}: onnxruntime runs all of it: {reason}"))
+        reason = str(error).removeprefix(f"{name}: ")
+        log.warning(printable(f"convopt: {name}: {reason}. So onnxruntime runs all of it."))
         return engine
 
 
-def _request(name: str, options: Any, keywords: Mapping[str, Any]) -> Request:
-    if options is not None and not hasattr(options, "intra_op_num_threads"):
-        raise OptionError(f"sess_options must be a SessionOptions, not a {type(options).__name__}")
-    for key in keywords.keys() - _ONNXRUNTIME_KEYWORDS - _COMPILE_KEYWORDS - {"backend", "threads"}:
+def _compile_options(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Files are read and iterators drained now, since the options may be used again later."""
+    if not (names := keywords.keys() - _ONNXRUNTIME_KEYWORDS - {"backend", "threads"}):
+        return {}
+    from convopt.compiler.options import Options
+    from convopt.compiling import with_files_read
+
+    known = names & {field.name for field in fields(Options)}
+    for key in names - known - {"verify"}:
         log.warning(printable(f"convopt: like onnxruntime, it ignores the unknown keyword {key!r}"))
-    threads = keywords.get("threads")
-    if threads is None and options is not None:
-        threads = min(max(0, options.intra_op_num_threads), MOST_THREADS)
-    given = {key: keywords[key] for key in keywords.keys() & _COMPILE_KEYWORDS}
-    # Files are read and iterators drained now, since the options may be used again later.
-    with naming(name):
-        checked = Options.of(**{key: given[key] for key in given.keys() - {"verify"}})
-        settled = vars(with_files_read(checked))
-    given = {key: settled.get(key, value) for key, value in given.items()}
-    return Request(name, keywords.get("backend", "native"), threads, given)
+    settled = vars(with_files_read(Options(**{key: keywords[key] for key in known})))
+    return {key: settled.get(key, keywords[key]) for key in names & {*known, "verify"}}
 
 
 def _write_optimised_model(options: Any, in_onnxruntime: Callable[[], RealEngine]) -> Any:
@@ -119,46 +105,20 @@ def _write_optimised_model(options: Any, in_onnxruntime: Callable[[], RealEngine
     return options
 
 
-def _with_options(snapshot: Snapshot, options: Any) -> Snapshot:
+def _with_options(snapshot: Snapshot, options: Any) -> tuple[Snapshot, Survey]:
     """The model with the sizes that the options fix. Options with any other effect raise."""
-    if options is None:
-        return snapshot
-    model, _ = read_proto(snapshot)
-    reason, input_shapes = effects_of(options, model)
+    survey = survey_of(snapshot)
+    if survey.has_custom_operators:
+        raise _OnlyForOnnxRuntime("it has operators from a custom library")
+    reason, input_shapes = (None, None) if options is None else effects_of(options, survey)
     if reason:
         raise _OnlyForOnnxRuntime(reason)
-    return _narrowed(snapshot, input_shapes) if input_shapes else snapshot
+    if not input_shapes:
+        return snapshot, survey
+    from convopt.drop_in.surveying import narrowed
 
-
-def _with_description(request: Request, model: onnx.ModelProto) -> Request:
-    """Add what the session must report of the source: its defaults, and its outputs' sizes."""
-    if has_custom_operators(model):
-        raise _OnlyForOnnxRuntime("it has operators from a custom library")
-    given, graph = request.options, model.graph
-    # Before IR version 4, every weight had to be listed as an input, and none could be fed.
-    are_folded = model.ir_version >= 4 and not given.get("keep_overridable")
-    weights = {tensor.name for tensor in graph.initializer} - {*(given.get("fix_input") or ())}
-    defaults = [_described(info) for info in graph.input if are_folded and info.name in weights]
-    shapes = [info.type.tensor_type.shape.dim for info in graph.output]
-    are_stated = all(sizes and all(size.dim_value > 0 for size in sizes) for sizes in shapes)
-    is_changed = given.get("fix_input") or given.get("io_layout")
-    outline = None if are_stated or is_changed else outline_of(model)
-    return replace(request, defaults=tuple(defaults), outline=outline)
-
-
-def _described(info: onnx.ValueInfoProto) -> Any:
-    return describe(ir.serde.deserialize_value_info_proto(info, None))
-
-
-def _narrowed(snapshot: Snapshot, input_shapes: Mapping[str, list[Any]]) -> Snapshot:
-    narrowed = copy(snapshot)
-    narrowed.content = model = onnx.ModelProto.FromString(_bytes_of(snapshot))
-    for info in model.graph.input:
-        sizes = info.type.tensor_type.shape.dim
-        for size, wanted in zip(sizes, input_shapes.get(info.name, ()), strict=False):
-            if isinstance(wanted, int):
-                size.dim_value = wanted
-    return narrowed
+    snapshot = narrowed(snapshot, input_shapes)
+    return snapshot, survey_of(snapshot)
 
 
 def _in_onnxruntime(
@@ -171,17 +131,12 @@ def _in_onnxruntime(
         options.intra_op_num_threads = threads or 0
     # Bytes are the safer, since a forked child opens them again. But weights are found by path.
     needs_path = snapshot.path and _names_other_files(snapshot)
-    source = str(snapshot.path) if needs_path else _bytes_of(snapshot)
+    source = str(snapshot.path) if needs_path else snapshot.as_bytes()
     return RealEngine(source, options, [CPU], **keywords)
-
-
-def _bytes_of(snapshot: Snapshot) -> bytes:
-    content = snapshot.content
-    return content if isinstance(content, bytes) else content.SerializeToString()
 
 
 def _names_other_files(snapshot: Snapshot) -> bool:
     try:
-        return has_external_data(read_proto(snapshot)[0])
+        return survey_of(snapshot).file_decoy is not None
     except ModelError:
         return False

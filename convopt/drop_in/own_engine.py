@@ -2,33 +2,20 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import onnx
-import onnx_ir as ir
-
-from convopt.api import open_to_run
-from convopt.compiled import CompiledModel
-from convopt.compiler.preparation import nchw_images
 from convopt.drop_in.options import has_adapter
-from convopt.drop_in.outline import inferred_outputs
-from convopt.errors import InputError, NeedsShapeError
-from convopt.graph.handover import OnnxRuntime
-from convopt.graph.importer import borrow_model, import_model
-from convopt.graph.interface import fix_inputs, freeze_overridable, make_nhwc
-from convopt.graph.protos import to_proto
-from convopt.graph.shapes import Evaluation
-from convopt.graph.signatures import signature_of
+from convopt.drop_in.request import Request
+from convopt.drop_in.survey import inferred_outputs
+from convopt.errors import InputError
 from convopt.graph.snapshot import Snapshot
 from convopt.program.program import HandedOverPart, OwnPart
 from convopt.program.signature import ModelMetadata, NodeArg, is_fixed
-from convopt.program_cache import CacheKey, keep
-from convopt.runtime.bundle import Bundle
+from convopt.program_cache import remembered
+from convopt.runtime.real_session import RealSession
 from convopt.runtime.session import Session
 from convopt.support.forks import delays_forks
 from convopt.support.log import log
@@ -37,53 +24,6 @@ from convopt.support.text import printable
 
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _NUMPY_TYPES = {f"tensor({name})" for name in ("bool", "float16", "float", "double", *_INTEGERS)}
-
-
-@dataclass(frozen=True)
-class Request:
-    """How to open a model, and what its session must say of it that compiling would lose."""
-
-    name: str
-    backend: str
-    threads: int | None
-    options: dict[str, Any]
-    defaults: tuple[NodeArg, ...] = ()  # the inputs that have one, which compiling makes constant
-    outline: onnx.ModelProto | None = None  # if the sizes of its outputs are left to be inferred
-    # Opening it leaves one of these two, unless the model has to wait for its first shape.
-    compiled: CompiledModel | None = None
-    cached: Bundle | None = None
-    source: Snapshot | None = None  # if it may have to be compiled later
-    cache_path: Path | None = None  # where to keep its program
-
-    def opened(self, source: Snapshot, *, may_wait: bool = True) -> "Request":
-        """Unchanged client code gives no shapes. If no guess works, the first feed will."""
-        key = CacheKey.of(source, self.threads, self.options) if self.backend == "native" else None
-        compiled, cached = None, key.find(source) if key else None
-        if not cached:
-            with suppress(*[NeedsShapeError] * may_wait):
-                compiled = open_to_run(source, self.threads, **self.options)
-        path = key.place(source, not compiled.is_fresh) if key and compiled else None
-        opened = replace(self, compiled=compiled, cached=cached, cache_path=path)
-        if compiled and not self.defaults:
-            return replace(opened, source=None, options={})
-        source.detach()
-        # Passes and cost models are the caller's own objects, which it may want to look at later.
-        options = {
-            key: value if key in ("passes", "cost_model") else deepcopy(value)
-            for key, value in self.options.items()
-        }
-        return replace(opened, source=source, options=options)
-
-    def session(self) -> Session | None:
-        if self.cached and self.source:
-            compile_again = partial(open_to_run, self.source, self.threads, **self.options)
-            return self.cached.session(self.threads, compile_again)
-        if self.compiled is None:
-            return None
-        session = self.compiled.session(self.backend, self.threads)
-        if self.cache_path:
-            keep(session, self.cache_path)
-        return session
 
 
 class OwnEngine:
@@ -95,12 +35,12 @@ class OwnEngine:
         self._starts: list[float] = []  # of the runs that are under way
         self._outputs: list[NodeArg] | None = None
         self._overridable: OwnEngine | None = None
-        self._real: OnnxRuntime | None = None
+        self._real: RealSession | None = None
         self._open(request)
 
     def _open(self, request: Request) -> None:
         session = request.session()
-        signature = session.program.signature if session else signature_of(_with_interface(request))
+        signature = session.program.signature if session else request.signature()
         self._request, self._signature, self.session = request, signature, session
         is_all_own = session and all(isinstance(part, OwnPart) for part in session.program.parts)
         self._direct = session if is_all_own and not request.defaults else None
@@ -114,7 +54,7 @@ class OwnEngine:
     ) -> list[Any]:
         if run_options.terminate:
             raise InputError("the run options ask it to terminate")
-        if not has_adapter(run_options):
+        if not has_adapter(run_options, self._request.survey.bare_decoy):
             return self.run(names, feed)
         outputs = self._in_onnxruntime().run(names, feed, run_options)
         self._log_once("onnxruntime makes the runs that have an adapter")
@@ -170,7 +110,7 @@ class OwnEngine:
         """Most programs never feed a default, so this second engine is made only when one does."""
         if self._overridable is None:
             options = self._request.options | {"keep_overridable": True}
-            request = replace(self._request, options=options, defaults=())
+            request = replace(self._request, options=options)
             self._overridable = OwnEngine(request.opened(source), self._has_logged)
         return self._overridable
 
@@ -179,14 +119,8 @@ class OwnEngine:
         return self._in_onnxruntime().session
 
     @delays_forks
-    def _in_onnxruntime(self) -> OnnxRuntime:
-        if self._real is None:
-            request = self._request
-            if request.source and request.defaults:
-                model = import_model(request.source)
-            else:
-                model = self.session.compiled.model if self.session else _with_interface(request)
-            self._real = OnnxRuntime(to_proto(model), self._request.threads)
+    def _in_onnxruntime(self) -> RealSession:
+        self._real = self._real or self._request.in_onnxruntime()
         return self._real
 
     def _log_once(self, message: str) -> None:
@@ -204,10 +138,11 @@ class OwnEngine:
     def get_inputs(self) -> list[NodeArg]:
         return deepcopy(list(self._signature.inputs))
 
+    @delays_forks
     def get_outputs(self) -> list[NodeArg]:
-        if self._outputs is None:
-            outline = self._request.outline
-            self._outputs = (outline and inferred_outputs(outline)) or [*self._signature.outputs]
+        if self._outputs is None and (outline := self._request.survey.outline):
+            self._outputs = remembered(outline, partial(inferred_outputs, outline))
+        self._outputs = self._outputs or list(self._signature.outputs)
         return deepcopy(self._outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
@@ -233,15 +168,3 @@ def _why_handed_over(session: Session) -> str:
     part = max(session.loaded.handovers, key=lambda each: each.seconds).part
     reason = part.reason if isinstance(part, HandedOverPart) else "its input has an unusual shape"
     return f"The cause at {part.layers[0]!r}: {reason}. `convopt inspect` lists the rest."
-
-
-def _with_interface(request: Request) -> ir.Model:
-    """The source, with the inputs and outputs that it will have once it is compiled."""
-    assert request.source is not None
-    model, options = borrow_model(request.source), request.options
-    fix_inputs(model.graph, options.get("fix_input") or {})
-    if not options.get("keep_overridable"):
-        freeze_overridable(model.graph)
-    if options.get("io_layout") == "nhwc":
-        make_nhwc(model.graph, nchw_images(model.graph, Evaluation({})))
-    return model

@@ -41,7 +41,8 @@ def signature_of(model: ir.Model) -> Signature:
 
 
 def describe(value: ir.Value) -> NodeArg:
-    return NodeArg(name_of(value), _type_name(declared_type(value)), declared_shape(value) or [])
+    shape = None if isinstance(value.type, ir.SequenceType) else declared_shape(value)
+    return NodeArg(name_of(value), _type_name(declared_type(value)), shape or [])
 
 
 def _metadata_of(model: ir.Model) -> ModelMetadata:

@@ -4,15 +4,17 @@ They are read and not mapped: a mapped file that is overwritten changes the weig
 is truncated kills the process.
 """
 
+import hashlib
 import os
-from copy import deepcopy
+from copy import copy, deepcopy
 from pathlib import Path
 from stat import S_ISREG
-from typing import TypeAlias
-
-import onnx
+from typing import TYPE_CHECKING, TypeAlias, Union, cast
 
 from convopt.errors import ModelError, UnreadableError, naming
+
+if TYPE_CHECKING:  # A session that is found in the cache does without onnx.
+    import onnx
 
 _Version: TypeAlias = tuple[int, int, int]  # a file's inode, size and time of modification
 
@@ -24,16 +26,33 @@ class Snapshot:
         self.name = source_name(source)
         self.path: Path | None = None  # of the model's file, unless that is a pipe
         self.content: bytes | onnx.ModelProto
+        self._digest: str | None = None
         self._versions: dict[Path, _Version] = {}
         self._external: dict[tuple[str, int, int], bytes] = {}
-        if isinstance(source, bytes | onnx.ModelProto):
-            self.content = source
+        if isinstance(source, bytes) or type(source).__name__ == "ModelProto":
+            self.content = cast("bytes | onnx.ModelProto", source)
         elif isinstance(source, str | os.PathLike):
             self.content = self._read_model(Path(source).absolute())
         else:
             raise ModelError(
                 f"must be a path, bytes or an onnx.ModelProto, not {type(source).__name__}"
             )
+
+    @property
+    def digest(self) -> str | None:
+        """Of the model's own file. A ModelProto has none."""
+        if self._digest is None and isinstance(self.content, bytes):
+            self._digest = hashlib.sha256(self.content).hexdigest()
+        return self._digest
+
+    def as_bytes(self) -> bytes:
+        return self.content if isinstance(self.content, bytes) else self.content.SerializeToString()
+
+    def with_content(self, content: bytes) -> "Snapshot":
+        """Another model, with this one's name and external data."""
+        other = copy(self)
+        other.content, other._digest = content, None
+        return other
 
     def detach(self) -> None:
         """Copy a ModelProto, which its owner is free to change once the call has returned."""
@@ -83,7 +102,7 @@ class Snapshot:
         return data
 
 
-ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto | Snapshot
+ModelSource: TypeAlias = Union[str, os.PathLike[str], bytes, "onnx.ModelProto", Snapshot]
 
 
 def snapshot_of(source: ModelSource) -> Snapshot:

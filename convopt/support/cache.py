@@ -11,7 +11,7 @@ from convopt.support.files import replacing
 from convopt.support.log import log
 
 ENTRY_PREFIX = "convopt_"  # Nothing else in the folder is ever removed.
-_KINDS = ("objects", "programs", "timings")
+_KINDS = ("objects", "programs", "records", "timings")
 _DEFAULT_MEGABYTES = 4096
 _first_warning = iter([True])  # Taking its one item is atomic, so threads cannot both warn.
 

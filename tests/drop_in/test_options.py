@@ -77,7 +77,7 @@ def test_a_shared_initializer(place, caplog):
     options.add_initializer("shift", kept := ort_value(graph.normal(4)))
     assert_changed_alike(model.SerializeToString(), options, model)
     assert caplog.messages == [
-        "convopt: the model: onnxruntime runs all of it: its session options supply its weights"
+        "convopt: the model: its session options supply its weights. So onnxruntime runs all of it."
     ]
     del kept
 

@@ -86,8 +86,8 @@ def test_layers_that_read_the_same_weights_share_one_packed_copy():
     session = convopt.compile(model, algorithm="gemm").session()
     places = [
         address
-        for part in session._program.parts
-        for executor in getattr(part, "_executors", ())
+        for part in session.loaded.parts
+        for executor in getattr(part, "executors", ())
         for stage, address in executor.packed.weights.items()
         if stage.parameters
     ]

@@ -1,5 +1,7 @@
 """Models that are rare but that onnxruntime runs."""
 
+import re
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -181,7 +183,7 @@ def test_a_session_leaves_a_model_that_convopt_cannot_read_to_onnxruntime(tmp_pa
     options.optimized_model_filepath = path = str(tmp_path / "model.ort")
     onnxruntime.InferenceSession(model.SerializeToString(), options)
     session = convopt.InferenceSession(path)
-    assert "onnxruntime runs all of it: is in onnxruntime's .ort format" in caplog.text
+    assert re.search(r"\.ort format.*So onnxruntime runs all of it", caplog.text)
     assert [value.shape for value in session.get_inputs()] == [[1, 4, 5, 5]]
     assert_close(session.run(None, noise(model)), run_reference(model, noise(model)))
     with pytest.raises(convopt.ConvoptError, match=r"\.ort format"):

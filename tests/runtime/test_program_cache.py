@@ -1,5 +1,7 @@
 import os
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -126,3 +128,17 @@ def test_the_least_recently_used_programs_are_evicted(compiles, cache, monkeypat
         assert sum(sizes) <= 2 << 20
     assert seen == [True, True, False, True, False, True]
     assert (cache / "programs/notes.txt").exists()
+
+
+def test_a_cached_session_does_without_onnx():
+    graph = Graph()
+    graph.LRN(graph.conv(graph.input("n", 32, 40, 40), 32, 32), size=3)
+    onnx.save(graph.model(), "model.onnx", save_as_external_data=True)
+    script = """
+import sys, numpy, onnxruntime, convopt
+session = convopt.InferenceSession("model.onnx", onnxruntime.SessionOptions())
+(y,) = session.run(None, {"x": numpy.ones((2, 32, 40, 40), "f")}, onnxruntime.RunOptions())
+print(session.get_outputs()[0].shape, y.sum(), "onnx" in sys.modules)
+"""
+    first, second = (subprocess.check_output([sys.executable, "-c", script]) for _ in range(2))
+    assert second == first.replace(b"True", b"False") != first

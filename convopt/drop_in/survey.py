@@ -1,0 +1,48 @@
+"""What standing in for onnxruntime needs to know of a source model, and compiling would lose.
+
+It is cached, so that a session whose program is cached too never has to import onnx.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from convopt.errors import ModelError
+from convopt.graph.snapshot import Snapshot
+from convopt.program.signature import NodeArg
+from convopt.program_cache import remembered
+from convopt.runtime.real_session import session_on_cpu
+
+DECOY_WEIGHT = np.full((1,) * 7, 40503, np.uint16)  # No weight of a real model looks like this.
+DECOY_FILE = "decoy.data"
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Its models are serialised. The decoys are for `options`."""
+
+    has_custom_operators: bool
+    defaults: tuple[NodeArg, ...]  # the inputs that have one
+    outline: bytes | None  # the model without its large weights, if outputs' sizes are not stated
+    fixed_sizes: dict[str, int]  # for each dynamic input, how many of its sizes are not dynamic
+    decoy: bytes  # with the model's dynamic inputs, and its weights' names
+    bare_decoy: bytes  # with no inputs
+    file_decoy: bytes | None  # with its weight in `DECOY_FILE`, if the model has external data
+
+
+def survey_of(source: Snapshot) -> Survey:
+    def make() -> Survey:
+        from convopt.drop_in.surveying import surveyed
+
+        return surveyed(source)
+
+    return remembered(f"survey {source.digest}", make) if source.digest else make()
+
+
+def inferred_outputs(outline: bytes) -> list[NodeArg] | None:
+    """The outputs with the sizes that onnxruntime works out, if it can load the outline."""
+    with suppress(ModelError):
+        session = session_on_cpu(outline, threads=1, optimise=True, spin=False).session
+        return [NodeArg(arg.name, arg.type, arg.shape) for arg in session.get_outputs()]
+    return None
