@@ -18,7 +18,7 @@ from convopt.kernels.window import Frame
 from convopt.operators import Fact, Unsupported
 from convopt.operators.operation import SMALL
 from convopt.program.layout import conversion_is_free, with_rank
-from convopt.program.schedule import Call, Chain, Schedule, StaleSchedule, Step, Tensor
+from convopt.program.schedule import Call, Chain, Schedule, Stage, StaleSchedule, Step, Tensor
 from convopt.program.tiling import Tiler, Tiling
 from convopt.targets import Target
 
@@ -117,10 +117,7 @@ def whole_of(tensor: Tensor, schedule: Schedule) -> Tensor:
 def _traits(step: Step, schedule: Schedule) -> Hashable:
     """All that a step's sizing and its arguments depend on, besides its inputs' facts."""
     if isinstance(step, Chain):
-        return step.recipe, *[
-            (stage.view, stage.rank, stage.strip_bytes, stage.result.name == stage.source.name)
-            for stage in step.stages
-        ]
+        return step.recipe.pitches, *map(_stage_traits, step.stages)
     tensors, operation = (*step.inputs, *step.outputs), step.operation
     wholes = [whole_of(tensor, schedule) for tensor in tensors]
     places = [
@@ -130,6 +127,13 @@ def _traits(step: Step, schedule: Schedule) -> Hashable:
     attributes = [(name, _spelled(value)) for name, value in operation.attributes.items()]
     counts = len(step.inputs), operation.outputs
     return operation.op_type, operation.opset, counts, step.is_view, *attributes, *places
+
+
+def _stage_traits(stage: Stage) -> Hashable:
+    operands = [(kind.per_pixel, kind.per_channel) for kind in stage.epilogue.operands]
+    is_renamed = stage.result.name != stage.source.name
+    sizes = stage.view, stage.rank, stage.strip_bytes
+    return stage.kernel, sizes, is_renamed, stage.epilogue.dtype, *operands
 
 
 def _spelled(attribute: object) -> Hashable:

@@ -72,7 +72,7 @@ class NativeArraySteps(ArraySteps):
             pairs = zip(out.shape, out.strides, source.strides, strict=True)
             if all(size < 2 or own == other for size, own, other in pairs):
                 return  # it was written in place
-        axes = _axes(out.shape, (out, source))
+        axes = _axes(out.shape, out, source)
         if is_same_shape and len(axes) > 1 and axes[-1].size in (2, 4) and out.itemsize == 4:
             *rows, outer, inner = axes
             if inner.strides[0] == 1 and outer.strides == (inner.size, 1):
@@ -134,7 +134,7 @@ class NativeArraySteps(ArraySteps):
             shape[axis] = 1
         blocked = [*shape[: run[0]], blocks, *shape[run[0] + 1 :]] if run else shape
         out = self.temporary(x, blocked, dtype)
-        kept = _axes(shape, (out, x))
+        kept = _axes(shape, out, x)
         inner = _Axis(1, (1, 1)) if stride == 1 or not kept else kept.pop()
         step = out.strides[run[0]] // out.itemsize if run else 0
         self._note(
@@ -149,9 +149,7 @@ class NativeArraySteps(ArraySteps):
 
     def mix(self, out: Array, x: Array, axis: int, indices: Array, weights: Array | None) -> None:
         _require_floats(x)
-        others = _axes(
-            [1 if each == axis else size for each, size in enumerate(out.shape)], (out, x)
-        )
+        others = _axes([1 if each == axis else size for each, size in enumerate(out.shape)], out, x)
         along, across = (array.strides[axis] // array.itemsize for array in (out, x))
         inner = others.pop() if others and others[-1].strides[0] < along else _Axis(1, (0, 0))
         tables = [np.ascontiguousarray(table) for table in (indices, weights) if table is not None]
@@ -175,7 +173,7 @@ class NativeArraySteps(ArraySteps):
             b = packed
         if not (k and out.size) or (n > 1 and out.strides[-1] != out.itemsize):
             raise Unsupported
-        batches = _axes(out.shape[:-2], [each[..., 0, 0] for each in (out, a, b)])
+        batches = _axes(out.shape[:-2], *(array[..., 0, 0] for array in (out, a, b)))
         vectors = min(ceil_div(n, lanes), 4 if self._target.registers >= 32 else 2)
         strides = [(array.strides[-2] // 4, array.strides[-1] // 4) for array in (out, a, b)]
         rows = [*batches, _Axis(ceil_div(m, MATMUL_BLOCK), (0, 0, 0))]
@@ -198,7 +196,7 @@ class NativeArraySteps(ArraySteps):
                 arrays.append(self._constant(np.array(each, np.float64 if is_wide else _FLOAT32)))
             elif each is not None:
                 arrays.append(each)
-        self._note_map(arrays, _axes(out.shape, arrays), formula, given)
+        self._note_map(arrays, _axes(out.shape, *arrays), formula, given)
 
     def _note_map(
         self,
@@ -276,7 +274,7 @@ def _require_floats(*arguments: Array | float | None) -> None:
             raise Unsupported
 
 
-def _axes(shape: Sequence[int], arrays: Sequence[Array]) -> list[_Axis]:
+def _axes(shape: Sequence[int], *arrays: Array) -> list[_Axis]:
     """Outermost first for the first array, without axes of one, and joined wherever all allow."""
     views = [(each.shape, each.strides, each.itemsize) for each in arrays]
     axes = []
