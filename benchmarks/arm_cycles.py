@@ -12,11 +12,10 @@ import subprocess
 import sys
 from dataclasses import replace
 
-from llvmlite import ir
-
 from convopt.algorithms import ALGORITHMS, Convolution
 from convopt.algorithms.algorithm import Integers
 from convopt.arithmetic.epilogue import Epilogue, Instruction, Result
+from convopt.codegen import ir
 from convopt.codegen.machine_code import cross_compile
 from convopt.executors.native.step_code import emit_step
 from convopt.kernels.encoding import Encoding

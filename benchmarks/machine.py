@@ -9,10 +9,10 @@ import timeit
 from math import prod
 
 import numpy as np
-from llvmlite import ir
 from suite import SUITE
 
 import convopt
+from convopt.codegen import ir
 from convopt.codegen.code import Code
 from convopt.codegen.dots import dot_bytes
 from convopt.codegen.machine_code import Library, compile_module

@@ -9,9 +9,9 @@ from itertools import product
 from typing import NamedTuple
 
 import numpy as np
-from llvmlite import ir
 
 from convopt.arithmetic.elementwise import clip
+from convopt.codegen import ir
 from convopt.codegen.code import Code
 from convopt.codegen.values import ADDRESS, F32, I32, Pointer, Vector
 from convopt.targets import Target
@@ -60,7 +60,7 @@ def module_of(blocks: list[Block], target: Target) -> ir.Module:
         weights += block.channels * (1 + block.taps**2)
         _pointwise(code, block, between, weights, y)
         weights += block.out_channels * (1 + block.channels)
-    code.builder.ret(I32(0))
+    code.finish(0)
     return module
 
 

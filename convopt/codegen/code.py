@@ -8,9 +8,9 @@ from operator import add
 from typing import Any, Literal
 
 import numpy as np
-from llvmlite import ir
 
 from convopt.arithmetic.primitives import ROUNDER, Array, Lanes, Math
+from convopt.codegen import ir
 from convopt.codegen.values import (
     ADDRESS,
     F32,
@@ -26,9 +26,8 @@ from convopt.codegen.values import (
     Pointer,
     Value,
     Vector,
-    constant,
+    lane_numbers,
     least,
-    mangled,
     splat,
     vector_intrinsic,
 )
@@ -50,16 +49,10 @@ class Code(Math):
     ):
         self.target = target
         self.lanes = target.lanes
-        self.function = ir.Function(module, ir.FunctionType(result, parameters), name)
-        self.function.attributes.add("nounwind")
-        if target.architecture == "aarch64":
-            # An in-order core gains by its own schedule, and any other reorders for itself.
-            # llvmlite's own `add` takes only the flags that it lists.
-            set.add(self.function.attributes, '"tune-cpu"="cortex-a55"')
-        self.builder = ir.IRBuilder(self.function.append_basic_block())
+        self.builder = ir.Builder(module, name, parameters, result)
         self.parameters: list[Any] = [
             (Pointer if argument.type is ADDRESS else Int)(self.builder, argument)
-            for argument in self.function.args
+            for argument in self.builder.parameters
         ]
 
     def with_lanes(self, lanes: int) -> "Code":
@@ -68,8 +61,8 @@ class Code(Math):
         other.lanes = lanes
         return other
 
-    def finish(self) -> None:
-        self.builder.ret_void()
+    def finish(self, status: int | None = None) -> None:
+        self.builder.leave(None if status is None else self.builder.result(status))
 
     # Control flow
 
@@ -106,21 +99,18 @@ class Code(Math):
         builder = self.builder
         carry[:] = initial = [self.integer(value) for value in carry]
         enter = I1(1) if is_entered else condition().llvm
-        before = builder.block
-        body, after = self.function.append_basic_block(), self.function.append_basic_block()
-        builder.cbranch(enter, body, after)
-        builder.position_at_end(body)
-        carry[:] = entering = [self._phi(value, before) for value in initial]
+        before, body, after = builder.block, builder.new_block(), builder.new_block()
+        builder.branch(enter, body, after)
+        builder.block = body
+        carry[:] = entering = [value.like(builder.new_value(value.llvm.type)) for value in initial]
         yield
         carry[:] = final = [self.integer(value) for value in carry]
-        latch = builder.cbranch(condition().llvm, body, after)
-        if hot:
-            latch.set_weights([_HOT_TURNS, 1])
-        last = builder.block
-        builder.position_at_end(after)
-        carry[:] = leaving = [self._phi(value, before) for value in initial]
-        for phi, value in zip(entering + leaving, final * 2, strict=True):
-            phi.llvm.add_incoming(value.llvm, last)
+        builder.branch(condition().llvm, body, after, _HOT_TURNS * hot)
+        sources = {before: _operands(initial), builder.block: _operands(final)}
+        builder.block = after
+        carry[:] = leaving = [value.like(builder.new_value(value.llvm.type)) for value in initial]
+        builder.merge(body, _operands(entering), sources)
+        builder.merge(after, _operands(leaving), sources)
 
     def tiles(self, start: Index, stop: Index, largest: int) -> Iterator[tuple[Index, int]]:
         """Cover a range exactly with (first, size) tiles: one loop for each of `tile_sizes`."""
@@ -164,13 +154,8 @@ class Code(Math):
 
     @contextmanager
     def when(self, condition: Flag | Literal[True]) -> Iterator[None]:
-        with nullcontext() if condition is True else self.builder.if_then(condition.llvm):
+        with nullcontext() if condition is True else self.builder.when(condition.llvm):
             yield
-
-    def _phi(self, value: Value, source: ir.Block) -> Value:
-        phi = self.builder.phi(value.llvm.type)
-        phi.add_incoming(value.llvm, source)
-        return value.like(phi)
 
     # Values and memory
 
@@ -182,19 +167,21 @@ class Code(Math):
         if isinstance(value, Vector):
             return value
         if isinstance(value, Int):
-            convert = self.builder.sitofp if element in (F32, F64) else self.builder.trunc
-            return splat(self.builder, convert(value.llvm, element), self.lanes)
-        return Vector(self.builder, constant(ir.VectorType(element, self.lanes), value))
+            scalar = self.builder.cast(
+                "sitofp" if element.is_float else "trunc", value.llvm, element
+            )
+            return splat(self.builder, scalar, self.lanes)
+        return Vector(self.builder, ir.vector_type(element, self.lanes)(value))
 
     def first_lanes(self, count: Index) -> Flag | None:
         """A mask of the first `count` lanes, or None when that is known to be all."""
         if isinstance(count, int) and count >= self.lanes:
             return None
-        numbers = ir.VectorType(I32, self.lanes)(list(range(self.lanes)))
+        numbers = lane_numbers(*range(self.lanes))
         return Vector(self.builder, numbers) < self.vector(least(count, self.lanes), I32)
 
     def pointer(self, address: Int, element: ir.Type) -> Pointer:
-        return Pointer(self.builder, self.builder.inttoptr(address.llvm, ADDRESS), element)
+        return Pointer(self.builder, self.builder.cast("inttoptr", address.llvm, ADDRESS), element)
 
     def all_lanes_unforeseen(self) -> Flag:
         """A mask of every lane, which LLVM cannot know to be so."""
@@ -202,20 +189,13 @@ class Code(Math):
         return ones.load(self.lanes) > 0
 
     def stack(self, count: int, element: ir.Type = F32) -> Pointer:
-        with self.builder.goto_block(self.function.entry_basic_block):
-            slot = self.builder.alloca(element, count)
-        slot.align, slot.type = 64, ADDRESS
-        return Pointer(self.builder, slot, element)
+        return Pointer(self.builder, self.builder.allocate(element, count), element)
 
     def table(self, values: Array, element: ir.Type = F32, *, is_constant: bool = True) -> Pointer:
         """Read-only data that is stored with the code."""
-        data = bytearray(np.ascontiguousarray(values).tobytes())
-        kind, module = ir.ArrayType(I8, len(data)), self.builder.module
+        data = np.ascontiguousarray(values).tobytes()
         name = f"table.{hashlib.sha256(data).hexdigest()[:24]}.{is_constant}"
-        if (variable := module.globals.get(name)) is None:
-            variable = ir.GlobalVariable(module, kind, name)
-            variable.initializer, variable.global_constant = kind(data), is_constant
-            variable.linkage, variable.align, variable.type = "private", 64, ADDRESS
+        variable = self.builder.module.data(name, ir.byte_string(data), is_constant=is_constant)
         return Pointer(self.builder, variable, element)
 
     def copy(self, source: Pointer, destination: Pointer, count: Index, *, whole: bool) -> None:
@@ -271,7 +251,11 @@ class Code(Math):
 
     def _lanewise(self, name: str, *arguments: Lanes) -> Vector:
         vectors = [self.vector(argument) for argument in arguments]
-        return vector_intrinsic(f"{name}.{mangled(vectors[0].llvm.type)}", *vectors)
+        return vector_intrinsic(f"{name}.{vectors[0].llvm.type.mangled}", *vectors)
+
+
+def _operands(values: Sequence[Value]) -> list[ir.Value]:
+    return [value.llvm for value in values]
 
 
 def tile_sizes(largest: int) -> list[int]:

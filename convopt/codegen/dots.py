@@ -6,7 +6,7 @@ Each has the target's own instruction where there is one. Every form gives the s
 from collections.abc import Sequence
 
 from convopt.codegen.code import Code
-from convopt.codegen.values import F32, I8, I16, I32, Vector, mangled, vector_intrinsic
+from convopt.codegen.values import F32, I8, I16, I32, Vector, vector_intrinsic
 from convopt.targets import Target
 
 
@@ -21,7 +21,7 @@ def dot_bytes(code: Code, sums: Vector, activations: Vector, weights: Vector) ->
         return vector_intrinsic(f"x86.avx512.vpdpbusd.{32 * code.lanes}", sums, a, b)
     if code.target.has_dot:  # only its last operand may be one lane of a register
         return vector_intrinsic(
-            f"aarch64.neon.sdot.{mangled(sums.llvm.type)}.{mangled(a.llvm.type)}", sums, b, a
+            f"aarch64.neon.sdot.{sums.llvm.type.mangled}.{a.llvm.type.mangled}", sums, b, a
         )
     # Even bytes and odd bytes apart, in 16 bits: x86's pmaddubsw would be quicker, but saturates.
     a, b = activations.bits_as(I16), weights.bits_as(I16)

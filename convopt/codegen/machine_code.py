@@ -2,13 +2,16 @@
 
 import sys
 import weakref
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from ctypes import string_at
 from functools import cache
+from typing import TypeAlias
 
 from llvmlite import binding as llvm
-from llvmlite import ir
+from llvmlite.binding import ffi
 
+from convopt.codegen import ir
 from convopt.codegen.sections import in_one_section
 from convopt.support.interrupts import uninterrupted
 from convopt.targets import Target
@@ -18,21 +21,25 @@ from convopt.targets import Target
 _loaded: dict["weakref.ref[Library]", tuple[llvm.ResourceTracker, llvm.LLJIT]] = {}
 _dropped: list["weakref.ref[Library]"] = []
 
+_Machine: TypeAlias = tuple[llvm.TargetMachine, str]  # with the lines that begin a module for it
+_idle_machines: dict[tuple[str, tuple[str, ...]], list[_Machine]] = {}
+
 
 def compile_module(module: ir.Module, target: Target, system: str = sys.platform) -> bytes:
     """Object code for a `Library`. The caller has checked that `target` runs here.
 
     It is ELF on every system, since LLVM loads that everywhere, but keeps the system's conventions.
     """
+    convention, features, attributes = "ccc", [], []
     if system == "win32":
-        _follow_windows_conventions(module, target)
-    features: tuple[str, ...] = ()
+        # LLVM's own Windows target would call a library to grow the stack for a large frame.
+        attributes.append('"probe-stack"="inline-asm"')
+        convention = "win64cc" if target.architecture == "x86_64" else convention
     if target.architecture == "aarch64" and system != "linux":
         # macOS and Windows keep x18 for themselves, and require x29 to be the frame pointer.
-        features = ("reserve-x18",)
-        for function in module.functions:
-            set.add(function.attributes, '"frame-pointer"="non-leaf"')
-    return in_one_section(_compile(module, target, features))
+        features.append("reserve-x18")
+        attributes.append('"frame-pointer"="non-leaf"')
+    return in_one_section(_compile(module, target, convention, features, attributes))
 
 
 def cross_compile(module: ir.Module, target: Target, *, as_assembly: bool = False) -> bytes:
@@ -40,35 +47,50 @@ def cross_compile(module: ir.Module, target: Target, *, as_assembly: bool = Fals
     return _compile(module, target, as_assembly=as_assembly)
 
 
-def _follow_windows_conventions(module: ir.Module, target: Target) -> None:
-    """LLVM's own Windows target would call a library to grow the stack for a large frame."""
-    convention = "win64cc" if target.architecture == "x86_64" else ""
-    for function in module.functions:
-        if not function.is_declaration:
-            function.calling_convention = convention
-            set.add(function.attributes, '"probe-stack"="inline-asm"')
-        for call in (
-            instruction for block in function.blocks for instruction in block.instructions
-        ):
-            if isinstance(call, ir.CallInstr) and not call.callee.name.startswith("llvm."):
-                call.cconv = convention
-
-
 @uninterrupted
 def _compile(
-    module: ir.Module, target: Target, features: tuple[str, ...] = (), *, as_assembly: bool = False
+    module: ir.Module,
+    target: Target,
+    convention: str = "ccc",
+    features: Sequence[str] = (),
+    attributes: Sequence[str] = (),
+    *,
+    as_assembly: bool = False,
 ) -> bytes:
-    # An in-order core stalls on a load of two vectors, but can overlap two loads of one.
-    tuning = ("slow-paired-128",) if target.architecture == "aarch64" else ()
-    machine = _target_machine(target.architecture, target.features + tuning + features)
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    with llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
+    if target.architecture == "aarch64":
+        # An in-order core gains by its own schedule, and any other reorders for itself.
+        attributes = [*attributes, '"tune-cpu"="cortex-a55"']
+        # It also stalls on a load of two vectors, but can overlap two loads of one.
+        features = ["slow-paired-128", *features]
+    text = module.text(convention, ["nounwind", *attributes])
+    with (
+        _borrowed_machine(target.architecture, (*target.features, *features)) as (machine, header),
+        llvm.create_context() as context,
+        llvm.parse_assembly(header + text, context) as parsed,
+    ):
         parsed.verify()  # LLVM aborts the process on invalid code that gets past this point
         options = llvm.create_pipeline_tuning_options(speed_level=2)
         _passes().run(parsed, llvm.create_pass_builder(machine, options))
-        return bytes(
-            machine.emit_assembly(parsed).encode() if as_assembly else machine.emit_object(parsed)
+        return machine.emit_assembly(parsed).encode() if as_assembly else _emit(machine, parsed)
+
+
+def _emit(machine: llvm.TargetMachine, module: llvm.ModuleRef) -> bytes:
+    """`machine.emit_object`, without llvmlite's lock, which admits one thread at a time to LLVM.
+
+    Most of the time goes here. LLVM allows it if each thread has its own context and machine.
+    """
+    unlocked = getattr(ffi.lib.LLVMPY_TargetMachineEmitToMemory, "_cfn", None)
+    if unlocked is None:  # A later llvmlite may be arranged otherwise.
+        return bytes(machine.emit_object(module))
+    with ffi.OutputString() as error:
+        if not (buffer := unlocked(machine, module, True, error)):
+            raise RuntimeError(str(error))
+    try:
+        return string_at(
+            ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
         )
+    finally:
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
 class Library:
@@ -116,15 +138,30 @@ def _initialise() -> None:
     llvm.initialize_all_asmprinters()
 
 
-@cache
-def _target_machine(architecture: str, features: tuple[str, ...]) -> llvm.TargetMachine:
+@contextmanager
+def _borrowed_machine(architecture: str, features: tuple[str, ...]) -> Iterator[_Machine]:
+    """One that no other thread is using."""
+    idle = _idle_machines.setdefault((architecture, features), [])
+    try:
+        machine = idle.pop()
+    except IndexError:
+        machine = _new_machine(architecture, features)
+    try:
+        yield machine
+    finally:
+        idle.append(machine)
+
+
+def _new_machine(architecture: str, features: tuple[str, ...]) -> _Machine:
     _initialise()
-    return llvm.Target.from_triple(f"{architecture}-unknown-linux-gnu").create_target_machine(
+    triple = f"{architecture}-unknown-linux-gnu"
+    machine = llvm.Target.from_triple(triple).create_target_machine(
         features=",".join(f"+{feature}" for feature in features),
         opt=2,
         reloc="pic",
         codemodel="small",
     )
+    return machine, f'target triple = "{triple}"\ntarget datalayout = "{machine.target_data}"\n'
 
 
 @cache

@@ -4,15 +4,15 @@ import hashlib
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import llvmlite
-from llvmlite import ir
-from platformdirs import user_cache_path
 
+from convopt.codegen import ir
 from convopt.codegen.machine_code import compile_module
 from convopt.errors import ConvoptError
+from convopt.support import background
 from convopt.support.files import replacing
 from convopt.support.log import log
 from convopt.support.progress import track
@@ -22,10 +22,15 @@ from convopt.targets.host.processor import host_processor
 Generator = Callable[[ir.Module], None]
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _first_warning = iter([True])  # Taking its one item is atomic, so threads cannot both warn.
+_jobs: dict[str, background.Job[bytes]] = {}  # by symbol, until the code is collected
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("CONVOPT_CACHE_DIR") or user_cache_path("convopt"))
+    if folder := os.environ.get("CONVOPT_CACHE_DIR"):
+        return Path(folder)
+    from platformdirs import user_cache_path
+
+    return user_cache_path("convopt")
 
 
 def symbol_for(description: object, target: Target) -> str:
@@ -42,15 +47,45 @@ def symbol_for(description: object, target: Target) -> str:
     return "convopt_" + hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
-def object_code(generators: Mapping[str, Generator], target: Target) -> dict[str, bytes]:
+def generate_ahead(generators: Mapping[str, Generator], target: Target, threads: int) -> None:
+    """Return at once, and let other threads start on code that `object_code` will be asked for."""
+    missing = {name: each for name, each in generators.items() if not read_cached("objects", name)}
+    _start(missing, target, threads)
+
+
+def object_code(
+    generators: Mapping[str, Generator], target: Target, threads: int = 1
+) -> dict[str, bytes]:
     """The code of each symbol: from the cache where that is sound, else generated and kept."""
     objects = {symbol: read_cached("objects", symbol) for symbol in generators}
-    for symbol in track([name for name, image in objects.items() if not image], "Generating code"):
-        module = ir.Module()
-        generators[symbol](module)
-        objects[symbol] = compile_module(module, target)
-        write_cached("objects", symbol, objects[symbol])
+    missing = {symbol: generators[symbol] for symbol, image in objects.items() if not image}
+    try:
+        jobs = _start(missing, target, threads)
+        for symbol in track(list(jobs), "Generating code"):
+            objects[symbol] = jobs[symbol].result()
+    finally:
+        for symbol in generators:
+            _jobs.pop(symbol, None)
     return objects
+
+
+def _start(
+    generators: Mapping[str, Generator], target: Target, threads: int
+) -> dict[str, background.Job[bytes]]:
+    """A job for each symbol: the one that it already has, or else a new one."""
+    new = {
+        symbol: background.Job(partial(_generate, symbol, generator, target))
+        for symbol, generator in generators.items()
+    }
+    jobs = {symbol: _jobs.setdefault(symbol, job) for symbol, job in new.items()}
+    background.start([job for symbol, job in jobs.items() if job is new[symbol]], threads)
+    return jobs
+
+
+def _generate(symbol: str, generator: Generator, target: Target) -> bytes:
+    generator(module := ir.Module())
+    write_cached("objects", symbol, image := compile_module(module, target))
+    return image
 
 
 def read_cached(kind: str, symbol: str) -> bytes:

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from llvmlite import ir
 
+from convopt.codegen import ir
 from convopt.codegen.code import Code
-from convopt.codegen.values import I8, I16, I32, Vector, mangled, vector_intrinsic
+from convopt.codegen.values import I8, I16, I32, Vector, vector_intrinsic
 
 _X86_PACKS = {4: "sse2.{}.128", 8: "avx2.{}", 16: "avx512.{}.512"}
 
@@ -18,10 +18,10 @@ def can_saturate(code: Code) -> bool:
 
 def saturated(code: Code, values: Sequence[Vector], zero: int, dtype: str) -> Iterator[Vector]:
     """round(value) + zero for each, within `dtype`. The values must be within an int32."""
-    lanes, kind = code.lanes, ir.VectorType(I32, code.lanes)
+    lanes, kind = code.lanes, ir.vector_type(I32, code.lanes)
     for start in range(0, len(values), 4):
         whole = [
-            vector_intrinsic(f"lrint.{mangled(kind)}.{mangled(x.llvm.type)}", x, result=kind)
+            vector_intrinsic(f"lrint.{kind.mangled}.{x.llvm.type.mangled}", x, result=kind)
             for x in values[start : start + 4]
         ]
         pairs = [(whole[index], whole[index : index + 2][-1]) for index in range(0, len(whole), 2)]
@@ -39,7 +39,7 @@ def _packed(code: Code, a: Vector, b: Vector, element: ir.Type, dtype: str) -> V
         name = _X86_PACKS[code.lanes].format(
             {"int16": "packssdw", "int8": "packsswb", "uint8": "packuswb"}[dtype]
         )
-        return vector_intrinsic(f"x86.{name}", a, b, result=ir.VectorType(element, 2 * a.lanes))
+        return vector_intrinsic(f"x86.{name}", a, b, result=ir.vector_type(element, 2 * a.lanes))
     both, limits = a.shuffle(b, range(2 * a.lanes)), np.iinfo(dtype)
     both = (both < limits.min).select(limits.min, both)
     clamped: Vector = (both > limits.max).select(limits.max, both)
@@ -47,4 +47,4 @@ def _packed(code: Code, a: Vector, b: Vector, element: ir.Type, dtype: str) -> V
 
 
 def _plus(x: Vector, number: int) -> Vector:
-    return vector_intrinsic(f"sadd.sat.{mangled(x.llvm.type)}", x, x.like(x.coerce(number)))
+    return vector_intrinsic(f"sadd.sat.{x.llvm.type.mangled}", x, x.like(x.coerce(number)))

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from convopt.codegen.code import Code
-from convopt.codegen.values import I32, I64, VOID, Flag, Index, Int, Pointer, intrinsic
+from convopt.codegen.ir import Type
+from convopt.codegen.values import I1, I32, I64, VOID, Flag, Index, Int, Pointer
 
+_OUTCOME = Type("{i64, i1}", 128)
 _X86_FLUSH_BITS = 0x8040
 _ARM_FLUSH_BIT = 1 << 24
 
@@ -14,30 +16,31 @@ class Counter:
     """An integer that threads share. A write publishes all that its thread wrote before."""
 
     def __init__(self, code: Code, address: Pointer) -> None:
-        self._code, self._builder, self._address = code, code.builder, address.llvm
+        self._code, self._builder, self._address = code, code.builder, address.llvm.typed
 
     def read(self) -> Int:
-        return Int(self._builder, self._builder.load_atomic(self._address, "acquire", 8, typ=I64))
+        instruction = f"load atomic i64, {self._address} acquire, align 8"
+        return Int(self._builder, self._builder.emit(I64, instruction))
 
     def write(self, value: Index) -> None:
-        self._builder.atomic_rmw("xchg", self._address, self._code.integer(value).llvm, "release")
+        operand = self._code.integer(value).llvm.typed
+        self._builder.emit(I64, f"atomicrmw xchg {self._address}, {operand} release")
 
     def subtract(self, value: Int) -> None:
-        self._builder.atomic_rmw("sub", self._address, value.llvm, "acq_rel")
+        self._builder.emit(I64, f"atomicrmw sub {self._address}, {value.llvm.typed} acq_rel")
 
     def replace(self, expected: Int, new: Int) -> Flag:
         """Whether it held `expected`, and so now holds `new`."""
-        outcome = self._builder.cmpxchg(
-            self._address, expected.llvm, new.llvm, "acq_rel", "acquire"
-        )
-        return Flag(self._builder, self._builder.extract_value(outcome, 1))
+        operands = f"{self._address}, {expected.llvm.typed}, {new.llvm.typed}"
+        outcome = self._builder.emit(_OUTCOME, f"cmpxchg {operands} acq_rel acquire")
+        return Flag(self._builder, self._builder.emit(I1, f"extractvalue {outcome.typed}, 1"))
 
 
 def pause(code: Code) -> None:
     if code.target.architecture == "x86_64":
-        intrinsic(code.builder, "x86.sse2.pause", VOID)
+        code.builder.intrinsic("x86.sse2.pause", VOID)
     else:
-        intrinsic(code.builder, "aarch64.hint", VOID, I32(1))
+        code.builder.intrinsic("aarch64.hint", VOID, I32(1))
 
 
 @contextmanager
@@ -46,13 +49,13 @@ def denormals_flushed(code: Code) -> Iterator[None]:
     builder = code.builder
     if code.target.architecture == "x86_64":
         saved, flushing = code.stack(1, I32), code.stack(1, I32)
-        intrinsic(builder, "x86.sse.stmxcsr", VOID, saved.llvm)
-        flushing.write(Int(builder, builder.or_(saved.read().llvm, I32(_X86_FLUSH_BITS))))
-        intrinsic(builder, "x86.sse.ldmxcsr", VOID, flushing.llvm)
+        builder.intrinsic("x86.sse.stmxcsr", VOID, saved.llvm)
+        flushing.write(Int(builder, builder.binary("or", saved.read().llvm, I32(_X86_FLUSH_BITS))))
+        builder.intrinsic("x86.sse.ldmxcsr", VOID, flushing.llvm)
         yield
-        intrinsic(builder, "x86.sse.ldmxcsr", VOID, saved.llvm)
+        builder.intrinsic("x86.sse.ldmxcsr", VOID, saved.llvm)
     else:
-        mode = intrinsic(builder, "aarch64.get.fpcr", I64)
-        intrinsic(builder, "aarch64.set.fpcr", VOID, builder.or_(mode, I64(_ARM_FLUSH_BIT)))
+        mode = builder.intrinsic("aarch64.get.fpcr", I64)
+        builder.intrinsic("aarch64.set.fpcr", VOID, builder.binary("or", mode, I64(_ARM_FLUSH_BIT)))
         yield
-        intrinsic(builder, "aarch64.set.fpcr", VOID, mode)
+        builder.intrinsic("aarch64.set.fpcr", VOID, mode)

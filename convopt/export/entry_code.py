@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from enum import IntEnum
 
 import numpy as np
-from llvmlite import ir
 
+from convopt.codegen import ir
 from convopt.codegen.code import Code
-from convopt.codegen.values import ADDRESS, I1, I32, I64, VOID, Flag, Int, Pointer, intrinsic
+from convopt.codegen.values import ADDRESS, I1, I32, I64, VOID, Flag, Int, Pointer
 from convopt.executors.native.entries import generator_of
 from convopt.executors.native.runtime_code import emit_runtime, worker_symbol
 from convopt.export.network import Network, Run
@@ -29,8 +29,7 @@ def module_of(network: Network, name: str) -> ir.Module:
         generate(module)
     emit_runtime(_RUNTIME, target, module, with_clock=False)
     for function in module.functions:
-        if not function.is_declaration:
-            function.linkage = "internal"  # so that two networks link into one program
+        function.linkage = "internal"  # so that two networks link into one program
     alone = Code(module, f"{name}_run", [ADDRESS] * 4, target, I32)
     _emit_run(alone, network, network.alone, alone.pointer(alone.integer(0), I64))
     team = Code(module, f"{name}_run_team", [ADDRESS] * 5, target, I32)
@@ -42,7 +41,7 @@ def module_of(network: Network, name: str) -> ir.Module:
 def _emit_run(code: Code, network: Network, run: Run, team: Pointer) -> None:
     weights, inputs, outputs, workspace = code.parameters[-4:]
     for pointer in (weights, workspace):
-        address = Int(code.builder, code.builder.ptrtoint(pointer.llvm, I64))
+        address = Int(code.builder, code.builder.cast("ptrtoint", pointer.llvm, I64))
         _fail_if(code, address % ALIGNMENT > 0, Status.MISALIGNED)
     _fail_if(code, weights.to(I64).read() != network.fingerprint, Status.WRONG_WEIGHTS)
 
@@ -55,32 +54,30 @@ def _emit_run(code: Code, network: Network, run: Run, team: Pointer) -> None:
     _call(code, _RUNTIME, team, run.threads, table, context, scratch, 0)
     for index, (slot, offset, _) in run.copies.items():
         ends = sinks[index].llvm, (slots[slot] + offset).llvm
-        intrinsic(
-            code.builder, "memcpy.p0.p0.i64", VOID, *ends, I64(network.outputs[index].nbytes), I1(0)
+        code.builder.intrinsic(
+            "memcpy.p0.p0.i64", VOID, *ends, I64(network.outputs[index].nbytes), I1(0)
         )
-    code.builder.ret(I32(Status.OK.value))
+    code.finish(Status.OK.value)
 
 
 def _emit_join(code: Code, threads: int) -> None:
     team, seat = code.parameters
-    seat = seat.like(code.builder.sext(seat.llvm, I64))
+    seat = seat.like(code.builder.cast("sext", seat.llvm, I64))
     with code.when((seat > 0) & (seat < threads)):
         _call(code, worker_symbol(_RUNTIME), team, seat)
     code.finish()
 
 
 def _step_table(code: Code, run: Run) -> Pointer:
-    module, fields = code.builder.module, []
+    fields = []
     for entry in run.entries.all:
         assert entry.code is not None
         symbol, _ = generator_of(entry.code, code.target)
         arguments = code.table(np.array(entry.arguments, np.int64), I64)
-        fields += [module.globals[symbol], arguments.llvm, I64(entry.tasks)]
-    table = ir.Constant.literal_struct(fields)
-    variable = ir.GlobalVariable(module, table.type, module.get_unique_name("steps"))
-    variable.initializer, variable.global_constant = table, True
-    variable.linkage, variable.align, variable.type = "private", 8, ADDRESS
-    return Pointer(code.builder, variable)
+        fields += [ir.symbol(symbol), arguments.llvm, I64(entry.tasks)]
+    table = f"{{{', '.join(field.type.name for field in fields)}}} {{{ir.listed(fields)}}}"
+    steps = code.builder.module.data(f"{code.builder.name}.steps", table, align=8)
+    return Pointer(code.builder, steps)
 
 
 def _on_stack(code: Code, words: Sequence[Pointer | int]) -> Pointer:
@@ -91,11 +88,9 @@ def _on_stack(code: Code, words: Sequence[Pointer | int]) -> Pointer:
 
 
 def _call(code: Code, symbol: str, *arguments: Pointer | Int | int) -> None:
-    code.builder.call(
-        code.builder.module.globals[symbol], [code.integer(each).llvm for each in arguments]
-    )
+    code.builder.call(ir.symbol(symbol), VOID, *(code.integer(each).llvm for each in arguments))
 
 
 def _fail_if(code: Code, condition: Flag, status: Status) -> None:
     with code.when(condition):
-        code.builder.ret(I32(status.value))
+        code.finish(status.value)

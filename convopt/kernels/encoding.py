@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
-from llvmlite import ir
 
 from convopt.arithmetic.primitives import Array, Lanes, Math
+from convopt.codegen import ir
 from convopt.codegen.code import Code
 from convopt.codegen.values import F32, I32, Pointer, Vector
 
@@ -27,7 +27,7 @@ class Encoding:
 
     @property
     def element(self) -> ir.Type:
-        return ir.IntType(8 * self.itemsize) if self.is_integer else F32
+        return ir.integer_type(8 * self.itemsize) if self.is_integer else F32
 
     @property
     def accumulator(self) -> ir.Type:

@@ -59,7 +59,7 @@ def _translate(code: Code, table: Pointer, source: Pointer, output: Pointer, cou
 def _looked_up(code: Code, table: Pointer, index: Vector) -> Vector:
     builder = code.builder
     if code.lanes == 1:
-        offset = builder.zext(builder.bitcast(index.llvm, I8), I64)
+        offset = builder.cast("zext", builder.cast("bitcast", index.llvm, I8), I64)
         return (table + Int(builder, offset)).load(1)
     parts = [(table + start).load(code.lanes) for start in range(0, ENTRIES, code.lanes)]
     if code.lanes == 64:

@@ -13,8 +13,7 @@ from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import or_
 
-from llvmlite import ir
-
+from convopt.codegen import ir
 from convopt.codegen.code import Code
 from convopt.codegen.values import (
     F32,
@@ -184,8 +183,8 @@ class Multiply:
         code, packing = self.panel.code, self.panel.packing
         if not packing:
             return encoding.decode(first.broadcast(code.lanes))
-        bits = first.to(ir.IntType(values * packing.element.width)).read(aligned=False)
-        word = splat(code.builder, code.builder.zext(bits.llvm, I32), code.lanes)
+        bits = first.to(ir.integer_type(values * packing.element.width)).read(aligned=False)
+        word = splat(code.builder, code.builder.cast("zext", bits.llvm, I32), code.lanes)
         return packing.activations(code, word)
 
     def _add(

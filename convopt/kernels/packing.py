@@ -6,9 +6,9 @@ from math import nan
 from typing import ClassVar
 
 import numpy as np
-from llvmlite import ir
 
 from convopt.arithmetic.primitives import Array, ArrayMath, Lanes, Math
+from convopt.codegen import ir
 from convopt.codegen.code import Code
 from convopt.codegen.dots import dot_bfloats, dot_bytes, dot_dtype, dot_shorts
 from convopt.codegen.values import I8, I16, Vector, vector_intrinsic
@@ -103,7 +103,7 @@ class Bfloats(Packing):
 
     def narrow(self, code: Code, values: Vector) -> Vector:
         if code.target.has_bf16:
-            name, kind = "x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(I16, code.lanes)
+            name, kind = "x86.avx512bf16.cvtneps2bf16.512", ir.vector_type(I16, code.lanes)
             return vector_intrinsic(name, values, result=kind)
         rounded: Vector = code.to_bits(to_bfloat(code, values))
         return (rounded >> 16).convert(I16)

@@ -2,13 +2,13 @@
 
 import onnx
 import pytest
-from llvmlite import ir
 from operators.test_operators import OPERATORS, SHAPE
 from support.graphs import Graph, noise
 from support.quantised import quantised_network
 
 import convopt
 from convopt.arithmetic.elementwise import FORMULAS
+from convopt.codegen import ir
 from convopt.codegen.machine_code import compile_module
 from convopt.executors.native.entries import generator_of
 from convopt.export.network import network_of

@@ -6,9 +6,9 @@ import sys
 import numpy as np
 import pytest
 from llvmlite import binding as llvm
-from llvmlite import ir
 from support.graphs import MOBILENET
 
+from convopt.codegen import ir
 from convopt.codegen.code import Code
 from convopt.codegen.machine_code import compile_module, cross_compile
 from convopt.codegen.sections import in_one_section
@@ -55,7 +55,8 @@ def test_an_object_refers_to_nothing_outside_its_one_section(name, system):
 def test_a_call_to_a_library_is_refused():
     module, target = ir.Module(), host_target()
     code = Code(module, "function", [], target)
-    code.builder.call(ir.Function(module, ir.FunctionType(VOID, []), "abort"), [])
+    module.declarations["abort"] = "declare void @abort()"
+    code.builder.call(ir.symbol("abort"), VOID)
     code.finish()
     with pytest.raises(AssertionError, match="must not call a library"):
         in_one_section(cross_compile(module, target))

@@ -7,10 +7,9 @@ from functools import partial
 
 import pytest
 from llvmlite import binding as llvm
-from llvmlite import ir
 from support.graphs import Graph, assert_close, noise, outputs_of, run_reference
 
-from convopt.codegen import machine_code, object_cache
+from convopt.codegen import ir, machine_code, object_cache
 from convopt.codegen.code import Code
 from convopt.codegen.values import ADDRESS, I64
 from convopt.targets import find_target

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from llvmlite import ir
 
+from convopt.codegen import ir
 from convopt.codegen.code import Code
 from convopt.codegen.machine_code import Library, compile_module
-from convopt.codegen.values import ADDRESS, I32, I64
+from convopt.codegen.values import ADDRESS, I32, I64, VOID
 from convopt.errors import ConvoptError
 from convopt.support.files import replacing
 from convopt.targets import host_target
@@ -33,7 +33,7 @@ def stack_after_entering_a_large_frame():
         code.finish()
     code = Code(module, "both", [ADDRESS], target)
     for name, written in (("fill", FRAME_WORDS), ("look", 0)):
-        code.builder.call(module.get_global(name), [code.parameters[0].llvm, I64(written)])
+        code.builder.call(ir.symbol(name), VOID, code.parameters[0].llvm, I64(written))
     code.finish()
     library, words = Library({"both": compile_module(module, target)}), np.ones(FRAME_WORDS, "i4")
     ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.address("both"))(words.ctypes.data)

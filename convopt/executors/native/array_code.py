@@ -14,9 +14,9 @@ from operator import mul
 from typing import Any, NamedTuple
 
 import numpy as np
-from llvmlite import ir
 
 from convopt.arithmetic.primitives import Lanes
+from convopt.codegen import ir
 from convopt.codegen.code import Code
 from convopt.codegen.values import (
     ADDRESS,

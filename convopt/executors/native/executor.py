@@ -60,7 +60,9 @@ class NativeExecutor(Executor):
                 symbols[code], generate = generator_of(code, self.target)
                 generators[symbols[code]] = generate
         if symbols:
-            self._libraries.append(library := Library(object_code(generators, self.target)))
+            self._libraries.append(
+                library := Library(object_code(generators, self.target, self.threads))
+            )
             self.functions.update(
                 (code, library.address(symbol)) for code, symbol in symbols.items()
             )

@@ -14,12 +14,11 @@ the cores are busy anyway. It takes and frees the team here, where no interrupt 
 """
 
 import numpy as np
-from llvmlite import ir
 
+from convopt.codegen import ir
 from convopt.codegen.code import Code
 from convopt.codegen.system import Counter, denormals_flushed, pause
 from convopt.codegen.values import ADDRESS, I32, I64, VOID, Index, Int, Pointer, ceil_div
-from convopt.executors.native.step_code import STEP_PARAMETERS
 from convopt.targets import Target
 
 STEP_FIELDS = 3
@@ -88,9 +87,8 @@ def _stamp(code: Code, table: Pointer, clock: Int | None, index: Index) -> None:
     if clock is None:
         return
     with code.when(clock > 0):
-        kind = ir.FunctionType(I32, [I64, I32]).as_pointer()
-        timespec_get = code.builder.load((table.to(I64) + 3).llvm, typ=kind)
-        code.builder.call(timespec_get, [(clock + index * TIMESPEC.itemsize).llvm, I32(_TIME_UTC)])
+        timespec_get, place = (table.to(ADDRESS) + 3).read(), clock + index * TIMESPEC.itemsize
+        code.builder.call(timespec_get.llvm, I32, place.llvm, I32(_TIME_UTC))
 
 
 def _share(code: Code, team: Pointer, step: Pointer, tasks: Int, threads: Int) -> None:
@@ -154,6 +152,5 @@ def _dealt_before(seat: Index, tasks: Int, threads: Int) -> Index:
 
 
 def _call(code: Code, step: Pointer, task: Int, context: Pointer, scratch: Pointer) -> None:
-    function = code.builder.load(step.llvm, typ=ir.FunctionType(VOID, STEP_PARAMETERS).as_pointer())
-    arguments = (step.to(ADDRESS) + 1).read()
-    code.builder.call(function, [value.llvm for value in (arguments, task, context, scratch)])
+    function, arguments = ((step.to(ADDRESS) + field).read() for field in range(2))
+    code.builder.call(function.llvm, VOID, arguments.llvm, task.llvm, context.llvm, scratch.llvm)

@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from itertools import accumulate, count, islice
 from typing import NamedTuple
 
-from llvmlite import ir
-
 from convopt.arithmetic.epilogue import Epilogue
+from convopt.codegen import ir
 from convopt.codegen.code import Code
 from convopt.codegen.values import ADDRESS, I64, Index, Pointer, ceil_div, least, round_up
 from convopt.kernels.encoding import Encoding
