@@ -7,7 +7,7 @@ Nothing is checked here, since LLVM's parser and verifier check everything.
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
 from typing import Any
@@ -187,7 +187,7 @@ class Builder:
 
     @staticmethod
     def merge(
-        block: Block, results: Sequence[Value], sources: dict[Block, Sequence[Value]]
+        block: Block, results: Sequence[Value], sources: Mapping[Block, Sequence[Value]]
     ) -> None:
         """Define `results` at the start of `block`, by the block that control came from."""
         incoming = [

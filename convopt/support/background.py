@@ -15,7 +15,7 @@ from typing import Any, Generic
 
 from convopt.support.forks import Result, delays_forks
 
-_MOST_THREADS = 16
+_MOST_THREADS = 8  # More would only wait for the GIL.
 
 
 class Job(Generic[Result]):
