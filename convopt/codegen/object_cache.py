@@ -1,41 +1,28 @@
 """Object code kept on disk, so that a kernel is generated once on a machine."""
 
 import hashlib
-import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
-import llvmlite
-
 from convopt.codegen import ir
 from convopt.codegen.machine_code import compile_module
-from convopt.errors import ConvoptError
 from convopt.support import background
-from convopt.support.files import replacing
-from convopt.support.log import log
+from convopt.support.cache import ENTRY_PREFIX, entry_path, evict, mark_used, write_entry
 from convopt.support.progress import track
 from convopt.targets import Target
 from convopt.targets.host.processor import host_processor
 
 Generator = Callable[[ir.Module], None]
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
-_first_warning = iter([True])  # Taking its one item is atomic, so threads cannot both warn.
 _jobs: dict[str, background.Job[bytes]] = {}  # by symbol, until the code is collected
-
-
-def cache_folder() -> Path:
-    if folder := os.environ.get("CONVOPT_CACHE_DIR"):
-        return Path(folder)
-    from platformdirs import user_cache_path
-
-    return user_cache_path("convopt")
 
 
 def symbol_for(description: object, target: Target) -> str:
     """A name that changes with anything that could change the code."""
     machine = (
+        host_processor().system,
         target.features,
         target.lanes,
         target.registers,
@@ -43,42 +30,39 @@ def symbol_for(description: object, target: Target) -> str:
         target.l2_bytes,
         target.scratch_limit,
     )
-    key = repr((description, machine, _generator_version()))
-    return "convopt_" + hashlib.sha256(key.encode()).hexdigest()[:32]
-
-
-def generate_ahead(generators: Mapping[str, Generator], target: Target, threads: int) -> None:
-    """Return at once, and let other threads start on code that `object_code` will be asked for."""
-    missing = {name: each for name, each in generators.items() if not read_cached("objects", name)}
-    _start(missing, target, threads)
+    key = repr((description, machine, generator_version()))
+    return ENTRY_PREFIX + hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
 def object_code(
-    generators: Mapping[str, Generator], target: Target, threads: int = 1
+    generators: Mapping[str, Generator], target: Target, held: dict[str, bytes], threads: int = 1
 ) -> dict[str, bytes]:
-    """The code of each symbol: from the cache where that is sound, else generated and kept."""
-    objects = {symbol: read_cached("objects", symbol) for symbol in generators}
-    missing = {symbol: generators[symbol] for symbol, image in objects.items() if not image}
-    try:
-        jobs = _start(missing, target, threads)
-        for symbol in track(list(jobs), "Generating code"):
-            objects[symbol] = jobs[symbol].result()
-    finally:
-        for symbol in generators:
+    """The code of each symbol: from `held`, from the cache, or else generated. Both then have it."""
+    jobs = start_generating(generators, target, held, threads)
+    for symbol in track(list(jobs), "Generating code"):
+        try:
+            held[symbol] = jobs[symbol].result()
+        finally:
             _jobs.pop(symbol, None)
-    return objects
+    if jobs:
+        evict()
+    return {symbol: held[symbol] for symbol in generators}
 
 
-def _start(
-    generators: Mapping[str, Generator], target: Target, threads: int
+def start_generating(
+    generators: Mapping[str, Generator], target: Target, held: dict[str, bytes], threads: int
 ) -> dict[str, background.Job[bytes]]:
-    """A job for each symbol: the one that it already has, or else a new one."""
-    new = {
-        symbol: background.Job(partial(_generate, symbol, generator, target))
-        for symbol, generator in generators.items()
-    }
-    jobs = {symbol: _jobs.setdefault(symbol, job) for symbol, job in new.items()}
-    background.start([job for symbol, job in jobs.items() if job is new[symbol]], threads)
+    """Add cached code to `held`, and let other threads begin the rest, for `object_code`."""
+    jobs = {}
+    for symbol, generator in generators.items():
+        if symbol in held:
+            continue
+        if symbol not in _jobs and (image := read_cached("objects", symbol)):
+            held[symbol] = image
+        else:
+            job = background.Job(partial(_generate, symbol, generator, target))
+            jobs[symbol] = _jobs.setdefault(symbol, job)
+    background.start(list(jobs.values()), threads)
     return jobs
 
 
@@ -91,33 +75,16 @@ def _generate(symbol: str, generator: Generator, target: Target) -> bytes:
 def read_cached(kind: str, symbol: str) -> bytes:
     # LLVM loads most damaged objects without complaint, hence the checksum.
     with suppress(OSError):
-        stored = _path(kind, symbol).read_bytes()
+        stored = (path := entry_path(kind, symbol)).read_bytes()
         checksum, image = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
         if checksum == _checksum(symbol, image):
+            mark_used(path)
             return image
     return b""
 
 
 def write_cached(kind: str, symbol: str, image: bytes) -> None:
-    """A cache that cannot be written costs only time, so it gets one warning and no error."""
-    try:
-        _path(kind, symbol).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with replacing(_path(kind, symbol)) as file:
-            file.write(_checksum(symbol, image) + image)
-    except (OSError, ConvoptError) as error:
-        # Windows refuses to replace an entry that another process has just written and is reading.
-        if not read_cached(kind, symbol) and next(_first_warning, False):
-            cause = error.__cause__ or error
-            log.warning(
-                "convopt: cannot write the code cache in %s (%s), so every process will generate "
-                "its code again. Set CONVOPT_CACHE_DIR to a folder that it can write.",
-                cache_folder(),
-                getattr(cause, "strerror", cause),
-            )
-
-
-def _path(kind: str, symbol: str) -> Path:
-    return cache_folder() / kind / symbol
+    write_entry(entry_path(kind, symbol), lambda file: file.write(_checksum(symbol, image) + image))
 
 
 def _checksum(symbol: str, image: bytes) -> bytes:
@@ -125,9 +92,9 @@ def _checksum(symbol: str, image: bytes) -> bytes:
 
 
 @cache
-def _generator_version() -> str:
+def generator_version() -> str:
     """A digest of the source itself, since a version number is easily left unchanged."""
-    digest = hashlib.sha256(f"{llvmlite.__version__} {host_processor().triple}".encode())
+    digest = hashlib.sha256()
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()

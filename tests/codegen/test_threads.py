@@ -12,7 +12,7 @@ from llvmlite import binding as llvm
 from convopt.codegen import ir, object_cache
 from convopt.codegen.code import Code
 from convopt.codegen.machine_code import compile_module
-from convopt.codegen.object_cache import generate_ahead, object_code, symbol_for
+from convopt.codegen.object_cache import object_code, start_generating, symbol_for
 from convopt.codegen.values import ADDRESS, F32, I64
 from convopt.targets import host_target
 
@@ -40,9 +40,9 @@ def unusable_cache(tmp_path, monkeypatch):
 
 
 def test_the_code_does_not_depend_on_threads():
-    alone = object_code(generators(40), host_target(), threads=1)
+    alone = object_code(generators(40), host_target(), {}, threads=1)
     assert len({*alone.values()}) == 40
-    assert object_code(generators(40), host_target(), threads=4) == alone
+    assert object_code(generators(40), host_target(), {}, threads=4) == alone
 
 
 def test_code_begun_ahead_is_generated_once_even_without_a_cache(monkeypatch):
@@ -54,9 +54,9 @@ def test_code_begun_ahead_is_generated_once_even_without_a_cache(monkeypatch):
 
     monkeypatch.setattr(object_cache, "compile_module", counted)
     for _ in range(2):
-        generate_ahead(generators(3), host_target(), threads=2)
+        start_generating(generators(3), host_target(), {}, threads=2)
     assert all(compiled.acquire(timeout=60) for _ in range(3))
-    assert all(object_code(generators(3), host_target(), threads=2).values())
+    assert all(object_code(generators(3), host_target(), {}, threads=2).values())
     assert not compiled.acquire(blocking=False)
 
 
@@ -70,8 +70,8 @@ def test_this_llvmlite_emits_outside_its_lock(monkeypatch):
 def test_a_process_may_end_while_code_is_generated():
     script = """
 import time
-from test_threads import generate_ahead, generators, host_target
-generate_ahead(generators(500), host_target(), threads=4)
+from test_threads import start_generating, generators, host_target
+start_generating(generators(500), host_target(), {}, threads=4)
 time.sleep(0.2)
 """
     subprocess.run(

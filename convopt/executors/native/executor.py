@@ -1,11 +1,12 @@
 """What all the plans of a schedule share: code, packed weights and memory."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from convopt.arithmetic.primitives import Array, ArrayMath
 from convopt.codegen.machine_code import Library
-from convopt.codegen.object_cache import Generator, object_code
+from convopt.codegen.object_cache import Generator, object_code, start_generating
 from convopt.executors.executor import Executor, Runner, aligned_bytes
 from convopt.executors.native.array_code import ArrayLoop
 from convopt.executors.native.constants import Constants, SharedWeights
@@ -15,7 +16,7 @@ from convopt.executors.native.thread_pool import thread_pool
 from convopt.executors.numpy_executor import NumpySteps
 from convopt.operators import Fact
 from convopt.program.plan import make_plan
-from convopt.program.schedule import Chain, Schedule
+from convopt.program.schedule import Chain, Schedule, Stage
 from convopt.targets import Target
 from convopt.targets.memory import SMALLEST_CHECKED, check_free_memory
 
@@ -29,9 +30,23 @@ class Workspace(NamedTuple):
 
 class NativeExecutor(Executor):
     def __init__(
-        self, schedule: Schedule, target: Target, threads: int, shared: SharedWeights | None = None
+        self,
+        schedule: Schedule,
+        target: Target,
+        threads: int,
+        shared: SharedWeights | None = None,
+        objects: dict[str, bytes] | None = None,
     ) -> None:
+        """Code is taken from `objects` if it is there, and added to them if it is not."""
+        self._objects = {} if objects is None else objects
         super().__init__(schedule, target, threads)
+        # The chains' code is generated while weights are packed, and the first plan waits for it.
+        self._generators: dict[Chain | ArrayLoop, tuple[str, Generator]] = {
+            step: generator_of(step, target)
+            for step in schedule.steps
+            if isinstance(step, Chain) and step.has_native_form
+        }
+        start_generating(dict(self._generators.values()), target, self._objects, threads)
         self.packed = PackedSchedule(schedule, target, Constants(shared), threads)
         self.in_numpy = NumpySteps(
             (
@@ -43,28 +58,41 @@ class NativeExecutor(Executor):
         )
         self._libraries: list[Library] = []
         self.functions: dict[Chain | ArrayLoop, int] = {}
-        self.pool = thread_pool()
+        self.pool = thread_pool(target, self._objects)
         self.idle_workspaces: list[Workspace] = []
-        self.load(self.packed.chains)
 
     def runner(self, inputs: Sequence[Fact]) -> Runner:
         plan = make_plan(self.schedule, inputs, self.target, self.threads, in_rounds=True)
         return NativeRunner(self, plan)
 
+    def packed_schedule(self) -> Schedule:
+        """The same schedule, holding the packed weights in place of the plain ones."""
+        weights = self.packed.constants.packed
+
+        def packed(stage: Stage) -> Stage:
+            is_packed = stage.parameters and stage in weights
+            return replace(stage, parameters=weights[stage].as_parameters) if is_packed else stage
+
+        steps = (
+            replace(step, stages=tuple(map(packed, step.stages)))
+            if isinstance(step, Chain)
+            else step
+            for step in self.schedule.steps
+        )
+        return replace(self.schedule, steps=tuple(steps))
+
     def load(self, wanted: Iterable[Chain | ArrayLoop]) -> None:
         """Give each an address in `functions`."""
-        symbols: dict[Chain | ArrayLoop, str] = {}
-        generators: dict[str, Generator] = {}
-        for code in wanted:
-            if code not in self.functions and code not in symbols:
-                symbols[code], generate = generator_of(code, self.target)
-                generators[symbols[code]] = generate
-        if symbols:
-            self._libraries.append(
-                library := Library(object_code(generators, self.target, self.threads))
-            )
+        missing = {
+            code: self._generators.get(code) or generator_of(code, self.target)
+            for code in dict.fromkeys(wanted)
+            if code not in self.functions
+        }
+        if missing:
+            objects = object_code(dict(missing.values()), self.target, self._objects, self.threads)
+            self._libraries.append(library := Library(objects))
             self.functions.update(
-                (code, library.address(symbol)) for code, symbol in symbols.items()
+                (code, library.address(symbol)) for code, (symbol, _) in missing.items()
             )
 
     def take_workspace(self, size: int, result_bytes: int) -> Workspace:
