@@ -37,7 +37,7 @@ def symbol_for(description: object, target: Target) -> str:
 def object_code(
     generators: Mapping[str, Generator], target: Target, held: dict[str, bytes], threads: int = 1
 ) -> dict[str, bytes]:
-    """The code of each symbol: from `held`, from the cache, or else generated. Both then have it."""
+    """The code of each symbol: from `held` or the cache, or else generated and kept in both."""
     jobs = start_generating(generators, target, held, threads)
     for symbol in track(list(jobs), "Generating code"):
         try:

@@ -47,6 +47,10 @@ def generator_of(code: Chain | ArrayLoop, target: Target) -> tuple[str, Generato
     return symbol, partial(emit, symbol, target)
 
 
+def native_chains(schedule: Schedule) -> list[Chain]:
+    return [step for step in schedule.steps if isinstance(step, Chain) and step.has_native_form]
+
+
 class PackedSchedule:
     """What all the plans of a schedule share."""
 
@@ -54,9 +58,7 @@ class PackedSchedule:
         self, schedule: Schedule, target: Target, constants: Constants, threads: int = 1
     ) -> None:
         self.schedule, self.target, self.constants = schedule, target, constants
-        chains = (step for step in schedule.steps if isinstance(step, Chain))
-        self.chains = [chain for chain in chains if chain.has_native_form]
-        stages = [stage for chain in self.chains for stage in chain.stages]
+        stages = [stage for chain in native_chains(schedule) for stage in chain.stages]
         self.weights: Mapping[Stage, int] = constants.add_weights(stages, target, threads)
         self.operands: dict[Tensor, Array] = {}  # constant ones, in the layout that is read
 

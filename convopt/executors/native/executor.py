@@ -10,7 +10,7 @@ from convopt.codegen.object_cache import Generator, object_code, start_generatin
 from convopt.executors.executor import Executor, Runner, aligned_bytes
 from convopt.executors.native.array_code import ArrayLoop
 from convopt.executors.native.constants import Constants, SharedWeights
-from convopt.executors.native.entries import PackedSchedule, generator_of
+from convopt.executors.native.entries import PackedSchedule, generator_of, native_chains
 from convopt.executors.native.runner import NativeRunner
 from convopt.executors.native.thread_pool import thread_pool
 from convopt.executors.numpy_executor import NumpySteps
@@ -42,9 +42,7 @@ class NativeExecutor(Executor):
         super().__init__(schedule, target, threads)
         # The chains' code is generated while weights are packed, and the first plan waits for it.
         self._generators: dict[Chain | ArrayLoop, tuple[str, Generator]] = {
-            step: generator_of(step, target)
-            for step in schedule.steps
-            if isinstance(step, Chain) and step.has_native_form
+            chain: generator_of(chain, target) for chain in native_chains(schedule)
         }
         start_generating(dict(self._generators.values()), target, self._objects, threads)
         self.packed = PackedSchedule(schedule, target, Constants(shared), threads)
@@ -82,10 +80,10 @@ class NativeExecutor(Executor):
         return replace(self.schedule, steps=tuple(steps))
 
     def load(self, wanted: Iterable[Chain | ArrayLoop]) -> None:
-        """Give each an address in `functions`."""
+        """Give each an address in `functions`, and every chain too: other shapes may need more."""
         missing = {
             code: self._generators.get(code) or generator_of(code, self.target)
-            for code in dict.fromkeys(wanted)
+            for code in dict.fromkeys([*self._generators, *wanted])
             if code not in self.functions
         }
         if missing:
