@@ -14,8 +14,7 @@ from dataclasses import replace
 
 from llvmlite import ir
 
-from convopt.algorithms import ALGORITHMS, Convolution
-from convopt.algorithms.algorithm import Integers
+from convopt.algorithms import ALGORITHMS, Convolution, Integers
 from convopt.arithmetic.epilogue import Epilogue, Instruction, Result
 from convopt.codegen.machine_code import cross_compile
 from convopt.executors.native.step_code import emit_step

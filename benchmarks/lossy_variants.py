@@ -49,7 +49,7 @@ if __name__ == "__main__":
         "| algorithm | variant | error | estimated saving | measured saving |\n" + "|---" * 5 + "|"
     )
     for kind in (kind for kind in LISTED if kind.is_lossy):
-        model, is_native = layer_for(kind.name, resnet), kind.has_native_form
+        model, is_native = layer_for(kind.name, resnet), kind.product.has_native_form
         settings = (
             {"threads": 1} if is_native else {"target": "mixed-precision", "cost_model": "energy"}
         )

@@ -1,6 +1,7 @@
 """The ways to compute a convolution. Listing one here enrols it in selection and in the tests."""
 
-from convopt.algorithms.algorithm import Algorithm, Convolution
+from convopt.algorithms.algorithm import Algorithm, Kind
+from convopt.algorithms.convolution import Convolution, Integers
 from convopt.algorithms.depthwise import Depthwise
 from convopt.algorithms.direct import Direct, Gemm
 from convopt.algorithms.fft import Fft
@@ -8,7 +9,7 @@ from convopt.algorithms.grouped import Grouped
 from convopt.algorithms.im2col import Im2col
 from convopt.algorithms.lossy import LOSSY
 from convopt.algorithms.ntt import Ntt
-from convopt.algorithms.paired import PAIRED
+from convopt.algorithms.paired import Paired
 from convopt.algorithms.winograd import Decomposed, WinogradF2, WinogradF4, WinogradF6
 
 # Of two that cost the same, the earlier is chosen.
@@ -25,16 +26,23 @@ _PLAIN: tuple[type[Algorithm], ...] = (
     Fft,
     Ntt,
 )
-ALGORITHMS = {algorithm.name: algorithm for algorithm in _PLAIN}
-
-
-LISTED: tuple[type[Algorithm], ...] = (*_PLAIN, *PAIRED.values(), *LOSSY)
+ALGORITHMS = {algorithm.name: Kind(algorithm) for algorithm in _PLAIN}
+LISTED = (*ALGORITHMS.values(), Kind(Gemm, Paired()), Kind(Im2col, Paired()), *LOSSY)
 KINDS = {(kind.name, kind.variant): kind for kind in LISTED}  # by algorithm and variant
 
 
 def plainest(convolution: Convolution) -> Algorithm:
     """An algorithm that sums each window as it stands, and so is never in doubt."""
-    return next(kind(convolution) for kind in _PLAIN if not kind.refusal(convolution))
+    return next(kind(convolution) for kind in ALGORITHMS.values() if not kind.refusal(convolution))
 
 
-__all__ = ["ALGORITHMS", "KINDS", "LISTED", "Algorithm", "Convolution", "plainest"]
+__all__ = [
+    "ALGORITHMS",
+    "KINDS",
+    "LISTED",
+    "Algorithm",
+    "Convolution",
+    "Integers",
+    "Kind",
+    "plainest",
+]

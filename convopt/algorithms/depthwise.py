@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from convopt.algorithms.algorithm import Algorithm, Convolution
+from convopt.algorithms.algorithm import Algorithm
+from convopt.algorithms.convolution import Convolution
 from convopt.arithmetic.primitives import Array, Lanes, Math
 from convopt.codegen.dots import in_words
 from convopt.codegen.values import Index, Pointer, Vector, ceil_div
@@ -55,27 +56,26 @@ class Depthwise(Algorithm, Sliding):
         return math.fma(value, weight, total)
 
     def packed_bytes(self, target: Target) -> int:
-        return (1 + self._words(target)) * target.padded(self.out_channels) * FLOAT_BYTES
+        return (1 + self._words) * target.padded(self.out_channels) * FLOAT_BYTES
 
-    def packing(self, target: Target) -> Packing | None:
-        is_compact = (
-            max(self.window.columns.inputs_for(2), self.window.rows.taps) <= _LARGEST_DOT_WINDOW
-        )
-        return super().packing(target) if is_compact else None
+    @classmethod
+    def integer_packing(cls, convolution: Convolution) -> Packing | None:
+        down, across = convolution.window.axes
+        is_compact = max(across.inputs_for(2), down.taps) <= _LARGEST_DOT_WINDOW
+        return super().integer_packing(convolution) if is_compact else None
 
-    def _words(self, target: Target) -> int:
+    @property
+    def _words(self) -> int:
         """Of weights, for one channel."""
-        packing, (down, across) = self.packing(target), self.window.axes
+        packing, (down, across) = self.product.packing, self.window.axes
         rows = ceil_div(down.taps, values_a_lane(packing))
         return int(rows * across.taps * self.convolution.group_inputs)
 
     def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
         multiplies = rows * frame.out_columns * self.window.taps * self.in_channels
-        slots: float = multiplies if target.array_rows else self.slots(frame, rows, target)
-        if packing := self.packing(target):
-            slots *= (
-                _GATHERING_SHARE + packing.slots(target) * self._words(target) / self.window.taps
-            )
+        slots: float = self.slots(frame, rows, target)
+        if packing := self.product.packing:
+            slots *= _GATHERING_SHARE + packing.slots(target) * self._words / self.window.taps
         return Work(multiplies, idle_multiplies=slots - multiplies)
 
     def prepare(self, parameters: Parameters) -> Any:
@@ -84,7 +84,7 @@ class Depthwise(Algorithm, Sliding):
     def pack(self, parameters: Parameters, target: Target) -> list[Array]:
         spare = target.padded(self.out_channels) - self.out_channels
         table = _table(parameters)
-        if packing := self.packing(target):
+        if packing := self.product.packing:
             by_column = parameters.weights.T.reshape(1, self.window.taps, -1)
             bias = packing.bias(parameters.bias, by_column, target)
             table = np.vstack([bias, *packing.words(by_column, self.window.rows.taps)])
@@ -93,7 +93,7 @@ class Depthwise(Algorithm, Sliding):
 
     def slide(self, task: Task, patch: Patch) -> list[Vector]:
         code, frame, (down, across) = task.code, task.frame, self.window.axes
-        if not (packing := self.packing(code.target)):
+        if not (packing := self.product.packing):
             return super().slide(task, patch)
         # The bias counts on every tap, so a row beyond the map is read too, as a row of padding.
         reach = (across.inputs_for(patch.outputs) - 1) * task.source.pitch + code.lanes
@@ -102,7 +102,7 @@ class Depthwise(Algorithm, Sliding):
             first = task.source.at(y * frame.in_columns + patch.left, patch.channel)
             rows.append(y.within(frame.in_rows).select(first, padding))
         fours = [rows[start : start + 4] for start in range(0, len(rows), 4)]
-        parameters = task.weights + patch.channel * (1 + self._words(code.target))
+        parameters = task.weights + patch.channel * (1 + self._words)
         totals = [parameters.load(code.lanes)] * patch.outputs
         for number, four in enumerate(fours):
 

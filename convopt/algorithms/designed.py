@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from convopt.algorithms.algorithm import Convolution
+from convopt.algorithms.convolution import Convolution
 from convopt.arithmetic.contract import are_all_small_integers, are_small_integers
 from convopt.arithmetic.primitives import Array
 from convopt.kernels.kernel import Parameters

@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from convopt.algorithms.algorithm import Convolution
-from convopt.algorithms.product import Product
+from convopt.algorithms.convolution import Convolution
+from convopt.algorithms.matrix_algorithm import MatrixAlgorithm
+from convopt.algorithms.product import Rewriting
+from convopt.algorithms.rewriting_loops import RewritingLoops
 from convopt.codegen.values import Flag, Index, Pointer, Vector, least
 from convopt.kernels.micro_kernel import Multiply
 from convopt.kernels.task import Task
@@ -29,7 +31,7 @@ _TILE_MULTIPLE = 120  # every height of a full register tile divides it
 
 
 @dataclass(frozen=True)
-class Direct(Product):
+class Direct(MatrixAlgorithm):
     name = "direct"
 
     @property
@@ -39,7 +41,7 @@ class Direct(Product):
     def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
         pixels, panels = rows * frame.out_columns, self.panels(target)
         work = self.product_work(pixels, parts, target)
-        if self._is_flat or target.array_rows:
+        if self._is_flat:
             return work
         if self._skips_padding:
             work *= self._live_share(frame, panels.tallest(panels.vectors))
@@ -147,7 +149,7 @@ class Direct(Product):
         )
         is_one_chunk = across.taps * self.in_channels <= self.summation.chunk
         is_short = is_one_chunk and self.in_channels < target.lanes
-        return is_one_run and is_short and not self.packing(target)
+        return is_one_run and is_short and not self.product.packing
 
     def _within_one_row(self, task: Task, first: Index, height: int) -> tuple[Flag, Pointer]:
         """Whether a tile lies in one row and needs no padding; and its first window corner."""
@@ -176,12 +178,8 @@ class Direct(Product):
     def _blocks(self, task: Task) -> Iterator[Span]:
         """Runs of pixels whose input stays in cache while every panel passes over it."""
         target, pixels = task.code.target, task.pixels
-        weights_stay = self.packed_bytes(target) <= target.l2_bytes // 4
-        room = target.l1_bytes // 2 if weights_stay else target.l2_bytes // 2
-        size = (
-            max(1, room // (self.in_channels * self.encoding.itemsize * _TILE_MULTIPLE))
-            * _TILE_MULTIPLE
-        )
+        pixel_bytes = self.in_channels * self.encoding.itemsize
+        size = self.block_rows(target, pixel_bytes, _TILE_MULTIPLE, target.l1_bytes // 2)
         for first in task.code.range(*pixels, size):
             yield Span(first, least(first + size, pixels.end))
 
@@ -240,3 +238,29 @@ class Gemm(Direct):
         if convolution.is_depthwise and convolution.groups > 1:
             return "a depthwise layer has no matrix to multiply by"
         return None if convolution.is_pointwise else "needs a 1x1 window without padding"
+
+    @property
+    def loop_nests(self) -> int:
+        return 1 + self.input_passes
+
+    @property
+    def input_passes(self) -> int:
+        return int(isinstance(self.product, Rewriting))
+
+    def scratch_bytes(self, target: Target) -> int:
+        if isinstance(self.product, Rewriting):
+            return RewritingLoops(self, self.product, target).scratch_bytes
+        return 0
+
+    def emit(self, task: Task) -> None:
+        if isinstance(self.product, Rewriting):
+            RewritingLoops(self, self.product, task.code.target).emit(task, self._windows)
+        else:
+            super().emit(task)
+
+    def _windows(self, task: Task, block: Span) -> Iterator[tuple[Index, Pointer]]:
+        for pixel in task.code.range(*block):
+            # Nothing is padded, so any address does for the zeros.
+            (source,) = self._locator(task, pixel, 1, 0, task.scratch)(0)
+            self._prefetch_beyond(task, source, 1)
+            yield pixel, source

@@ -13,7 +13,7 @@ from math import prod
 
 import numpy as np
 
-from convopt.algorithms.algorithm import Convolution
+from convopt.algorithms.convolution import Convolution
 from convopt.algorithms.pieces import phase_taps
 from convopt.algorithms.tiled import Tiled
 from convopt.algorithms.transform import Transform

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from convopt.algorithms.algorithm import Convolution
+from convopt.algorithms.convolution import Convolution
 from convopt.algorithms.depthwise import Depthwise
-from convopt.algorithms.direct import Direct
 from convopt.arithmetic.primitives import Lanes, Math
 from convopt.codegen.values import Index, Vector
 from convopt.kernels.packing import Packing
@@ -40,15 +39,14 @@ class Grouped(Depthwise):
             return f"needs at most {_LONGEST_ROW} weights in a row of the window"
         return None
 
-    def packing(self, target: Target) -> Packing | None:
+    @classmethod
+    def integer_packing(cls, convolution: Convolution) -> Packing | None:
         return None
 
     def first_input(self, channel: Index) -> Index:
         return channel // self.convolution.group_outputs * self.convolution.group_inputs
 
     def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
-        if target.array_rows:  # which has no lanes to share
-            return Direct(self.convolution).work(frame, rows, parts, target)
         across, inputs = self.window.columns, self.convolution.group_inputs
         multiplies = rows * frame.out_columns * self.convolution.macs_per_pixel
         shuffles = min(across.stride, across.taps) / across.taps
@@ -77,7 +75,7 @@ class Grouped(Depthwise):
         if patch.mask is not None:
             mask = code.with_lanes(span).first_lanes(self.in_channels - start)
         padding = self.encoding.padding(code, span)
-        parameters = task.weights + patch.channel * (1 + self._words(code.target))
+        parameters = task.weights + patch.channel * (1 + self._words)
         totals = [parameters.load(code.lanes)] * patch.outputs
         readers: dict[int, list[tuple[int, int]]] = {}  # of each column: an output, and its tap
         for index, tap in np.ndindex(patch.outputs, across.taps):

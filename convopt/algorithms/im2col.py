@@ -4,10 +4,15 @@ It pays when there are few input channels, so that direct convolution would spen
 taps. It sums in the same order as direct convolution.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from convopt.algorithms.product import Product
-from convopt.codegen.values import Index, Pointer, ceil_div, least
+from convopt.algorithms.convolution import Convolution
+from convopt.algorithms.direct import Gemm
+from convopt.algorithms.matrix_algorithm import Blocks, MatrixAlgorithm
+from convopt.algorithms.product import Rewriting
+from convopt.algorithms.rewriting_loops import RewritingLoops
+from convopt.codegen.values import F32, Index, Pointer, ceil_div, least
 from convopt.kernels.kernel import FLOAT_BYTES
 from convopt.kernels.packing import values_a_lane
 from convopt.kernels.task import Task
@@ -16,39 +21,40 @@ from convopt.kernels.work import Work
 from convopt.targets import Target
 
 _TILE_MULTIPLE = 24  # the usual heights of a register tile divide it
+_WAITING_BYTES = 8192  # of windows at a time, which wait in L1 for a product to rewrite them
 
 
 @dataclass(frozen=True)
-class Im2col(Product):
+class Im2col(MatrixAlgorithm):
     name = "im2col"
     loop_nests = 2
+
+    def product_refusal(self) -> str | None:
+        is_needless = isinstance(self.product, Rewriting) and self.convolution.is_pointwise
+        return "has nothing to gather: that is gemm" if is_needless else None
 
     @property
     def input_passes(self) -> int:
         return 1
 
     def scratch_bytes(self, target: Target) -> int:
+        if loops := self._rewriting(target):
+            return loops.scratch_bytes
         return (self._block(target) * self._patch + target.lanes) * FLOAT_BYTES
 
+    def blocks(self, frame: Frame, rows: int, target: Target) -> Blocks:
+        return Blocks(rows * frame.out_columns, self._block(target))
+
     def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
-        pixels: int = rows * frame.out_columns
-        runs = self._patch // self._run
-        copied = pixels * parts * runs * (target.padded(self._run) + 2 * target.lanes)
-        blocks: int = ceil_div(pixels, self._block(target))
-        full = self.product_work(self._block(target), parts, target) * (blocks - 1)
-        last = self.product_work(pixels - (blocks - 1) * self._block(target), parts, target)
-        return (
-            full
-            + last
-            + Work(
-                cache_bytes=copied * FLOAT_BYTES,
-                shared_bytes=self.refetched_bytes(blocks, target),
-                awaited_bytes=self.spilled_bytes(pixels, min(pixels, self._block(target)), target),
-            )
-        )
+        blocks, runs = self.blocks(frame, rows, target), self._patch // self._run
+        copied = blocks.rows * parts * runs * (target.padded(self._run) + 2 * target.lanes)
+        return self.gathered_work(blocks, parts, target) + Work(cache_bytes=copied * FLOAT_BYTES)
 
     def emit(self, task: Task) -> None:
-        code, pixels, packing = task.code, task.pixels, self.packing(task.code.target)
+        if loops := self._rewriting(task.code.target):
+            loops.emit(task, self._windows)
+            return
+        code, pixels, packing = task.code, task.pixels, self.product.packing
         patches = task.scratch.to(packing.element if packing else self.encoding.element)
         bias, weights = self.unpack(task)
         size = self._block(code.target)
@@ -77,16 +83,33 @@ class Im2col(Product):
         return self.convolution.group_inputs * (across.taps if joined else 1)
 
     def _block(self, target: Target) -> int:
-        weights_stay = self.packed_bytes(target) <= target.l2_bytes // 4
-        room = target.l1_bytes // 2 if weights_stay else target.l2_bytes // 2
-        packing = self.packing(target)
-        patch_bytes = self._patch * FLOAT_BYTES // values_a_lane(packing)
-        wanted = max(1, room // (patch_bytes * _TILE_MULTIPLE)) * _TILE_MULTIPLE
+        if loops := self._rewriting(target):
+            return loops.block
+        patch_bytes = self._patch * FLOAT_BYTES // values_a_lane(self.product.packing)
+        wanted = self.block_rows(target, patch_bytes, _TILE_MULTIPLE, target.l1_bytes // 2)
         spare = (
             target.scratch_room((wanted * self._patch + target.lanes) * FLOAT_BYTES) // FLOAT_BYTES
             - target.lanes
         )
         return max(1, spare // self._patch)
+
+    @property
+    def _waiting_windows(self) -> int:
+        return max(1, _WAITING_BYTES // (self.depth * FLOAT_BYTES))
+
+    def _rewriting(self, target: Target) -> RewritingLoops | None:
+        if not isinstance(self.product, Rewriting):
+            return None
+        waiting = target.padded(self._waiting_windows * self.depth + target.lanes)
+        return RewritingLoops(self, self.product, target, waiting * FLOAT_BYTES)
+
+    def _windows(self, task: Task, block: Span) -> Iterator[tuple[Index, Pointer]]:
+        waiting = task.scratch.to(F32)
+        for start in task.code.range(*block, self._waiting_windows):
+            some = Span(start, least(start + self._waiting_windows, block.end))
+            self._gather(task, some, waiting)
+            for pixel in task.code.range(*some):
+                yield pixel, waiting + (pixel - start) * self.depth
 
     def _gather_pixels(self, task: Task, block: Span, patches: Pointer) -> None:
         for pixel in task.code.range(*block):
@@ -137,7 +160,22 @@ class Im2col(Product):
 
     def _copy(self, task: Task, source: Pointer, destination: Pointer, count: int) -> None:
         """The last store is a whole vector: what it overwrites is filled next, or is spare."""
-        code, packing = task.code, self.packing(task.code.target)
+        code, packing = task.code, self.product.packing
         for at, mask in code.whole_vectors_first(0, count):
             values = (source + at).load(code.lanes, mask)
             (destination + at).store(packing.narrow(code, values) if packing else values)
+
+
+@dataclass(frozen=True)
+class CopyingGemm(Im2col):
+    """gemm for a product that narrows its rows. With one tap, that is all that the copy does."""
+
+    name = Gemm.name
+
+    @classmethod
+    def family(cls) -> str:
+        return Gemm.family()
+
+    @classmethod
+    def refusal(cls, convolution: Convolution) -> str | None:
+        return Gemm.refusal(convolution)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convopt.algorithms.algorithm import Convolution
+from convopt.algorithms.convolution import Convolution
 from convopt.algorithms.fft import Circular, circular_taps
 from convopt.algorithms.tiled import Tiled
 from convopt.arithmetic.fourier import PrimeField
@@ -75,7 +75,7 @@ class _Prepared(NamedTuple):
 @dataclass(frozen=True)
 class Ntt(Tiled):
     name = "ntt"
-    has_native_form = reads_strips = writes_strips = False
+    has_native_form = False
 
     @classmethod
     def refusal(cls, convolution: Convolution) -> str | None:

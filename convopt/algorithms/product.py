@@ -1,171 +1,151 @@
-"""What the algorithms that multiply by panels of weights have in common."""
+"""Products: the arithmetic by which an algorithm multiplies rows of activations by its weights.
 
-from collections.abc import Callable
+An algorithm decides what the rows are: windows in place, windows gathered, or transformed tiles.
+It is given a product, which decides how they are multiplied.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import ClassVar, Protocol
 
-import numpy as np
-
-from convopt.algorithms.algorithm import Algorithm
+from convopt.algorithms.convolution import Convolution
+from convopt.arithmetic.bit_true import BitTrueMath
 from convopt.arithmetic.primitives import Array, ArrayMath, Lanes
-from convopt.codegen.values import Pointer, ceil_div
-from convopt.kernels.gaps import is_weight
-from convopt.kernels.kernel import FLOAT_BYTES, Parameters
-from convopt.kernels.packing import values_a_lane
+from convopt.codegen.code import Code
+from convopt.codegen.values import Index, Pointer, Vector
+from convopt.kernels.micro_kernel import Panel
+from convopt.kernels.packing import Packing
 from convopt.kernels.panels import Panels
-from convopt.kernels.slab import Slab
 from convopt.kernels.summation import Summation
-from convopt.kernels.task import Task
-from convopt.kernels.window import Frame, Span
-from convopt.kernels.work import Work, missed
+from convopt.kernels.work import Work
 from convopt.targets import Target
 
 
 @dataclass(frozen=True)
-class Product(Algorithm):
-    """Packed, its parameters are the bias and then the panels."""
+class Product:
+    """Each default is that of the dense product."""
+
+    packing: Packing | None = None  # how its operands share words, if they do
+
+    is_lossy: ClassVar[bool] = False  # its error can exceed the default tolerance
+    sums_plainly: ClassVar[bool] = True  # it adds the products of a row, and nothing else
+    has_native_form: ClassVar[bool] = True
 
     @property
-    def depth(self) -> int:
-        """Rows of one group's weight matrix."""
-        return self.window.taps * self.convolution.group_inputs
+    def variant(self) -> str | None:
+        """What files and reports call an algorithm that has it. None is the plain algorithm."""
+        return None
 
-    @property
-    def planes(self) -> int:
-        """Equal runs of those rows, each a product of its own."""
-        return 1
+    def suits(self, target: Target) -> bool:
+        """Whether it could pay on that CPU. It runs anywhere, so that any file does."""
+        return True
 
-    @property
-    def run(self) -> int:
-        """Rows of that matrix whose activations lie side by side."""
-        return self.depth
+    def refusal(self, convolution: Convolution) -> str | None:
+        return None
 
-    @property
-    def _is_flat(self) -> bool:
-        """Output pixel n reads input pixel n, and nothing else."""
-        return self.convolution.is_pointwise and not self.window.is_strided
+    def operand_bits(self, convolution: Convolution) -> int:
+        return 8 * convolution.encoding.itemsize
 
-    @property
-    def summation(self) -> Summation:
-        """How the products of one plane are summed."""
-        inputs = self.convolution.group_inputs
-        if self.convolution.has_gaps:
-            return Summation.in_periods(self.depth, inputs)
-        return Summation.of(self.depth, (self.window.columns.taps * inputs, inputs))
+    def word_bits(self, convolution: Convolution) -> int:
+        """The bits of storage that it takes for each word of a panel."""
+        return 32
 
-    def panels(self, target: Target) -> Panels:
-        convolution, packing = self.convolution, self.packing(target)
-        depth = self.depth // self.run * ceil_div(self.run, values_a_lane(packing))
-        is_chunked = self.summation.is_chunked and not self.encoding.is_integer
-        return Panels(
-            convolution.groups,
-            convolution.group_outputs,
-            depth,
-            target,
-            packing=packing,
-            summation=self.summation if is_chunked else None,
-            has_gaps=self._skips_gaps,
-        )
+    def summation(self, usual: Summation) -> Summation:
+        return usual
 
-    @property
-    def _skips_gaps(self) -> bool:
-        return self.convolution.has_gaps and self.sums_plainly
+    def panels(self, usual: Panels) -> Panels:
+        return usual
 
-    def channel_units(self, target: Target) -> int:
-        panels = self.panels(target)
-        return panels.groups * panels.count
+    def work(
+        self, usual: Work, convolution: Convolution, rows: int, parts: int, target: Target
+    ) -> Work:
+        """`usual` is the micro-kernel's work on its panels, for so many rows."""
+        return usual
 
-    def packed_bytes(self, target: Target) -> int:
-        return (self._bias_size(target) + self.panels(target).size) * FLOAT_BYTES
+    def rounded(self, matrices: Array) -> Array:
+        """The weights as `matmul` wants them."""
+        return matrices
 
-    def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
-        return self.product_work(rows * frame.out_columns, parts, target)
-
-    def product_work(self, rows: int, parts: int, target: Target) -> Work:
-        multiplies = rows * self.depth * self.out_channels
-        panels = self.panels(target)
-        return Work(
-            multiplies,
-            panels.slots(rows, self.planes) - multiplies,
-            reread_bytes=panels.reread_bytes(rows, self.planes),
-        )
-
-    def refetched_bytes(self, passes: int, target: Target) -> int:
-        return (
-            (passes - 1)
-            * self.packed_bytes(target)
-            * (self.packed_bytes(target) > target.l2_bytes * 2 // 3)
-        )
-
-    def spilled_bytes(self, rows: int, block: int, target: Target) -> float:
-        """Of rows that are gathered in blocks: what weights push out of L2 from panel to panel."""
-        panels = self.panels(target)
-        row_bytes = self.depth * FLOAT_BYTES / values_a_lane(panels.packing)
-        held = block * row_bytes + 2 * panels.depth * panels.width * FLOAT_BYTES
-        share = missed(held, target.l2_bytes) * (target.architecture != "accelerator")
-        return rows * row_bytes * panels.groups * panels.count * share
-
-    def prepare(self, parameters: Parameters) -> Any:
-        return Parameters(self.convolution.matrices(parameters.weights), parameters.bias)
-
-    def compute(self, math: ArrayMath, slab: Slab, prepared: Any) -> Array:
-        sums = self.sum_windows(math, slab, prepared)
-        return sums.reshape(slab.rows.size, slab.frame.out_columns, -1)
-
-    def sum_windows(
-        self, math: ArrayMath, slab: Slab, prepared: Parameters, pixels: Any = ...
+    def matmul(
+        self, math: ArrayMath, convolution: Convolution, rows: Array, weights: Array, start: Lanes
     ) -> Array:
-        """[pixels, out channels], for the pixels that a mask of the slab's outputs picks."""
-        groups, inputs = self.convolution.groups, self.convolution.group_inputs
-        taps = [tap.reshape(*tap.shape[:2], groups, inputs) for tap in slab.taps(self.window)]
-
-        def columns(chunk: Span) -> Array:
-            parts = [
-                taps[tap][..., max(0, chunk.begin - tap * inputs) : chunk.end - tap * inputs][
-                    pixels
-                ]
-                for tap in range(chunk.begin // inputs, ceil_div(chunk.end, inputs))
-            ]
-            joined = np.concatenate(parts, -1) if len(parts) > 1 else parts[0]
-            return np.asarray(joined.reshape(-1, groups, chunk.size).swapaxes(0, 1))
-
-        sums = self.summed(math, columns, prepared.weights, prepared.bias.reshape(groups, 1, -1))
-        return sums.swapaxes(0, 1).reshape(-1, self.out_channels)
-
-    def summed(
-        self, math: ArrayMath, columns: Callable[[Span], Array], weights: Array, start: Lanes
-    ) -> Array:
-        """start + rows @ weights, in chunks. `columns` gives a chunk's columns of the rows."""
-
-        def add_up(chunk: Span, start: Lanes) -> Array:
-            own = weights[..., chunk.begin : chunk.end, :]
-            sums = self.matmul(math, columns(chunk), own, start)
-            if self._skips_gaps:
-                return np.where(is_weight(math, own[..., :1, :]), sums, 0)
-            return sums
-
-        return self.summation.total(start, add_up)
-
-    def matmul(self, math: ArrayMath, rows: Array, weights: Array, start: Lanes) -> Array:
-        """Where a variant brings in its precision."""
+        """The NumPy form of start + rows @ weights, for one chunk of a sum."""
         return math.matmul(rows, weights, start)
 
-    def pack(self, parameters: Parameters, target: Target) -> list[Array]:
-        return self.pack_prepared(self.prepare(parameters), target)
 
-    def pack_prepared(self, prepared: Parameters, target: Target) -> list[Array]:
-        panels, bias, matrices = self.panels(target), prepared.bias, prepared.weights
-        if packing := self.packing(target):
-            bias, matrices = packing.bias(bias, matrices, target), packing.words(matrices, self.run)
-        if panels.groups < len(matrices):  # one-channel groups, side by side in the lanes
-            matrices = matrices.T
-        spare = self._bias_size(target) - self.out_channels
-        return [np.pad(bias, (0, spare)), *panels.pack(matrices)]
+@dataclass(frozen=True)
+class Dense(Product):
+    """One multiply-add for each weight, in float32 or int32."""
 
-    def unpack(self, task: Task) -> tuple[Pointer, Pointer]:
-        """The addresses of the bias and of the panels."""
-        return task.weights, task.weights + self._bias_size(task.code.target)
 
-    def _bias_size(self, target: Target) -> int:
-        # A group's last vector may start anywhere, and is loaded whole.
-        return target.padded(self.out_channels) + target.lanes
+DENSE = Dense()
+
+
+@dataclass(frozen=True)
+class Integer(Product):
+    """Dot products of the narrow integers that its packing puts in a word. They are exact."""
+
+
+@dataclass(frozen=True)
+class Rounding(Product):
+    """A product that rounds its operands to fewer bits."""
+
+    bits: int = 16
+
+    is_lossy, sums_plainly = True, False
+
+    def refusal(self, convolution: Convolution) -> str | None:
+        is_refused = convolution.integers or convolution.is_depthwise
+        return "needs a float layer that is not depthwise" if is_refused else None
+
+    def operand_bits(self, convolution: Convolution) -> int:
+        return self.bits
+
+    def summation(self, usual: Summation) -> Summation:
+        """Rounding the operands costs far more than any long sum."""
+        return Summation.whole(usual.terms)
+
+
+class RewrittenRows(Protocol):
+    """The generated code of a rewriting product, for a block of rows in scratch."""
+
+    def start_block(self) -> None: ...
+
+    def rewrite(self, source: Pointer, index: Index) -> None:
+        """Make the values at `source` the block's row of that index."""
+
+    def products(
+        self, panel: Panel, count: Index, bias: Pointer
+    ) -> Iterator[tuple[Index, list[Vector]]]:
+        """Loop over runs of the first `count` rows: the first row of each, and its results."""
+
+
+@dataclass(frozen=True)
+class Rewriting(Product, ABC):
+    """A product that rewrites each row once, as by scaling or compressing it, before any panel
+    passes over it. A row is a pixel's whole window, so gemm and im2col take such a product.
+    """
+
+    @abstractmethod
+    def pitch(self, convolution: Convolution) -> int:
+        """Words from one rewritten row to the next."""
+
+    @abstractmethod
+    def table_size(self, convolution: Convolution) -> int:
+        """Words of the constants that rewriting reads. They lie between the bias and the panels."""
+
+    @abstractmethod
+    def packed(self, convolution: Convolution, matrix: Array) -> tuple[Array, Array]:
+        """From weights as [k, channel]: that table, and the matrix that is cut into panels."""
+
+    @abstractmethod
+    def bit_true(
+        self, math: BitTrueMath, convolution: Convolution, rows: Array, matrix: Array, bias: Array
+    ) -> Array:
+        """bias + rows @ matrix, in the order of the generated code."""
+
+    @abstractmethod
+    def rows(
+        self, code: Code, convolution: Convolution, table: Pointer, block: Pointer
+    ) -> RewrittenRows: ...

@@ -29,7 +29,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convopt.algorithms.algorithm import Convolution
+from convopt.algorithms.convolution import Convolution
 from convopt.algorithms.transform import Transform
 from convopt.arithmetic.bit_true import BitTrueMath, lane_sum
 from convopt.arithmetic.contract import ROUNDINGS_ALLOWED, channel_shares

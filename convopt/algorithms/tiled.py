@@ -17,18 +17,18 @@ from typing import Any
 
 import numpy as np
 
-from convopt.algorithms.algorithm import Algorithm, Convolution
+from convopt.algorithms.algorithm import Algorithm
+from convopt.algorithms.convolution import Convolution
 from convopt.algorithms.depthwise import Depthwise
 from convopt.algorithms.direct import Direct
+from convopt.algorithms.matrix_algorithm import Blocks, MatrixAlgorithm
 from convopt.algorithms.pieces import Pieces
-from convopt.algorithms.product import Product
 from convopt.algorithms.tile_check import Gains, TileCheck
 from convopt.algorithms.tile_grid import TileAxis
 from convopt.algorithms.tile_meter import MeterLayout
 from convopt.algorithms.tiled_loops import LARGEST_PRODUCT, TiledLoops
 from convopt.algorithms.transform import Transform
 from convopt.arithmetic.primitives import Array, ArrayMath
-from convopt.codegen.values import ceil_div
 from convopt.kernels.kernel import FLOAT_BYTES, Parameters
 from convopt.kernels.packing import Packing, Shorts, values_a_lane
 from convopt.kernels.panels import Panels
@@ -50,7 +50,7 @@ class _Repairable(Parameters):
 
 
 @dataclass(frozen=True)
-class Tiled(Product):
+class Tiled(MatrixAlgorithm):
     loop_nests, sums_plainly = 3, False
 
     @property
@@ -108,7 +108,7 @@ class Tiled(Product):
         return TileCheck(self.convolution, self.transform, pieces, summation, self.is_lossy)
 
     @property
-    def summation(self) -> Summation:
+    def _dense_summation(self) -> Summation:
         terms = self.depth // self.planes
         if self.is_by_channel:
             return Summation.whole(terms)
@@ -116,7 +116,7 @@ class Tiled(Product):
 
     @property
     def operand_bits(self) -> int:
-        return 16 if self.encoding.is_integer else 32  # a transform widens the range
+        return 16 if self.encoding.is_integer else super().operand_bits  # a transform widens it
 
     @property
     def input_passes(self) -> int:
@@ -139,9 +139,9 @@ class Tiled(Product):
         pieces = len(self.pieces) if self.convolution.groups == 1 else 1
         return pieces * self.convolution.group_inputs
 
-    def packing(self, target: Target) -> Packing | None:
-        is_dot = self.encoding.is_integer and not self.is_by_channel
-        return Shorts() if is_dot and target.architecture != "accelerator" else None
+    @classmethod
+    def integer_packing(cls, convolution: Convolution) -> Packing | None:
+        return Shorts() if convolution.integers and not cls(convolution).is_by_channel else None
 
     def panels(self, target: Target) -> Panels:
         if self.is_by_channel:
@@ -150,7 +150,8 @@ class Tiled(Product):
 
     def packed_bytes(self, target: Target) -> int:
         gains = MeterLayout(self.check, target).packed_size if self.check else 0
-        return super().packed_bytes(target) + gains * FLOAT_BYTES
+        words = super().packed_bytes(target) // FLOAT_BYTES + gains
+        return words * self.product.word_bits(self.convolution) // 8
 
     def reserve_bytes(self, target: Target) -> int:
         return self.repair.packed_bytes(target) if self.repair else 0
@@ -158,9 +159,13 @@ class Tiled(Product):
     def scratch_bytes(self, target: Target) -> int:
         return self._loops(target).scratch_size * FLOAT_BYTES
 
-    def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
-        transform = self.transform
+    def blocks(self, frame: Frame, rows: int, target: Target) -> Blocks:
         tiles = prod(map(TileAxis.count, self.grid, (rows, frame.out_columns)))
+        return Blocks(tiles, 1 if self.is_by_channel else self._loops(target).even_block(tiles))
+
+    def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
+        transform, blocks = self.transform, self.blocks(frame, rows, target)
+        tiles = blocks.rows
         inputs = len(self.pieces) * target.padded(self.in_channels)
         outputs = target.padded(self.out_channels)
         if self.is_by_channel:
@@ -169,33 +174,17 @@ class Tiled(Product):
                 multiplies, idle_multiplies=2 * tiles * self.depth * outputs - multiplies
             )
         else:
-            size, inputs = self._loops(target).even_block(tiles), inputs * parts
-            blocks = ceil_div(tiles, size)
-            products = self.product_work(size, parts, target) * (blocks - 1)
-            products += self.product_work(tiles - (blocks - 1) * size, parts, target)
-            products += Work(
-                shared_bytes=self.refetched_bytes(blocks, target),
-                awaited_bytes=self.spilled_bytes(tiles, min(tiles, size), target),
-            )
+            products, inputs = self.gathered_work(blocks, parts, target), inputs * parts
         adds, multiplies = (
             tiles * (inputs * transform.forward_cost + outputs * transform.backward_cost)
         ).tolist()
-        if self.check and target.architecture != "accelerator":  # which is estimated without one
+        if self.check:
             products += Work(adds=tiles * MeterLayout(self.check, target).operations(inputs, parts))
-        moved = (
-            tiles
-            * 2
-            * transform.planes
-            * (inputs * self.storage_bits(target) / 8 + outputs * FLOAT_BYTES)
-        )
+        input_bits = self.product.word_bits(self.convolution) / values_a_lane(self.product.packing)
+        moved = tiles * 2 * transform.planes * (inputs * input_bits / 8 + outputs * FLOAT_BYTES)
         return products + Work(
             transform_adds=adds, transform_multiplies=multiplies, cache_bytes=moved
         )
-
-    def storage_bits(self, target: Target) -> int:
-        """Of a transformed input."""
-        packing = self.packing(target)
-        return 32 // values_a_lane(packing)
 
     def prepare(self, parameters: Parameters) -> Any:
         matrices = self.plane_matrices(self.transform, parameters.weights)
@@ -205,7 +194,7 @@ class Tiled(Product):
             gains = self.check.gains(
                 self.pieces.split(parameters.weights), parameters.bias, matrices
             )
-        return _Repairable(matrices, parameters.bias, plain, gains)
+        return _Repairable(self.product.rounded(matrices), parameters.bias, plain, gains)
 
     def pack(self, parameters: Parameters, target: Target) -> list[Array]:
         prepared = self.prepare(parameters)

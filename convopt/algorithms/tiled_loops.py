@@ -13,7 +13,8 @@ from math import prod
 
 import numpy as np
 
-from convopt.algorithms.algorithm import Algorithm, Convolution
+from convopt.algorithms.algorithm import Algorithm
+from convopt.algorithms.convolution import Convolution
 from convopt.algorithms.depthwise import Depthwise
 from convopt.algorithms.direct import Direct
 from convopt.algorithms.pieces import Pieces

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from convopt.algorithms.algorithm import Convolution
+from convopt.algorithms.convolution import Convolution
 from convopt.algorithms.tiled import Tiled
 from convopt.algorithms.transform import Transform
 from convopt.arithmetic.primitives import Array, Lanes, Math
@@ -170,7 +170,7 @@ class WinogradF6(Winograd):
     name = "winograd_f6"
     tile_outputs = 6
     safer = "winograd_f4"
-    is_lossy = True
+    is_coarse = True
 
 
 @dataclass(frozen=True)

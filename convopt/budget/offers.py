@@ -12,6 +12,7 @@ from convopt.compiler.options import Options
 from convopt.compiler.plugins import COST_MODELS, plugin
 from convopt.compiler.pricing import Pricing
 from convopt.compiler.safety import Safety
+from convopt.estimate.accelerators import could_pay
 from convopt.graph.decisions import CONVOPT, FORCED
 from convopt.graph.groups import groups_of
 from convopt.lowering.stages import stage_for, with_algorithm
@@ -43,7 +44,7 @@ def offers_for(compiled: CompiledModel, options: Options) -> Iterator[Offer]:
         ):
             continue
         for kind in LISTED:
-            if not (kind.is_lossy and kind.suits(target)) or (
+            if not (kind.is_lossy and could_pay(kind, target)) or (
                 refusal_on_target(stage, kind.name, target)
                 or kind.refusal(stage.kernel.convolution)
                 or Safety(stage).refusal(kind(stage.kernel.convolution))

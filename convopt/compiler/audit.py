@@ -70,7 +70,8 @@ def _audited_stage(group: Group, evaluation: Evaluation) -> Stage | None:
             algorithm_refusal(stage, decision.algorithm) if stage else "the layer has no kernel"
         )
         if stage and isinstance(stage.kernel, Algorithm):
-            problem = problem or stage.kernel.refusal(stage.kernel.convolution)
+            kind = KINDS[decision.algorithm, decision.variant]
+            problem = problem or kind.refusal(stage.kernel.convolution)
         if problem:
             raise damaged(where, f"it cannot use {decision.algorithm}: {problem}")
     if stage:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 
-from convopt.algorithms import ALGORITHMS, Algorithm, plainest
-from convopt.algorithms.paired import PAIRED
+from convopt.algorithms import ALGORITHMS, KINDS, Algorithm, plainest
+from convopt.algorithms.paired import Paired
 from convopt.compiler.context import Context
 from convopt.compiler.options import AUTO
 from convopt.compiler.pricing import Member, Pricing
@@ -97,7 +97,7 @@ def choices_alone(member: Member, forced: str | None, context: Context) -> list[
     convolution, safety = stage.kernel.convolution, Safety(stage)
     is_ruled_out = forced in bans
     while forced is not None and is_ruled_out:
-        safer = ALGORITHMS[forced].safer
+        safer = ALGORITHMS[forced].algorithm.safer
         forced = plainest(convolution).name if safer == "direct" else safer
         is_ruled_out = forced in bans or bool(
             forced and safety.refusal(ALGORITHMS[forced](convolution))
@@ -160,11 +160,12 @@ def chains_from(alone: Sequence[list[Choice]], context: Context) -> Iterator[Cho
 def _paired(plain: Choice, safety: Safety, context: Context) -> Choice | None:
     """The paired variant, where that is cheaper. It saves only time, so needs a model of time."""
     ((group, stage),) = plain.members
-    kind = PAIRED.get(stage.kernel.name)
+    paired = Paired()
+    kind = KINDS.get((stage.kernel.name, paired.variant))
     assert isinstance(stage.kernel, Algorithm) and stage.parameters
     if (
         kind is None
-        or not (getattr(context.cost_model, "is_time", False) and kind.suits(context.target))
+        or not (getattr(context.cost_model, "is_time", False) and paired.suits(context.target))
         or kind.refusal(stage.kernel.convolution)
         or kind.variant in context.bans.get(group.name, {})
     ):
@@ -174,7 +175,7 @@ def _paired(plain: Choice, safety: Safety, context: Context) -> Choice | None:
     if not choice.fits or choice.costs[0] >= plain.costs[0]:
         return None
     refusal = safety.refusal(kernel)
-    if not refusal and not kernel.pays_with(stage.parameters):
+    if not refusal and not paired.pays_with(kernel.convolution, stage.parameters.weights):
         refusal = "with these weights, its error bound would have too many rows summed plainly"
     if refusal:
         group.decision.notes.append(f"{kernel.name} is not paired: {refusal}")

@@ -41,7 +41,7 @@ class Pricing:
         self._energy = plugin(COST_MODELS, "energy")
         self._geometries: dict[str, tuple[int, Frame, Shape]] = {}
         self._works: dict[object, list[Work]] = {}
-        self._layers: dict[tuple[str, type], Layer] = {}
+        self._layers: dict[tuple[str, str, str | None], Layer] = {}
 
     def candidates(self, members: Sequence[Member]) -> list[Candidate]:
         """Each member, with the work that it would do as part of this chain."""
@@ -113,7 +113,7 @@ class Pricing:
         )
 
     def _layer(self, group: Group, stage: Stage) -> Layer:
-        key = group.name, type(stage.kernel)
+        key = group.name, stage.kernel.name, getattr(stage.kernel, "variant", None)
         if key not in self._layers:
             layer, kernel = layer_record(group, stage, self._evaluation), stage.kernel
             self._layers[key] = (

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from convopt.algorithms import ALGORITHMS
+from convopt.algorithms import Algorithm
 from convopt.compiler.choices import Choice
 from convopt.errors import OptionError
 from convopt.support.progress import track
@@ -38,9 +38,11 @@ def cheapest(edges: Edges, price: Price, margin: float) -> list[Choice]:
             for family, before in paths[start].items():
                 total, last_price = before.total + sum(prices), before.last_price
                 for (_, stage), own in zip(choice.members, prices, strict=True):
-                    if kind := ALGORITHMS.get(stage.kernel.name):
-                        total += margin * min(abs(own), abs(last_price)) * (kind.family() != family)
-                        family, last_price = kind.family(), own
+                    if isinstance(kernel := stage.kernel, Algorithm):
+                        total += (
+                            margin * min(abs(own), abs(last_price)) * (kernel.family() != family)
+                        )
+                        family, last_price = kernel.family(), own
                 path = _Path(total, before.steps + 1, last_price, choice, before)
                 rivals = paths[start + len(prices)]
                 if family not in rivals or path.rank < rivals[family].rank:

@@ -9,6 +9,7 @@ from itertools import islice
 import numpy as np
 
 from convopt.codegen.values import ceil_div
+from convopt.estimate.accelerators import as_estimated, work_on
 from convopt.kernels.kernel import Kernel, footprint
 from convopt.kernels.window import Frame
 from convopt.kernels.work import Work, missed
@@ -34,11 +35,15 @@ class SizedChain:
 
     @cached_property
     def kernels(self) -> list[Kernel]:
-        return [stage.kernel for stage in self.chain.stages]
+        return [as_estimated(stage.kernel, self.target) for stage in self.chain.stages]
 
     @cached_property
     def tiling(self) -> Tiling:
-        return tile(self.chain, self.frames, self.images, self.target, self.threads)
+        pairs = zip(self.chain.stages, self.kernels, strict=True)
+        stages = (
+            own if kernel is own.kernel else replace(own, kernel=kernel) for own, kernel in pairs
+        )
+        return tile(Chain(tuple(stages)), self.frames, self.images, self.target, self.threads)
 
     @cached_property
     def scratch_bytes(self) -> int:
@@ -96,13 +101,14 @@ class SizedChain:
         channels = self.target.padded(stage.kernel.out_channels or frame.in_channels)
         for rows, times in Counter(moves[index].fresh.size for moves in self._strips).items():
             if rows:
-                strip = stage.kernel.work(frame, rows, self.tiling.parts, self.target)
+                strip = work_on(self.target, self.kernels[index], frame, rows, self.tiling.parts)
                 strip += Work(adds=rows * frame.out_columns * channels * stage.epilogue.cost)
                 work += strip * (times * self._repeats)
         # Kernels count their own traffic as float32, and all of it as staying in L2.
         narrowing = (self.target.operand_bits or 32) / 32
         spilled = missed(
-            footprint(stage.kernel, self.target).scratch_bytes * narrowing, self.target.l2_bytes
+            footprint(self.kernels[index], self.target).scratch_bytes * narrowing,
+            self.target.l2_bytes,
         ) * bool(self.target.l3_bytes)
         refetched = self._beyond_l2(work.shared_bytes * narrowing, self._weight_bytes[index])
         cached = work.cache_bytes * narrowing

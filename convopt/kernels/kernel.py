@@ -28,11 +28,6 @@ class Kernel(ABC):
     """A frozen dataclass whose fields are all that its code depends on: no sizes, no weights."""
 
     name: ClassVar[str]
-    # Whether it can take its input, and give its output, a strip at a time.
-    reads_strips: ClassVar[bool] = True
-    writes_strips: ClassVar[bool] = True
-    loop_nests: ClassVar[int] = 1  # each is code that a step has to fetch
-    has_native_form: ClassVar[bool] = True
 
     @property
     @abstractmethod
@@ -57,6 +52,19 @@ class Kernel(ABC):
         """A run of rows starts at a multiple of this, so that tiles never depend on the strips."""
         return 1
 
+    @property
+    def reads_strips(self) -> bool:
+        """Whether it can take its input a strip at a time."""
+        return True
+
+    @property
+    def writes_strips(self) -> bool:
+        return True
+
+    @property
+    def has_native_form(self) -> bool:
+        return True
+
     def frame(self, rows: int, columns: int, channels: int) -> Frame:
         return self.window.frame(rows, columns, channels)
 
@@ -67,6 +75,11 @@ class Kernel(ABC):
 
     def channel_units(self, target: Target) -> int:
         """The most parts into which threads can divide the output channels."""
+        return 1
+
+    @property
+    def loop_nests(self) -> int:
+        """Each is code that a step has to fetch."""
         return 1
 
     @property
@@ -91,7 +104,7 @@ class Kernel(ABC):
 
     @abstractmethod
     def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
-        """Arithmetic and scratch traffic for `rows` output rows, done in `parts` by channel."""
+        """A CPU's arithmetic and scratch traffic for `rows` output rows, in `parts` by channel."""
 
     # The NumPy form
 

@@ -22,8 +22,8 @@ class PairedRows:
     def start_block(self) -> None:
         self.has_plain_rows.write(0)
 
-    def scale(self, source: Pointer, index: Index) -> None:
-        """Make `source` the block's row of that index."""
+    def rewrite(self, source: Pointer, index: Index) -> None:
+        """Scale `source` into the block's row of that index."""
         code, pairing, row = self.code.with_lanes(LANES), self.pairing, self._row(index)
 
         def load(at: Index, count: int = LANES) -> Vector:

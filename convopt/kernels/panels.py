@@ -13,7 +13,6 @@ from convopt.codegen.values import (
     ceil_div,
     least,
     most,
-    round_up,
 )
 from convopt.kernels.micro_kernel import Panel
 from convopt.kernels.packing import Packing
@@ -85,12 +84,6 @@ class Panels:
 
     def slots(self, rows: int, planes: int = 1) -> int:
         """Multiply-add slots that the products over `rows` occupy, one for each of `planes`."""
-        if height := self.target.array_rows:
-            # Each block of weights is loaded in turn, and then the rows flow through it.
-            block_weights = round_up(self.depth // planes, height) * round_up(
-                self.channels, self.target.array_columns
-            )
-            return int(self.groups * planes * block_weights * max(rows, height))
         vector_slots = 0.0
         for vectors, run in self._runs:
             left = rows
@@ -127,7 +120,7 @@ class Panels:
             * rows
             * (self.count - 1)
         )
-        return 0 if target.array_rows or not rows else float(4 * (weights + activations))
+        return float(4 * (weights + activations)) if rows else 0
 
     def pack(self, matrices: Array) -> list[Array]:
         """From [groups, depth, channels]."""

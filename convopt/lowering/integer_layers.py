@@ -13,7 +13,7 @@ from itertools import pairwise
 import numpy as np
 import onnx_ir as ir
 
-from convopt.algorithms.algorithm import Integers
+from convopt.algorithms import Integers
 from convopt.arithmetic.epilogue import Epilogue, Instruction, Operand, Result, Rounding
 from convopt.arithmetic.primitives import Array
 from convopt.graph.groups import Group

@@ -37,7 +37,7 @@ def _offenders(report: Report, layers: Sequence[Layer]) -> list[tuple[str, str, 
         for layer in layers
         if layer.algorithm
         and layer.error is None
-        and (layer.variant or ALGORITHMS[layer.algorithm].safer)
+        and (layer.variant or ALGORITHMS[layer.algorithm].algorithm.safer)
     }
     suspects = [
         (row, (name, risky[name], _error_of(row)))

@@ -12,7 +12,7 @@ from support.graphs import WIDTHS, Graph
 from support.guards import guarded
 
 import convopt
-from convopt.algorithms import LISTED, Convolution
+from convopt.algorithms import LISTED
 from convopt.algorithms.lossy.fixed_fft import q15_fft
 from convopt.algorithms.lossy.low_rank import SparseFactors
 from convopt.arithmetic.comparison import compare
@@ -107,9 +107,7 @@ def test_low_rank_keeps_the_largest_singular_values(variant, rank, target):
 def test_sparse_factors_keep_two_of_every_four():
     case, x = Case(1, 64, 64, (1, 1), (1, 1), (1, 1), (0,) * 4), normal(1, 64, 5, 5)
     weights = normal(*case.weight_shape)
-    first, second = SparseFactors(Convolution(64, 64)).factors(
-        weights[..., 0, 0].astype(np.float64)
-    )
+    first, second = SparseFactors().factors(weights[..., 0, 0].astype(np.float64))
     for factor in (first, second):
         assert (np.count_nonzero(factor.reshape(-1, 4), axis=1) == 2).all()
     (y,) = (

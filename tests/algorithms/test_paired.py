@@ -12,9 +12,10 @@ from support.graphs import WIDTHS, Graph, assert_close
 from support.guards import guarded
 
 import convopt
-from convopt.algorithms.paired import PAIRED, Paired
+from convopt.algorithms import KINDS
+from convopt.algorithms.paired import Paired
 
-NAMES = list(PAIRED)
+NAMES = [name for name, variant in KINDS if variant == "paired"]
 SESSIONS = ("bit-true", 1), ("native", 1), ("native", 3), ("numpy", 1)
 
 

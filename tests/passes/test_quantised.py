@@ -24,7 +24,7 @@ from support.guards import guarded
 from support.quantised import any_bytes, float_network, quantise, quantised_network
 
 import convopt
-from convopt.algorithms.product import Product
+from convopt.algorithms.matrix_algorithm import MatrixAlgorithm
 from convopt.kernels.lookup import Table
 
 SETTINGS = [
@@ -138,7 +138,7 @@ def test_depthwise_and_pointwise_layers_share_a_step():
     assert {layer.layout for layer in compiled.layers if layer.op == "Conv"} == {"NHWC"}
 
 
-@pytest.mark.parametrize(("kernel", "layer"), [(Product, "Conv"), (Table, "HardSigmoid")])
+@pytest.mark.parametrize(("kernel", "layer"), [(MatrixAlgorithm, "Conv"), (Table, "HardSigmoid")])
 def test_verify_finds_a_planted_fault(kernel, layer, monkeypatch):
     """An error of one in each sum is far under a quantum, yet shows against QLinearConv."""
     pack = kernel.pack

@@ -62,7 +62,7 @@ def test_a_loud_region_hides_no_leak_into_a_quiet_one(op, monkeypatch):
         assert row.passed
         assert 0 < row.pixel_error < 1e-6
 
-    plant_leak(monkeypatch, ALGORITHMS[algorithm])
+    plant_leak(monkeypatch, ALGORITHMS[algorithm].algorithm)
     report = convopt.verify(compiled, with_loud_start(model), backend="numpy")
     (row,) = report.rows
     assert row.alone.relative < 1e-5
@@ -78,7 +78,7 @@ def test_a_leak_that_noise_would_hide_is_found_when_no_input_is_given(op, monkey
     PRODUCTS[op](graph := Graph())
     compiled = convopt.compile(graph.model(), algorithm="direct" if "Conv" in op else None)
     assert convopt.verify(compiled, backend="numpy").passed
-    plant_leak(monkeypatch, ALGORITHMS["direct" if "Conv" in op else "gemm"])
+    plant_leak(monkeypatch, ALGORITHMS["direct" if "Conv" in op else "gemm"].algorithm)
     assert convopt.verify(compiled, noise(graph.model()), backend="numpy").passed
     report = convopt.verify(compiled, backend="numpy")
     assert report.first_failure == "layer"
@@ -233,7 +233,7 @@ def test_compile_falls_back_from_a_layer_whose_quiet_pixels_are_wrong(monkeypatc
     graph = Graph()
     graph.conv(graph.input(1, 8, 12, 12), 8, 8, name="layer")
     feeds = with_loud_start(graph.model())
-    plant_leak(monkeypatch, ALGORITHMS["winograd_f2"])
+    plant_leak(monkeypatch, ALGORITHMS["winograd_f2"].algorithm)
     in_numpy = partial(convopt.verify, backend="numpy")
     monkeypatch.setattr("convopt.verification.fallback.verify", in_numpy)
     compiled = convopt.compile(graph.model(), algorithm="winograd_f2", verify=feeds)

@@ -11,6 +11,7 @@ from math import prod
 
 import numpy as np
 
+from convopt.algorithms.convolution import Convolution
 from convopt.algorithms.fft import Fft, FourierTransform, circular_taps
 from convopt.algorithms.lossy.narrow_domain import NarrowDomain, block_step, in_fixed_point
 from convopt.algorithms.transform import Transform
@@ -60,34 +61,41 @@ class _Q15Transform(FourierTransform):
 _q15_transform = cache(_Q15Transform)
 
 
-class Q15Fft(NarrowDomain, Fft):
-    variant, bits = "q15", 16
-
+@dataclass(frozen=True)
+class Q15Fft(Fft):
     @property
     def transform(self) -> Transform:
         return _q15_transform(circular_taps(self.window))
 
-    def matmul(self, math: ArrayMath, rows: Array, weights: Array, start: Lanes) -> Array:
-        """The spectra are in 16 bits already, and the sums stay wide until they are turned back."""
+
+@dataclass(frozen=True)
+class Q15(NarrowDomain):
+    """For `Q15Fft`, whose spectra are in 16 bits already. Sums stay wide until turned back."""
+
+    variant = "q15"
+
+    def matmul(
+        self, math: ArrayMath, convolution: Convolution, rows: Array, weights: Array, start: Lanes
+    ) -> Array:
         return np.asarray(rows @ in_fixed_point(weights, self.bits, (1, 2)) + start)
 
 
-class MixedFft(NarrowDomain, Fft):
-    """Low frequencies are multiplied in 16 bits, and the others in 8."""
+@dataclass(frozen=True)
+class MixedWidths(NarrowDomain):
+    """For the FFT. Low frequencies are multiplied in 16 bits, and the others in 8."""
 
     variant = "mixed_16_8"
 
-    @property
-    def operand_bits(self) -> int:
+    def operand_bits(self, convolution: Convolution) -> int:
         """The root of the mean square, since a multiplier's energy goes by the square."""
-        return round(float(np.sqrt(np.square(self._plane_bits).mean())))
+        return round(float(np.sqrt(np.square(_plane_bits(convolution)).mean())))
 
-    def narrowed(self, values: Array, k_axis: int) -> Array:
-        return in_fixed_point(values, self._plane_bits[:, None, None], k_axis)
+    def narrowed(self, convolution: Convolution, values: Array, k_axis: int) -> Array:
+        return in_fixed_point(values, _plane_bits(convolution)[:, None, None], k_axis)
 
-    @property
-    def _plane_bits(self) -> Array:
-        transform = self.transform
-        down, across = (np.abs(np.fft.fftfreq(size)) for size in transform.inputs)
-        highest = np.maximum.outer(across[: transform.lines], down[: transform.line_planes // 3])
-        return np.where(highest <= _HIGHEST_LOW_FREQUENCY, 16, 8).repeat(3)
+
+def _plane_bits(convolution: Convolution) -> Array:
+    transform = Fft(convolution).transform
+    down, across = (np.abs(np.fft.fftfreq(size)) for size in transform.inputs)
+    highest = np.maximum.outer(across[: transform.lines], down[: transform.line_planes // 3])
+    return np.where(highest <= _HIGHEST_LOW_FREQUENCY, 16, 8).repeat(3)

@@ -1,13 +1,15 @@
 """A 1x1 layer as two thinner ones, from the largest singular values of its weights."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
-from convopt.algorithms.algorithm import Algorithm, Convolution
+from convopt.algorithms.algorithm import Algorithm
+from convopt.algorithms.convolution import Convolution
 from convopt.algorithms.direct import Gemm
+from convopt.algorithms.product import Product
 from convopt.arithmetic.epilogue import Epilogue
 from convopt.arithmetic.primitives import Array, ArrayMath
 from convopt.codegen.values import F32, least
@@ -22,9 +24,60 @@ _RANK_MULTIPLE = 16  # whole vectors on every target
 _BLOCK = 120  # pixels between the two products
 
 
-class LowRank(Algorithm):
-    name, is_lossy, loop_nests = Gemm.name, True, 2
+@dataclass(frozen=True)
+class Factors(Product):
+    """A product by two factors of the weights, one after the other. `LowRank` takes it."""
+
+    is_lossy = True
     share: ClassVar[float]  # the most that is left of the multiplies
+    density: ClassVar[float] = 1  # the share of each factor's weights that are multiplied
+
+    def refusal(self, convolution: Convolution) -> str | None:
+        if convolution.integers or convolution.groups > 1 or convolution.window.is_strided:
+            return "needs a float layer of one group, with a stride of 1"
+        return None
+
+    def rank(self, inputs: int, outputs: int) -> int:
+        even = inputs * outputs / (inputs + outputs)
+        return int(self.share * even) // _RANK_MULTIPLE * _RANK_MULTIPLE
+
+    def factors(self, weights: Array) -> tuple[Array, Array]:
+        """[rank, in channels] and [out channels, rank]."""
+        left, sizes, right = np.linalg.svd(weights, full_matrices=False)
+        rank = self.rank(*weights.T.shape)
+        return right[:rank], left[:, :rank] * sizes[:rank]
+
+
+@dataclass(frozen=True)
+class HalfRank(Factors):
+    variant, share = "low_rank_half", 1 / 2
+
+
+@dataclass(frozen=True)
+class QuarterRank(Factors):
+    variant, share = "low_rank_quarter", 1 / 4
+
+
+@dataclass(frozen=True)
+class SparseFactors(Factors):
+    """Each factor keeps two of every four weights of a row, which an accelerator can skip."""
+
+    variant, share, density, has_native_form = "sparse_factors", 1, 1 / 2, False
+
+    def word_bits(self, convolution: Convolution) -> int:
+        return (32 + 2) // 2  # two bits say where each value goes
+
+    def factors(self, weights: Array) -> tuple[Array, Array]:
+        """The second is fitted again to what is left of the first."""
+        first = _two_of_four(super().factors(weights)[0])
+        return first, _two_of_four(np.linalg.lstsq(first.T, weights.T)[0].T)
+
+
+@dataclass(frozen=True)
+class LowRank(Algorithm):
+    product: Factors = field(default_factory=HalfRank)
+
+    name, loop_nests = Gemm.name, 2
 
     @classmethod
     def family(cls) -> str:
@@ -32,30 +85,23 @@ class LowRank(Algorithm):
 
     @classmethod
     def refusal(cls, convolution: Convolution) -> str | None:
-        if convolution.integers or convolution.groups > 1 or convolution.window.is_strided:
-            return "needs a float layer of one group, with a stride of 1"
-        return Gemm.refusal(convolution) or (
-            None if cls(convolution).rank else "has too few channels"
-        )
+        return Gemm.refusal(convolution)
+
+    def product_refusal(self) -> str | None:
+        return None if self.rank else "has too few channels"
 
     @property
     def rank(self) -> int:
-        even = self.in_channels * self.out_channels / (self.in_channels + self.out_channels)
-        return int(self.share * even) // _RANK_MULTIPLE * _RANK_MULTIPLE
+        return self.product.rank(self.in_channels, self.out_channels)
 
     @cached_property
-    def _gemms(self) -> tuple[Gemm, Gemm]:
+    def gemms(self) -> tuple[Gemm, Gemm]:
         return Gemm(Convolution(self.in_channels, self.rank)), Gemm(
             Convolution(self.rank, self.out_channels)
         )
 
-    def factors(self, weights: Array) -> tuple[Array, Array]:
-        """[rank, in channels] and [out channels, rank]."""
-        left, sizes, right = np.linalg.svd(weights, full_matrices=False)
-        return right[: self.rank], left[:, : self.rank] * sizes[: self.rank]
-
     def _parameters(self, parameters: Parameters) -> list[Parameters]:
-        factors = self.factors(parameters.weights[..., 0, 0].astype(np.float64))
+        factors = self.product.factors(parameters.weights[..., 0, 0].astype(np.float64))
         biases = np.zeros(self.rank, np.float32), parameters.bias
         return [
             Parameters(factor.astype(np.float32)[..., None, None], bias)
@@ -63,34 +109,42 @@ class LowRank(Algorithm):
         ]
 
     def channel_units(self, target: Target) -> int:
-        return self._gemms[1].channel_units(target)
+        return self.gemms[1].channel_units(target)
 
     def packed_bytes(self, target: Target) -> int:
-        return sum(gemm.packed_bytes(target) for gemm in self._gemms)
+        dense = sum(gemm.packed_bytes(target) for gemm in self.gemms)
+        return dense * self.product.word_bits(self.convolution) // 32
 
     def scratch_bytes(self, target: Target) -> int:
         return _BLOCK * self.rank * FLOAT_BYTES
 
     def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
-        first, second = (gemm.work(frame, rows, 1, target) for gemm in self._gemms)
-        between = Work(cache_bytes=2 * rows * frame.out_columns * self.rank * FLOAT_BYTES)
-        total: Work = (first + between) * parts + second
-        return total
+        first, second = (gemm.work(frame, rows, 1, target) for gemm in self.gemms)
+        return self.joined_work(first, second, rows * frame.out_columns, parts)
+
+    def joined_work(self, first: Work, second: Work, pixels: int, parts: int) -> Work:
+        """From that of each gemm. Every part of the channels does all of the first."""
+        work = (first + Work(cache_bytes=2 * pixels * self.rank * FLOAT_BYTES)) * parts + second
+        return replace(
+            work,
+            multiplies=work.multiplies * self.product.density,
+            idle_multiplies=work.idle_multiplies * self.product.density,
+        )
 
     def prepare(self, parameters: Parameters) -> list[Any]:
-        return list(map(Gemm.prepare, self._gemms, self._parameters(parameters)))
+        return list(map(Gemm.prepare, self.gemms, self._parameters(parameters)))
 
     def compute(self, math: ArrayMath, slab: Slab, prepared: list[Any]) -> Array:
-        for gemm, own in zip(self._gemms, prepared, strict=True):
+        for gemm, own in zip(self.gemms, prepared, strict=True):
             slab = replace(slab, data=gemm.compute(math, slab, own))
         return slab.data
 
     def pack(self, parameters: Parameters, target: Target) -> list[Array]:
-        pairs = zip(self._gemms, self._parameters(parameters), strict=True)
+        pairs = zip(self.gemms, self._parameters(parameters), strict=True)
         return [piece for gemm, own in pairs for piece in gemm.pack(own, target)]
 
     def emit(self, task: Task) -> None:
-        code, (first, second) = task.code, self._gemms
+        code, (first, second) = task.code, self.gemms
         column = task.frame._replace(out_columns=1)  # so that a run of pixels is a run of rows
         for start in code.range(*task.pixels, _BLOCK):
             block = replace(
@@ -100,39 +154,6 @@ class LowRank(Algorithm):
             first.emit(replace(block, sink=Sink(code, between, Epilogue(), ()), part=0, parts=1))
             weights = task.weights + first.packed_bytes(code.target) // FLOAT_BYTES
             second.emit(replace(block, source=between, weights=weights))
-
-
-class HalfRank(LowRank):
-    variant, share = "low_rank_half", 1 / 2
-
-
-class QuarterRank(LowRank):
-    variant, share = "low_rank_quarter", 1 / 4
-
-
-class SparseFactors(LowRank):
-    """Each factor keeps two of every four weights of a row, which an accelerator can skip."""
-
-    variant, share, has_native_form = "sparse_factors", 1, False
-    reads_strips = writes_strips = False
-
-    @classmethod
-    def suits(cls, target: Target) -> bool:
-        return target.architecture == "accelerator"
-
-    def factors(self, weights: Array) -> tuple[Array, Array]:
-        """The second is fitted again to what is left of the first."""
-        first = _two_of_four(super().factors(weights)[0])
-        return first, _two_of_four(np.linalg.lstsq(first.T, weights.T)[0].T)
-
-    def packed_bytes(self, target: Target) -> int:
-        return super().packed_bytes(target) * (32 + 2) // 64  # two bits say where each value goes
-
-    def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
-        work = super().work(frame, rows, parts, target)
-        return replace(
-            work, multiplies=work.multiplies / 2, idle_multiplies=work.idle_multiplies / 2
-        )
 
 
 def _two_of_four(matrix: Array) -> Array:

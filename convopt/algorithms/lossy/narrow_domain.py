@@ -4,14 +4,13 @@ These are simulated, and have no native form. Operands are rounded; their produc
 exactly, as by a wide accumulator; and the sum is rounded once, to float32.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from convopt.algorithms.algorithm import Algorithm
-from convopt.algorithms.lossy.narrow_product import NarrowProduct
-from convopt.algorithms.tiled import Tiled
-from convopt.algorithms.winograd import WinogradF2, WinogradF4
+from convopt.algorithms.convolution import Convolution
+from convopt.algorithms.product import Rounding
 from convopt.arithmetic.primitives import Array, ArrayMath, Lanes
-from convopt.targets import Target
 
 
 def block_step(values: Array, bits: Lanes, axes: int | tuple[int, ...]) -> Array:
@@ -25,48 +24,36 @@ def in_fixed_point(values: Array, bits: Lanes, axes: int | tuple[int, ...]) -> A
     return np.asarray(np.minimum(np.rint(values / step), 2 ** (bits - 1) - 1) * step)
 
 
-class NarrowDomain(NarrowProduct, Tiled):
+@dataclass(frozen=True)
+class NarrowDomain(Rounding):
     """In each plane, a tile's channels share a scale, and so do an output channel's weights."""
 
     has_native_form = False
-    reads_strips = writes_strips = False
 
-    @classmethod
-    def suits(cls, target: Target) -> bool:
-        return target.architecture == "accelerator"
+    def word_bits(self, convolution: Convolution) -> int:
+        return self.operand_bits(convolution)
 
-    def packed_bytes(self, target: Target) -> int:
-        return super().packed_bytes(target) * self.storage_bits(target) // 32
-
-    def storage_bits(self, target: Target) -> int:
-        """A target with a width of its own narrows every count afterwards."""
-        return 32 if target.operand_bits else self.operand_bits
-
-    def narrowed(self, values: Array, k_axis: int) -> Array:
+    def narrowed(self, convolution: Convolution, values: Array, k_axis: int) -> Array:
         """[groups, planes, ., .], as float64."""
         return in_fixed_point(values, self.bits, k_axis)
 
-    def matmul(self, math: ArrayMath, rows: Array, weights: Array, start: Lanes) -> Array:
-        return np.asarray(self.narrowed(rows, -1) @ self.narrowed(weights, -2) + start, np.float32)
+    def matmul(
+        self, math: ArrayMath, convolution: Convolution, rows: Array, weights: Array, start: Lanes
+    ) -> Array:
+        sums = self.narrowed(convolution, rows, -1) @ self.narrowed(convolution, weights, -2)
+        return np.asarray(sums + start, np.float32)
 
 
-class _Fp16(NarrowDomain):
-    variant, bits = "fp16", 16
+@dataclass(frozen=True)
+class FixedPoint(NarrowDomain):
+    @property
+    def variant(self) -> str:
+        return f"int{self.bits}"
 
-    def narrowed(self, values: Array, k_axis: int) -> Array:
+
+@dataclass(frozen=True)
+class Fp16(NarrowDomain):
+    variant = "fp16"
+
+    def narrowed(self, convolution: Convolution, values: Array, k_axis: int) -> Array:
         return values.astype(np.float16).astype(np.float64)
-
-
-class _Int12(NarrowDomain):
-    variant, bits = "int12", 12
-
-
-class _Int8(NarrowDomain):
-    variant, bits = "int8", 8
-
-
-NARROW_WINOGRADS: tuple[type[Algorithm], ...] = tuple(
-    type(domain.__name__.lstrip("_") + algorithm.__name__, (domain, algorithm), {})
-    for algorithm in (WinogradF2, WinogradF4)
-    for domain in (_Fp16, _Int12, _Int8)
-)

@@ -1,0 +1,222 @@
+"""What the algorithms that multiply by panels of weights have in common."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import inf
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convopt.algorithms.algorithm import Algorithm
+from convopt.algorithms.product import Rewriting
+from convopt.arithmetic.bit_true import BitTrueMath
+from convopt.arithmetic.primitives import Array, ArrayMath, Lanes
+from convopt.codegen.values import Pointer, ceil_div
+from convopt.kernels.gaps import is_weight
+from convopt.kernels.kernel import FLOAT_BYTES, Parameters
+from convopt.kernels.packing import values_a_lane
+from convopt.kernels.panels import Panels
+from convopt.kernels.slab import Slab
+from convopt.kernels.summation import Summation
+from convopt.kernels.task import Task
+from convopt.kernels.window import Frame, Span
+from convopt.kernels.work import Work, missed
+from convopt.targets import Target
+
+
+class Blocks(NamedTuple):
+    """The rows of a matrix product, taken so many at a time."""
+
+    rows: int
+    size: int
+
+    @property
+    def number(self) -> int:
+        return int(ceil_div(self.rows, self.size))
+
+    @property
+    def last(self) -> int:
+        return self.rows - (self.number - 1) * self.size
+
+
+@dataclass(frozen=True)
+class MatrixAlgorithm(Algorithm):
+    """Packed, its parameters are the bias, any table of its product, and then the panels."""
+
+    @property
+    def depth(self) -> int:
+        """Rows of one group's weight matrix."""
+        return self.convolution.depth
+
+    @property
+    def planes(self) -> int:
+        """Equal runs of those rows, each a product of its own."""
+        return 1
+
+    @property
+    def run(self) -> int:
+        """Rows of that matrix whose activations lie side by side."""
+        return self.depth
+
+    @property
+    def _is_flat(self) -> bool:
+        """Output pixel n reads input pixel n, and nothing else."""
+        return self.convolution.is_pointwise and not self.window.is_strided
+
+    @property
+    def summation(self) -> Summation:
+        """How the products of one plane are summed."""
+        return self.product.summation(self._dense_summation)
+
+    @property
+    def _dense_summation(self) -> Summation:
+        inputs = self.convolution.group_inputs
+        if self.convolution.has_gaps:
+            return Summation.in_periods(self.depth, inputs)
+        return Summation.of(self.depth, (self.window.columns.taps * inputs, inputs))
+
+    def panels(self, target: Target) -> Panels:
+        convolution, packing = self.convolution, self.product.packing
+        depth = self.depth // self.run * ceil_div(self.run, values_a_lane(packing))
+        is_chunked = self.summation.is_chunked and not self.encoding.is_integer
+        usual = Panels(
+            convolution.groups,
+            convolution.group_outputs,
+            depth,
+            target,
+            packing=packing,
+            summation=self.summation if is_chunked else None,
+            has_gaps=self._skips_gaps,
+        )
+        return self.product.panels(usual)
+
+    @property
+    def _skips_gaps(self) -> bool:
+        return self.convolution.has_gaps and self.sums_plainly
+
+    def channel_units(self, target: Target) -> int:
+        panels = self.panels(target)
+        return panels.groups * panels.count
+
+    def packed_bytes(self, target: Target) -> int:
+        return (self._panels_offset(target) + self.panels(target).size) * FLOAT_BYTES
+
+    def block_rows(
+        self, target: Target, row_bytes: int, multiple: int, near_bytes: int, limit: float = inf
+    ) -> int:
+        """How many rows to take at a time, so that they stay in cache while each panel passes.
+
+        Weights that stay in L2 are cheap to pass over again, so the rows then take only
+        `near_bytes`. They take at most `limit` bytes, unless one `multiple` of them needs more.
+        """
+        weights_stay = self.packed_bytes(target) <= target.l2_bytes // 4
+        room = int(min(near_bytes if weights_stay else target.l2_bytes // 2, limit))
+        return max(1, room // (row_bytes * multiple)) * multiple
+
+    def blocks(self, frame: Frame, rows: int, target: Target) -> Blocks:
+        """The matrix's rows for so many rows of the output, in the blocks that are gathered."""
+        pixels = rows * frame.out_columns
+        return Blocks(pixels, max(1, pixels))
+
+    def product_work(self, rows: int, parts: int, target: Target) -> Work:
+        multiplies = rows * self.depth * self.out_channels
+        panels = self.panels(target)
+        usual = Work(
+            multiplies,
+            panels.slots(rows, self.planes) - multiplies,
+            reread_bytes=panels.reread_bytes(rows, self.planes),
+        )
+        return self.product.work(usual, self.convolution, rows, parts, target)
+
+    def gathered_work(self, blocks: Blocks, parts: int, target: Target) -> Work:
+        """Weights too large for L2 are fetched for each block, and panels push rows out of it."""
+        panels, weight_bytes = self.panels(target), self.packed_bytes(target)
+        row_bytes = self.depth * FLOAT_BYTES / values_a_lane(panels.packing)
+        held = (
+            min(blocks.rows, blocks.size) * row_bytes
+            + 2 * panels.depth * panels.width * FLOAT_BYTES
+        )
+        reread = blocks.rows * row_bytes * panels.groups * panels.count
+        refetches = (blocks.number - 1) * (weight_bytes > target.l2_bytes * 2 // 3)
+        return (
+            self.product_work(blocks.size, parts, target) * (blocks.number - 1)
+            + self.product_work(blocks.last, parts, target)
+            + Work(
+                shared_bytes=refetches * weight_bytes,
+                awaited_bytes=reread * missed(held, target.l2_bytes),
+            )
+        )
+
+    def prepare(self, parameters: Parameters) -> Any:
+        matrices = self.convolution.matrices(parameters.weights)
+        return Parameters(self.product.rounded(matrices), parameters.bias)
+
+    def compute(self, math: ArrayMath, slab: Slab, prepared: Any) -> Array:
+        sums = self.sum_windows(math, slab, prepared)
+        return sums.reshape(slab.rows.size, slab.frame.out_columns, -1)
+
+    def sum_windows(
+        self, math: ArrayMath, slab: Slab, prepared: Parameters, pixels: Any = ...
+    ) -> Array:
+        """[pixels, out channels], for the pixels that a mask of the slab's outputs picks."""
+        groups, inputs = self.convolution.groups, self.convolution.group_inputs
+        taps = [tap.reshape(*tap.shape[:2], groups, inputs) for tap in slab.taps(self.window)]
+
+        def columns(chunk: Span) -> Array:
+            parts = [
+                taps[tap][..., max(0, chunk.begin - tap * inputs) : chunk.end - tap * inputs][
+                    pixels
+                ]
+                for tap in range(chunk.begin // inputs, ceil_div(chunk.end, inputs))
+            ]
+            joined = np.concatenate(parts, -1) if len(parts) > 1 else parts[0]
+            return np.asarray(joined.reshape(-1, groups, chunk.size).swapaxes(0, 1))
+
+        sums = self.summed(math, columns, prepared.weights, prepared.bias.reshape(groups, 1, -1))
+        return sums.swapaxes(0, 1).reshape(-1, self.out_channels)
+
+    def summed(
+        self, math: ArrayMath, columns: Callable[[Span], Array], weights: Array, start: Lanes
+    ) -> Array:
+        """start + rows @ weights, in chunks. `columns` gives a chunk's columns of the rows."""
+        if isinstance(self.product, Rewriting) and isinstance(math, BitTrueMath):
+            # BLAS has no such product, so only the bit-true mode computes it this way.
+            (rows,) = columns(Span(0, self.depth))
+            return self.product.bit_true(math, self.convolution, rows, weights[0], start[0])[None]
+
+        def add_up(chunk: Span, start: Lanes) -> Array:
+            own = weights[..., chunk.begin : chunk.end, :]
+            sums = self.product.matmul(math, self.convolution, columns(chunk), own, start)
+            if self._skips_gaps:
+                return np.where(is_weight(math, own[..., :1, :]), sums, 0)
+            return sums
+
+        return self.summation.total(start, add_up)
+
+    def pack(self, parameters: Parameters, target: Target) -> list[Array]:
+        return self.pack_prepared(self.prepare(parameters), target)
+
+    def pack_prepared(self, prepared: Parameters, target: Target) -> list[Array]:
+        panels, bias, matrices = self.panels(target), prepared.bias, prepared.weights
+        if packing := self.product.packing:
+            bias, matrices = packing.bias(bias, matrices, target), packing.words(matrices, self.run)
+        if panels.groups < len(matrices):  # one-channel groups, side by side in the lanes
+            matrices = matrices.T
+        head = np.pad(bias, (0, self.bias_size(target) - self.out_channels))
+        if isinstance(self.product, Rewriting):
+            table, matrix = self.product.packed(self.convolution, matrices[0])
+            return [head, table, *panels.pack(matrix[None])]
+        return [head, *panels.pack(matrices)]
+
+    def unpack(self, task: Task) -> tuple[Pointer, Pointer]:
+        """The addresses of the bias and of the panels."""
+        return task.weights, task.weights + self._panels_offset(task.code.target)
+
+    def _panels_offset(self, target: Target) -> int:
+        product = self.product
+        table = product.table_size(self.convolution) if isinstance(product, Rewriting) else 0
+        return self.bias_size(target) + table
+
+    def bias_size(self, target: Target) -> int:
+        # A group's last vector may start anywhere, and is loaded whole.
+        return target.padded(self.out_channels) + target.lanes
