@@ -1,6 +1,6 @@
 """What every algorithm for a convolution provides, and its pairing with a product."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from convopt.algorithms.convolution import Convolution
@@ -56,6 +56,12 @@ class Algorithm(Kernel):
     @property
     def window(self) -> Window:
         return self.convolution.window
+
+    def for_code(self) -> Kernel:
+        if not (self.convolution.integers and self.has_native_form):
+            return self
+        integers = replace(self.convolution.integers, bound=0, live_kernels=1.0)
+        return replace(self, convolution=replace(self.convolution, integers=integers))
 
     @property
     def variant(self) -> str | None:

@@ -1,6 +1,6 @@
 """A convolution: all that its code depends on, whatever the algorithm."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from convopt.arithmetic.primitives import Array
 from convopt.kernels.allocation import empty_weights
@@ -14,8 +14,8 @@ class Integers:
 
     encoding: Encoding
     has_byte_weights: bool  # less their zero point, they still fit an int8
-    bound: int = field(repr=False)  # no sum of products is further from zero, whatever the input
-    live_kernels: float = field(repr=False)  # the share that are not all zero
+    bound: int  # no sum of products is further from zero, whatever the input
+    live_kernels: float  # the share that are not all zero
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from convopt.errors import ConvoptError
 from convopt.support.files import replacing
 from convopt.support.log import log
 from convopt.support.progress import track
+from convopt.support.serialisation import serialise
 from convopt.targets import Target
 from convopt.targets.host.processor import host_processor
 
@@ -29,7 +30,10 @@ def cache_folder() -> Path:
 
 
 def symbol_for(description: object, target: Target) -> str:
-    """A name that changes with anything that could change the code."""
+    """A name that changes with anything that could change the code.
+
+    `description` must be serialisable, so that no value in it can pass for another.
+    """
     machine = (
         target.features,
         target.lanes,
@@ -38,8 +42,9 @@ def symbol_for(description: object, target: Target) -> str:
         target.l2_bytes,
         target.scratch_limit,
     )
-    key = repr((description, machine, _generator_version()))
-    return "convopt_" + hashlib.sha256(key.encode()).hexdigest()[:32]
+    text, arrays = serialise((description, machine, _generator_version()))
+    parts = (hashlib.sha256(part).digest() for part in (text.encode(), *map(bytes, arrays)))
+    return "convopt_" + hashlib.sha256(b"".join(parts)).hexdigest()[:32]
 
 
 def object_code(generators: Mapping[str, Generator], target: Target) -> dict[str, bytes]:

@@ -25,7 +25,7 @@ class Parameters:
 
 
 class Kernel(ABC):
-    """A frozen dataclass whose fields are all that its code depends on: no sizes, no weights."""
+    """A frozen dataclass whose fields hold all that its code depends on: no sizes, no weights."""
 
     name: ClassVar[str]
 
@@ -117,6 +117,10 @@ class Kernel(ABC):
         """[rows, columns, channels], before the epilogue."""
 
     # The native form
+
+    def for_code(self) -> "Kernel":
+        """Without the fields that `emit` ignores, so that layers which differ there share code."""
+        return self
 
     def pack(self, parameters: Parameters, target: Target) -> list[Array]:
         """The weights as `emit` wants them: arrays that are laid end to end."""

@@ -102,7 +102,8 @@ class Chain:
     def recipe(self) -> Recipe:
         """All that its code depends on. Layers that are alike share their code."""
         pitches = self.pitches or (None,) * (len(self.inputs) + 1)
-        return Recipe(tuple((stage.kernel, stage.epilogue) for stage in self.stages), pitches)
+        stages = tuple((stage.kernel.for_code(), stage.epilogue) for stage in self.stages)
+        return Recipe(stages, pitches)
 
     @cached_property
     def has_native_form(self) -> bool:

@@ -109,13 +109,10 @@ class ArrayLoop(ABC):
 
 @dataclass(frozen=True)
 class Formula:
-    """A function with its attributes, which prints the same in every process."""
+    """A module's own function, which a cache key can name, with its attributes."""
 
     function: Callable[..., Lanes]
     attributes: tuple[tuple[str, Any], ...] = ()
-
-    def __repr__(self) -> str:
-        return f"{self.function.__module__}.{self.function.__qualname__}{self.attributes}"
 
 
 @dataclass(frozen=True)
