@@ -85,3 +85,6 @@ class Epilogue:
             arguments = map(read, instruction.arguments)
             results.append(function(math, *arguments, **dict(instruction.attributes)))
         return results[-1]
+
+
+NO_EPILOGUE = Epilogue()

@@ -2,10 +2,11 @@
 
     sums[row, channel] += activations[row][k] * weights[k, channel]      for k in order
 
-A row is a pointer to activations, read in place and broadcast. Weights are packed ahead in panels:
-a few vectors of output channels wide, k after k, so that a panel is one sequential stream. A tile
-is as many rows as the registers hold beside one k of the panel. Each sum takes its products in
-the order of k, and in the chunks of its `Summation`, whatever the tile or the vector width.
+A row is a pointer to activations, read in place and broadcast. Weights come in panels, a few
+vectors of output channels wide. A packed panel lies k after k, as one sequential stream. A panel
+can also be read in place, from a matrix that is computed in the same run. A tile is as many rows as
+the registers hold beside one k of the panel. Each sum takes its products in the order of k, and in
+the chunks of its `Summation`, whatever the tile or the vector width.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -43,17 +44,18 @@ class Panel:
 
     code: Code
     weights: Pointer
-    depth: int
+    depth: Index
     vectors: int
     tallest: int
-    group: Index
     channel: Index  # its first output channel
     mask: Flag | None  # for its last vector
-    packing: Packing | None
-    prefetches: bool
-    by_lanes: bool
-    summation: Summation | None  # None where each sum is one chunk
-    has_gaps: bool
+    summation: Summation | None = None  # None where each sum is one chunk
+    pitch: Index = None  # from one k to the next, if it is read in place and not packed
+    group: Index = 0
+    packing: Packing | None = None
+    prefetches: bool = False
+    by_lanes: bool = False
+    has_gaps: bool = False
 
     @property
     def width(self) -> int:
@@ -63,6 +65,14 @@ class Panel:
         """One value for each of the panel's channels; memory must be readable to its full width."""
         lanes = self.code.lanes
         return [(address + index * lanes).load(lanes) for index in range(self.vectors)]
+
+    def columns(self, k: Index) -> list[Vector]:
+        """The weights of one k. Unlike a packed panel, a matrix may end within the last vector."""
+        if self.pitch is None:
+            return self.load(self.weights + k * self.width)
+        first, lanes = self.weights + k * self.pitch, self.code.lanes
+        masks = [*[None] * (self.vectors - 1), self.mask]
+        return [(first + index * lanes).load(lanes, mask) for index, mask in enumerate(masks)]
 
     def part(self, index: Index, parts: int) -> "Panel":
         """One of some equal runs of its k, as a panel."""
@@ -89,6 +99,7 @@ class Multiply:
     panel: Panel
     ahead: Pointer
     pace: Index
+    stride: Index = 1  # from one of a row's activations to the next; 1 if packed or `by_lanes`
     _totals: Totals | None = None
 
     def start(self, values: Sequence[Vector]) -> list[Vector]:
@@ -105,7 +116,7 @@ class Multiply:
         sums: list[Vector],
         rows: Sequence[Pointer],
         run: Index,
-        count: int,
+        count: Index,
         encoding: Encoding = FLOAT,
         wanted: Flag | None = None,
     ) -> None:
@@ -121,21 +132,21 @@ class Multiply:
                 is_live = reduce(or_, live).any()
                 is_needed = is_live if wanted is None else is_live & wanted
             for _ in code.once_if(is_needed, sums):
-                shifted = [row + chunk.begin for row in rows]
+                shifted = [row + chunk.begin * self.stride for row in rows]
                 self._products(sums, shifted, start + chunk.begin, chunk.size, encoding)
             if live:
                 lanes = live * len(rows)
                 sums[:] = [code.where(*pair, 0.0) for pair in zip(lanes, sums, strict=True)]
-        if summation and self._totals and count < summation.period:
+        if summation and self._totals and summation.is_within_period(count):
             done = code.integer(start + count)
             is_within_chunk = (done % summation.period > 0) & (done < summation.terms)
             for _ in code.once_if(~is_within_chunk, sums):
                 self._totals.add(sums)
 
-    def chunks(self, sums: list[Vector], count: int) -> Iterator[Span]:
+    def chunks(self, sums: list[Vector], count: Index) -> Iterator[Span]:
         """Loop over a run of k in chunks, and end each. A run that is shorter is left open."""
         summation = self.panel.summation
-        if not (summation and self._totals) or count < summation.period:
+        if not (summation and self._totals) or summation.is_within_period(count):
             yield Span(0, count)
             return
         for chunk in summation.chunks(count, self.panel.code.range):
@@ -147,7 +158,7 @@ class Multiply:
         """Where there are gaps, a chunk lies within one tap, so its first weights tell for all."""
         if not self.panel.has_gaps:
             return []
-        return list(map(partial(is_weight, self.panel.code), self._columns(k)))
+        return [is_weight(self.panel.code, column) for column in self.panel.columns(k)]
 
     def _products(
         self,
@@ -162,9 +173,11 @@ class Multiply:
         words, left = divmod(count, sharing) if packing else (count, 0)
 
         def take(word: Index, values: int = sharing) -> None:
-            activations = (self._word(row + word * sharing, values, encoding) for row in rows)
+            activations = (
+                self._word(row + word * (sharing * self.stride), values, encoding) for row in rows
+            )
             self._prefetch(start + word, len(rows), 1)
-            self._add(sums, self._columns(start + word), activations)
+            self._add(sums, self.panel.columns(start + word), activations)
 
         by_lanes = self.panel.by_lanes and bool(packing or not encoding.is_integer)
         done = words - words % code.lanes if by_lanes else 0
@@ -217,16 +230,13 @@ class Multiply:
                 at = paired_position(k, run)
                 # AMD's cores keep up with memory better when asked for L1.
                 self._prefetch(3 * k, len(rows), 3, level=1)
-                pairs = list(zip(self._columns(3 * k), self._columns(3 * k + 1), strict=True))
+                pairs = list(zip(panel.columns(3 * k), panel.columns(3 * k + 1), strict=True))
                 for row, address in enumerate(rows):
                     x0, x1 = ((address + at + step).broadcast(code.lanes) for step in (0, run))
                     for index, (w0, w1) in enumerate(pairs, row * panel.vectors):
                         sums[index] = code.fma(x0 + w1, x1 + w0, sums[index])
                 last = ((address + at + 2 * run).broadcast(code.lanes) for address in rows)
-                self._add(sums, self._columns(3 * k + 2), last)
-
-    def _columns(self, k: Index) -> list[Vector]:
-        return self.panel.load(self.panel.weights + k * self.panel.width)
+                self._add(sums, panel.columns(3 * k + 2), last)
 
     def _prefetch(self, k: Index, height: int, count: int, level: int = 2) -> None:
         """For `count` of k. A short tile may be the only one, and must fetch all the next panel."""

@@ -57,7 +57,7 @@ class PairedRows:
         for first, height, multiply in panel.tiles(Span(0, count)):
             origin = self._row(first)
             rows = [origin + row * pairing.pitch for row in range(height)]
-            starts = panel.load(panel.weights + (panel.depth - 1) * panel.width)
+            starts = panel.columns(panel.depth - 1)
             crosses = [(row + (pairing.scaled_size + 1)).broadcast(code.lanes) for row in rows]
             sums = multiply.start([start + cross for cross in crosses for start in starts])
             multiply.in_pairs(sums, rows, pairing.third, LANES)
@@ -78,7 +78,7 @@ class PairedRows:
         for chunk in multiply.chunks(sums, self.pairing.third):
             for k in code.range(*chunk.scaled(3), carry=sums):
                 x = (row + paired_position(k // 3, LANES) + k % 3 * LANES).broadcast(code.lanes)
-                weights = zip(panel.load(panel.weights + k * panel.width), scales, strict=True)
+                weights = zip(panel.columns(k), scales, strict=True)
                 sums[:] = [code.fma(x, w * r, sums[at]) for at, (w, r) in enumerate(weights)]
         return multiply.finish(sums)
 
@@ -91,4 +91,4 @@ class PairedRows:
 
 
 def _scales(panel: Panel) -> list[Vector]:
-    return panel.load(panel.weights + (panel.depth - 2) * panel.width)
+    return panel.columns(panel.depth - 2)

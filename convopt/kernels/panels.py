@@ -9,14 +9,17 @@ import numpy as np
 from convopt.arithmetic.primitives import Array
 from convopt.codegen.code import Code, tile_sizes
 from convopt.codegen.values import (
+    Index,
     Pointer,
     ceil_div,
     least,
     most,
+    round_up,
 )
 from convopt.kernels.micro_kernel import Panel
 from convopt.kernels.packing import Packing
 from convopt.kernels.summation import Summation
+from convopt.kernels.task import Map
 from convopt.kernels.window import Span
 from convopt.kernels.work import missed
 from convopt.targets import Target
@@ -145,14 +148,14 @@ class Panels:
                         self.depth,
                         vectors,
                         self.tallest(vectors),
-                        group,
                         group * self.channels + channel,
                         code.first_lanes(left) if self.channels % code.lanes else None,
-                        self.packing,
-                        self.depth > _DEEPEST_UNPREFETCHED,
-                        self._by_lanes,
                         self.summation,
-                        self.has_gaps,
+                        group=group,
+                        packing=self.packing,
+                        prefetches=self.depth > _DEEPEST_UNPREFETCHED,
+                        by_lanes=self._by_lanes,
+                        has_gaps=self.has_gaps,
                     )
 
     @property
@@ -171,3 +174,25 @@ class Panels:
         if self.is_paired and (left, self.vectors) == (1, 3):  # one vector would wait for its loads
             full, left = full - 1, 4
         return [(self.vectors, Span(0, full))] + [(left, Span(full, full + 1))] * (left > 0)
+
+
+def panels_in_place(
+    code: Code,
+    matrix: Map,
+    depth: Index,
+    channels: Index,
+    vectors: int,
+    summation: Summation | None,
+) -> Iterator[Panel]:
+    """Loop over the panels of a matrix whose sizes only the running code knows.
+
+    All have one width, so that one form of the code serves. The last overlaps the one before it
+    as far as that takes, so `channels` must reach into the last of so many `vectors`.
+    """
+    width = vectors * code.lanes
+    tallest = min(6, (code.target.registers - 2 - vectors) // vectors)
+    for first in code.range(0, channels, width):
+        channel = least(first, round_up(channels, code.lanes) - width)
+        mask = code.first_lanes(channels - channel - (width - code.lanes))
+        weights = matrix.at(0, channel)
+        yield Panel(code, weights, depth, vectors, tallest, channel, mask, summation, matrix.pitch)

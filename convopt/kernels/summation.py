@@ -6,6 +6,7 @@ added to a total. A term then passes through at most 256 + 64 additions, which k
 any float32 sum under 2e-5 of its terms' magnitudes. A total of more than 64 chunks is a float64.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -53,6 +54,15 @@ class Summation:
         chunk = round_up(ceil_div(period, ceil_div(period, longest)), 4)
         return cls(terms, period, min(chunk, period))
 
+    @classmethod
+    def of_any_length(cls) -> Self:
+        """For a sum whose length only the running code knows. Its total is a float64."""
+        return cls(sys.maxsize, LONGEST_CHUNK, LONGEST_CHUNK)
+
+    def is_within_period(self, terms: Index) -> bool:
+        """Whether a run of so many terms is known to be shorter than a period."""
+        return isinstance(terms, int) and terms < self.period
+
     @property
     def count(self) -> int:
         """The number of chunks."""
@@ -63,7 +73,7 @@ class Summation:
     def is_wide(self) -> bool:
         return self.count > MOST_NARROW_CHUNKS
 
-    def chunks(self, terms: int | None = None, loop: Loop = range) -> Iterator[Span]:
+    def chunks(self, terms: Index = None, loop: Loop = range) -> Iterator[Span]:
         """Loop over the chunks of the first so many terms, or of all."""
         terms = self.terms if terms is None else terms
         for first in loop(0, terms, self.period):

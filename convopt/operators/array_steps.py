@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from convopt.arithmetic.epilogue import NO_EPILOGUE, Epilogue
 from convopt.arithmetic.primitives import Array, ArrayMath, Lanes
 
 Formula = Callable[..., Lanes]  # of a `Math`, and of values
@@ -76,8 +77,17 @@ class ArraySteps:
                 x.take(tap, axis) * column for tap, column in zip(indices.T, columns, strict=True)
             )
 
-    def matmul(self, out: Array, a: Array, b: Array) -> None:
-        """Each has at least two axes."""
+    def matmul(
+        self,
+        out: Array,
+        a: Array,
+        b: Array,
+        epilogue: Epilogue = NO_EPILOGUE,
+        operands: Sequence[Array] = (),
+    ) -> None:
+        """Each matrix has at least two axes. The epilogue's operands broadcast to `out`."""
         if a.dtype == np.float32 and a.shape[-1] > RUN:  # BLAS may sum it all in a few chains
             a = a.astype(np.float64)
         out[...] = a @ b
+        if epilogue.instructions:
+            out[...] = epilogue.apply(ArrayMath(), out, operands)

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from convopt.arithmetic.primitives import Array, Lanes, Math
+from convopt.arithmetic.epilogue import Epilogue, Instruction, Operand, Result
+from convopt.arithmetic.primitives import Array
 from convopt.operators.array_steps import ArraySteps
 from convopt.operators.operation import Unsupported, composite, phantom
 
@@ -34,8 +35,14 @@ def _gemm_rule(
     return product
 
 
-def _blend(math: Math, product: Lanes, alpha: Lanes, c: Lanes, beta: Lanes) -> Lanes:
-    return product * alpha + c * beta
+def _blend(alpha: float, beta: float) -> Epilogue:
+    """product * alpha + c * beta. With a beta of zero there is no c."""
+    scaled = Instruction("Mul", (Result(0), alpha))
+    if not beta:
+        return Epilogue((scaled,))
+    c = Operand(0, per_pixel=True, per_channel=True)
+    addend = Instruction("Mul", (c, beta))
+    return Epilogue((scaled, addend, Instruction("Add", (Result(1), Result(2)))), (c,))
 
 
 @composite("Gemm", _gemm_rule, since=7)
@@ -50,5 +57,6 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> None:
-    steps.matmul(out, a.T if transA else a, b.T if transB else b)
-    steps.map(out, _blend, out, alpha, 0.0 if c is None or not beta else c, beta)
+    addends = [c] if c is not None and beta else []
+    epilogue = _blend(alpha, beta if addends else 0.0)
+    steps.matmul(out, a.T if transA else a, b.T if transB else b, epilogue, addends)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
+from convopt.arithmetic.epilogue import Epilogue
 from convopt.arithmetic.primitives import Lanes
 from convopt.codegen.code import Code
 from convopt.codegen.values import (
@@ -32,7 +33,12 @@ from convopt.codegen.values import (
 )
 from convopt.executors.native.step_code import CONSTANTS_SLOT, STEP_PARAMETERS
 from convopt.kernels.encoding import Encoding
+from convopt.kernels.panels import panels_in_place
 from convopt.kernels.passthrough import interleave
+from convopt.kernels.summation import Summation
+from convopt.kernels.task import Map as Matrix
+from convopt.kernels.task import Sink
+from convopt.kernels.window import Span
 from convopt.operators.array_steps import RUN, identity_of
 from convopt.targets import Target
 
@@ -257,60 +263,24 @@ class Mix(ArrayLoop):
 class MatMul(ArrayLoop):
     """A row is a block of a matrix's rows. Own numbers: m, k and n. Own strides: down and across.
 
-    Both matrices are read in place, since neither is known ahead to be packed.
+    The arrays are the result, both matrices, and the epilogue's operands. The matrices are read in
+    place, since neither is known ahead to be packed.
     """
 
-    vectors: int
-    is_long: bool  # k is more than one run, so the runs' sums are added up in float64
+    vectors: int  # of a panel; no more than n fills
+    is_long: bool  # k is more than one chunk
+    epilogue: Epilogue
 
     def emit_row(self, code: Code, row: Row) -> None:
-        m, k, n = row.numbers
-        out, out_down = row.starts[0], row.strides[0][0]
-        width = self.vectors * code.lanes
-        tallest = min(6, (code.target.registers - 3) // self.vectors - 1)
-        for column in code.range(0, n, width):
-            masks = [
-                code.first_lanes(n - column - index * code.lanes) for index in range(self.vectors)
-            ]
-            for top, height in code.tiles(
-                row.index * MATMUL_BLOCK, least((row.index + 1) * MATMUL_BLOCK, m), tallest
-            ):
-                tile = partial(self._tile, code, row, top, height, column, masks)
-                if self.is_long:
-                    totals = [code.widen(0.0)] * (height * self.vectors)
-                    for start in code.range(0, k, RUN, carry=totals):
-                        for index, run in enumerate(tile(start, least(start + RUN, k))):
-                            totals[index] += code.widen(run)
-                else:
-                    totals = tile(0, k)
-                for index, total in enumerate(totals):
-                    y, x = divmod(index, self.vectors)
-                    address = out + (top + y) * out_down + column + x * code.lanes
-                    address.store(code.to_float(total), masks[x])
-
-    def _tile(
-        self,
-        code: Code,
-        row: Row,
-        top: Index,
-        height: int,
-        column: Index,
-        masks: list[Any],
-        start: Index,
-        stop: Index,
-    ) -> list[Vector]:
-        """The sums of a tile of the result, over the products from `start` to `stop`."""
-        _, a, b = row.starts
-        _, (a_down, a_across), (b_down, _) = row.strides
-        sums = [code.vector(0.0)] * (height * self.vectors)
-        for depth in code.range(start, stop, carry=sums, hot=True):
-            line = b + depth * b_down + column
-            values = [
-                (line + index * code.lanes).load(code.lanes, mask)
-                for index, mask in enumerate(masks)
-            ]
-            for y in range(height):
-                factor = (a + (top + y) * a_down + depth * a_across).broadcast(code.lanes)
-                for index, value in enumerate(values, y * self.vectors):
-                    sums[index] = code.fma(factor, value, sums[index])
-        return sums
+        (m, k, n), (_, a, b, *_) = row.numbers, row.starts
+        _, (a_down, a_across), (b_down, _), *_ = row.strides
+        output, _, _, *operands = map(Matrix, row.starts, (down for down, _ in row.strides))
+        sink = Sink(code, output, self.epilogue, tuple(operands))
+        block = Span(row.index * MATMUL_BLOCK, least((row.index + 1) * MATMUL_BLOCK, m))
+        summation = Summation.of_any_length() if self.is_long else None
+        for panel in panels_in_place(code, Matrix(b, b_down), k, n, self.vectors, summation):
+            for top, height, multiply in panel.tiles(block):
+                multiply.stride = a_across
+                sums = multiply.start([code.vector(0.0)] * (height * self.vectors))
+                multiply(sums, [a + (top + y) * a_down for y in range(height)], 0, k)
+                sink.at(top, panel.channel).put_tile(multiply.finish(sums), height, panel.mask)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from convopt.arithmetic.epilogue import NO_EPILOGUE, Epilogue, Operand
 from convopt.arithmetic.primitives import Array
 from convopt.codegen.values import ceil_div, round_up
 from convopt.executors.executor import address_of
@@ -18,8 +19,9 @@ from convopt.executors.native import array_code
 from convopt.executors.native.array_code import MATMUL_BLOCK, OWN_NUMBERS, ROW_AXES, ArrayLoop
 from convopt.executors.native.constants import Constants
 from convopt.executors.native.step_code import CONSTANTS_SLOT, FIRST_REGION_SLOT
+from convopt.kernels.summation import LONGEST_CHUNK
 from convopt.operators import Unsupported
-from convopt.operators.array_steps import RUN, ArraySteps, Formula
+from convopt.operators.array_steps import ArraySteps, Formula
 from convopt.program.memory import ALIGNMENT
 from convopt.program.plan import ARENA
 from convopt.targets import Target
@@ -180,26 +182,42 @@ class NativeArraySteps(ArraySteps):
             out.size,
         )
 
-    def matmul(self, out: Array, a: Array, b: Array) -> None:
-        _require_floats(a, b)
+    def matmul(
+        self,
+        out: Array,
+        a: Array,
+        b: Array,
+        epilogue: Epilogue = NO_EPILOGUE,
+        operands: Sequence[Array] = (),
+    ) -> None:
+        _require_floats(a, b, *operands)
         (m, k), n, lanes = a.shape[-2:], b.shape[-1], self._target.lanes
-        if n > 1 and b.strides[-1] != b.itemsize:
-            self.copy(packed := self.temporary(np.empty(0, b.dtype), b.shape), b)
-            b = packed
         if not (k and out.size) or (n > 1 and out.strides[-1] != out.itemsize):
             raise Unsupported
-        batches = _axes(out.shape[:-2], *(array[..., 0, 0] for array in (out, a, b)))
-        vectors = min(ceil_div(n, lanes), 4 if self._target.registers >= 32 else 2)
-        strides = [(array.strides[-2] // 4, array.strides[-1] // 4) for array in (out, a, b)]
-        rows = [*batches, _Axis(ceil_div(m, MATMUL_BLOCK), (0, 0, 0))]
-        self._note(
-            array_code.MatMul(3, False, vectors, k > RUN),
-            [out, a, b],
-            rows,
-            strides,
-            [m, k, n],
-            out.size * k // 8,
+        arrays = [out, a, *(self._matrices(each) for each in (b, *operands))]
+        strides = [
+            (array.strides[-2] // 4 * (array.shape[-2] > 1), array.strides[-1] // 4)
+            for array in arrays
+        ]
+        kinds = tuple(
+            Operand(index, per_pixel=True, per_channel=operand.shape[-1] > 1)
+            for index, operand in enumerate(arrays[3:])
         )
+        vectors = min(ceil_div(n, lanes), 4 if self._target.registers >= 32 else 2)
+        loop = array_code.MatMul(
+            len(arrays), False, vectors, k > LONGEST_CHUNK, replace(epilogue, operands=kinds)
+        )
+        batches = _axes(out.shape[:-2], *(array[..., 0, 0] for array in arrays))
+        rows = [*batches, _Axis(ceil_div(m, MATMUL_BLOCK), (0,) * len(arrays))]
+        self._note(loop, arrays, rows, strides, [m, k, n], out.size * k // 8)
+
+    def _matrices(self, x: Array) -> Array:
+        """With at least two axes, and no gaps along the last. That may take a copy."""
+        x = np.atleast_2d(x)
+        if x.shape[-1] == 1 or x.strides[-1] == x.itemsize:
+            return x
+        self.copy(packed := self.temporary(np.empty(0, x.dtype), x.shape), x)
+        return packed
 
     def _map(
         self, out: Array, formula: array_code.Formula | None, given: Sequence[Array | float | None]
