@@ -12,8 +12,7 @@ import subprocess
 import sys
 from dataclasses import replace
 
-from convopt.algorithms import ALGORITHMS, Convolution
-from convopt.algorithms.algorithm import Integers
+from convopt.algorithms import ALGORITHMS, Convolution, Integers
 from convopt.arithmetic.epilogue import Epilogue, Instruction, Result
 from convopt.codegen import ir
 from convopt.codegen.machine_code import cross_compile

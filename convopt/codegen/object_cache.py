@@ -11,6 +11,7 @@ from convopt.codegen.machine_code import compile_module
 from convopt.support import background
 from convopt.support.cache import ENTRY_PREFIX, entry_path, evict, mark_used, write_entry
 from convopt.support.progress import track
+from convopt.support.serialisation import serialise
 from convopt.targets import Target
 from convopt.targets.host.processor import host_processor
 
@@ -20,7 +21,10 @@ _jobs: dict[str, background.Job[bytes]] = {}  # by symbol, until the code is col
 
 
 def symbol_for(description: object, target: Target) -> str:
-    """A name that changes with anything that could change the code."""
+    """A name that changes with anything that could change the code.
+
+    `description` must be serialisable, so that no value in it can pass for another.
+    """
     machine = (
         host_processor().system,
         target.features,
@@ -30,8 +34,9 @@ def symbol_for(description: object, target: Target) -> str:
         target.l2_bytes,
         target.scratch_limit,
     )
-    key = repr((description, machine, generator_version()))
-    return ENTRY_PREFIX + hashlib.sha256(key.encode()).hexdigest()[:32]
+    text, arrays = serialise((description, machine, generator_version()))
+    parts = (hashlib.sha256(part).digest() for part in (text.encode(), *map(bytes, arrays)))
+    return ENTRY_PREFIX + hashlib.sha256(b"".join(parts)).hexdigest()[:32]
 
 
 def object_code(
