@@ -35,6 +35,9 @@ from convopt.support.log import log
 from convopt.support.providers import CPU
 from convopt.support.text import printable
 
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_NUMPY_TYPES = {f"tensor({name})" for name in ("bool", "float16", "float", "double", *_INTEGERS)}
+
 
 @dataclass(frozen=True)
 class Request:
@@ -87,8 +90,9 @@ class OwnEngine:
     is_own = True
 
     @delays_forks
-    def __init__(self, request: Request) -> None:
-        self._has_logged, self._seconds = False, 0.0
+    def __init__(self, request: Request, has_logged: bool = False) -> None:
+        self._has_logged, self._seconds = has_logged, 0.0
+        self._starts: list[float] = []  # of the runs that are under way
         self._outputs: list[NodeArg] | None = None
         self._overridable: OwnEngine | None = None
         self._real: OnnxRuntime | None = None
@@ -117,20 +121,37 @@ class OwnEngine:
         return outputs
 
     def run(self, names: Sequence[str] | None, feed: Mapping[str, Any]) -> list[Any]:
-        if self._direct:
-            return self._direct.run(names, feed)
+        try:
+            return self._direct.run(names, feed) if self._direct else self._run(names, feed)
+        except InputError:
+            if not isinstance(feed, Mapping) or all(value is not None for value in feed.values()):
+                raise
+        # onnxruntime takes None to mean "not fed".
+        return self.run(names, {name: value for name, value in feed.items() if value is not None})
+
+    def _run(self, names: Sequence[str] | None, feed: Mapping[str, Any]) -> list[Any]:
         source = self._request.source
         if source and any(default.name in feed for default in self._request.defaults):
             return self._with_overridable(source).run(names, feed)
-        session, start = self.session or self._session_for(feed), time.perf_counter()
-        outputs = session.run(names, feed)
-        if not self._has_logged:
+        session = self.session or self._session_for(feed)
+        self._starts.append(start := time.perf_counter())
+        try:
+            outputs = session.run(names, feed)
+        finally:
             self._seconds += time.perf_counter() - start
-            handed_over = sum(part.seconds for part in session.loaded.handovers)
-            if (share := handed_over / self._seconds) > 0.5:
-                cause = _why_handed_over(session)
-                self._log_once(f"onnxruntime takes {share:.0%} of its time. {cause}")
+            self._starts.remove(start)
+        if not self._has_logged:
+            self._log_if_mostly_handed_over(session)
         return outputs
+
+    def _log_if_mostly_handed_over(self, session: Session) -> None:
+        """onnxruntime's time includes other threads' unfinished runs, so the total must too."""
+        handed_over = sum(part.seconds for part in session.loaded.handovers)
+        now = time.perf_counter()
+        total = sum(now - start for start in self._starts.copy()) + self._seconds
+        if (share := handed_over / total) > 0.5:
+            cause = _why_handed_over(session)
+            self._log_once(f"onnxruntime takes {share:.0%} of its time. {cause}")
 
     def _session_for(self, feed: Mapping[str, Any]) -> Session:
         request, forms = self._request, self._signature.forms
@@ -150,7 +171,7 @@ class OwnEngine:
         if self._overridable is None:
             options = self._request.options | {"keep_overridable": True}
             request = replace(self._request, options=options, defaults=())
-            self._overridable = OwnEngine(request.opened(source))
+            self._overridable = OwnEngine(request.opened(source), self._has_logged)
         return self._overridable
 
     def real_session(self) -> Any:
@@ -177,9 +198,8 @@ class OwnEngine:
 
     @property
     def takes_arrays(self) -> bool:
-        """Whether all its inputs and outputs are tensors of numbers."""
-        types = [arg.type for arg in (*self.get_inputs(), *self.get_outputs())]
-        return all(kind.startswith("tensor") and "string" not in kind for kind in types)
+        """Whether all its inputs and outputs are tensors of NumPy's own types of number."""
+        return all(arg.type in _NUMPY_TYPES for arg in (*self.get_inputs(), *self.get_outputs()))
 
     def get_inputs(self) -> list[NodeArg]:
         return deepcopy(list(self._signature.inputs))
