@@ -12,6 +12,7 @@ from convopt.graph.decisions import decision_of
 from convopt.graph.groups import groups_of, grown_groups
 from convopt.graph.shapes import Evaluation
 from convopt.lowering.epilogues import is_elementwise
+from convopt.lowering.patterns import fused_product
 from convopt.lowering.stages import stage_for
 
 _LONGEST = 32
@@ -39,4 +40,7 @@ def _longest_epilogue(
     head: ir.Node, places: dict[ir.Node, int], evaluation: Evaluation
 ) -> tuple[ir.Node, ...]:
     groups = grown_groups(head, is_elementwise, places, _LONGEST)
-    return next((group.epilogue for group in groups if stage_for(group, evaluation)), ())
+    fused = (
+        each for each in groups if stage_for(each, evaluation) or fused_product(each, evaluation)
+    )
+    return next((group.epilogue for group in fused), ())

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from convopt.algorithms import Algorithm, Convolution
 from convopt.algorithms.ntt import Ntt
+from convopt.estimate.computed_products import product_sizes
 from convopt.estimate.work_counts import SizedChain
 from convopt.graph.decisions import CONVOPT, Verdict
 from convopt.graph.groups import Group
@@ -39,7 +40,7 @@ class Layer:
     output_shape: Shape | None
     convolution: Convolution | None
     moduli: tuple[int, ...]  # of the NTT
-    macs: int  # of direct convolution
+    macs: int  # of direct convolution, or of a matrix product
     weight_bytes: int
     activation_bytes: int  # its input and its output
     scratch_bytes: int  # of its step, for one thread
@@ -93,7 +94,8 @@ def layer_record(group: Group, stage: Stage | None, evaluation: Evaluation) -> L
     source = stage.source.name if stage else name_of(head.inputs[0] if head.inputs else None)
     facts = [evaluation.facts.get(name) for name in (source, name_of(group.result))]
     input_shape, output_shape = (fact and fact.shape for fact in facts)
-    convolution, macs = None, 0
+    sizes = product_sizes(group, evaluation)
+    convolution, macs = None, sizes.macs if sizes else 0
     if stage and isinstance(stage.kernel, Algorithm) and output_shape is not None:
         convolution = stage.kernel.convolution
         macs = (

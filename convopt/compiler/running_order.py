@@ -9,11 +9,11 @@ import onnx_ir as ir
 from convopt.algorithms import Algorithm
 from convopt.compiler.context import Context
 from convopt.compiler.pricing import Member, Pricing
+from convopt.estimate.computed_products import stand_in
 from convopt.graph.decisions import CONVOPT, ONNXRUNTIME
 from convopt.graph.groups import Group, groups_of, steps_of
 from convopt.graph.nodes import is_standard, name_of, operation_of, permutation, values_read
 from convopt.graph.shapes import Evaluation
-from convopt.kernels.passthrough import Elementwise
 from convopt.lowering.stages import stage_for
 from convopt.operators.qlinear import FLOAT_TYPES, QLINEAR_CONCAT
 from convopt.program.layout import Layout
@@ -117,7 +117,7 @@ def _as_a_copy(group: Group, evaluation: Evaluation) -> Stage | None:
     )
     return Stage(
         group.name,
-        Elementwise(None),
+        stand_in(group, evaluation, evaluation.facts[name].shape),
         Layout.PLAIN,
         len(evaluation.facts[name].shape),
         Tensor(name),

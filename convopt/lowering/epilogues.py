@@ -11,7 +11,7 @@ from convopt.arithmetic.primitives import Array
 from convopt.graph.nodes import is_standard, name_of, operation_of
 from convopt.graph.shapes import Evaluation
 from convopt.lowering.quantisation import Quantised
-from convopt.operators import Fact
+from convopt.operators import Fact, Shape
 from convopt.operators.normalisation import scale_and_shift
 from convopt.program.layout import Layout, with_rank
 
@@ -78,10 +78,7 @@ class EpilogueWriter:
             scale, _ = scale_and_shift(statistics, **attributes)
             # The mean goes first, so that a large one costs no digits.
             return self.by_channel(node, names[0], {"Sub": mean, "Mul": scale, "Add": offset})
-        if any(
-            fact.dtype != np.float32 or self._layout.variation(fact.shape, self._shape) is None
-            for fact in facts
-        ):
+        if any(fact.dtype != np.float32 or self._variation(fact.shape) is None for fact in facts):
             return False
         self.append(node.op_type, names, tuple(sorted(attributes.items())))
         return True
@@ -111,7 +108,7 @@ class EpilogueWriter:
         if fact.constant is not None and fact.constant.size == 1:
             return float(fact.constant.item())
         if name not in self._operands:
-            variation = self._layout.variation(fact.shape, self._shape)
+            variation = self._variation(fact.shape)
             assert variation is not None
             # A constant stays as it is when the map around it grows, so there a size of one
             # broadcasts.
@@ -123,6 +120,16 @@ class EpilogueWriter:
                 len(self._operands), per_pixel, variation[1] and channels != 1, fact.dtype.name
             )
         return self._operands[name]
+
+    def _variation(self, operand: Shape) -> tuple[bool, bool] | None:
+        return self._layout.variation(operand, self._shape)
+
+
+class StridedEpilogueWriter(EpilogueWriter):
+    """For an array step, which follows an operand by its strides, however that broadcasts."""
+
+    def _variation(self, operand: Shape) -> tuple[bool, bool]:
+        return True, True
 
 
 def derived_constant(

@@ -8,15 +8,19 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from convopt.arithmetic.elementwise import FORMULAS
 from convopt.graph.groups import Group
-from convopt.graph.nodes import is_standard, operation_of, sole_reader
+from convopt.graph.nodes import is_standard, name_of, operation_of, sole_reader
 from convopt.graph.shapes import Evaluation
+from convopt.lowering.epilogues import StridedEpilogueWriter
 from convopt.lowering.quantisation import by_tensor
+from convopt.lowering.stages import stage_for
 from convopt.operators import Operation
+from convopt.operators.matrices import FUSED_MATMUL
 from convopt.operators.qlinear import QLINEAR_CONCAT
 from convopt.operators.rearranging import REARRANGE
 from convopt.operators.reductions import reduced_axes
-from convopt.program.layout import with_rank
+from convopt.program.layout import Layout, with_rank
 
 _MOVES = ("Flatten", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
@@ -43,8 +47,32 @@ def pattern_from(head: ir.Node, evaluation: Evaluation) -> Pattern | None:
 def pattern_of(group: Group, evaluation: Evaluation) -> Pattern | None:
     if group.prologue:
         return quantised_pattern(group, evaluation) if group.is_closed else None
+    if is_standard(group.head, "MatMul"):
+        return fused_product(group, evaluation)
     pattern = pattern_from(group.head, evaluation) if group.epilogue else None
     return pattern if pattern and pattern.group == group else None
+
+
+def fused_product(group: Group, evaluation: Evaluation) -> Pattern | None:
+    """A MatMul that has no kernel, with element-wise nodes that it applies before its store."""
+    head = group.head
+    if (
+        not (is_standard(head, "MatMul") and group.epilogue and group.is_closed)
+        or head in evaluation.foreign
+        or min(len(evaluation.of(value).shape) for value in head.inputs) < 2
+        or evaluation.of(head.outputs[0]).value is not None
+        or not all(node.op_type in FORMULAS for node in group.epilogue)
+        or stage_for(Group(head), evaluation)
+    ):
+        return None
+    writer = StridedEpilogueWriter(head.outputs[0], Layout.ROWS, evaluation)
+    if not all(writer.add(node) for node in group.epilogue):
+        return None
+    values = {name_of(value): value for node in group.epilogue for value in node.inputs}
+    rank = len(evaluation.of(group.result).shape)
+    operation = Operation(FUSED_MATMUL, 1, {"epilogue": writer.epilogue, "rank": rank})
+    inputs = *head.inputs, *(values[name] for name in writer.operands)
+    return Pattern("a product with an epilogue", group, operation, inputs)
 
 
 def quantised_pattern(group: Group, evaluation: Evaluation) -> Pattern | None:

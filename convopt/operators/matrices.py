@@ -7,6 +7,8 @@ from convopt.arithmetic.primitives import Array
 from convopt.operators.array_steps import ArraySteps
 from convopt.operators.operation import Unsupported, composite, phantom
 
+FUSED_MATMUL = "MatMul+epilogue"
+
 
 def _product(a: Array, b: Array) -> Array:
     if a.shape[-1] != b.shape[max(0, b.ndim - 2)] or a.dtype != b.dtype:
@@ -22,6 +24,27 @@ def matmul(steps: ArraySteps, out: Array, a: Array, b: Array) -> None:
     if a.ndim == 1:
         out, a = out[..., None, :], a[None]
     steps.matmul(out, a, b)
+
+
+def _fused_rule(a: Array, b: Array, *operands: Array, epilogue: Epilogue, rank: int) -> Array:
+    product = _product(a, b)
+    shape = np.broadcast_shapes(product.shape, *(operand.shape for operand in operands))
+    if min(a.ndim, b.ndim) < 2 or product.ndim != rank or shape != product.shape:
+        raise Unsupported("its epilogue does not keep the shape of the product")
+    return product
+
+
+@composite(FUSED_MATMUL, _fused_rule)
+def fused_matmul(
+    steps: ArraySteps,
+    out: Array,
+    a: Array,
+    b: Array,
+    *operands: Array,
+    epilogue: Epilogue,
+    rank: int,
+) -> None:
+    steps.matmul(out, a, b, epilogue, operands)
 
 
 def _gemm_rule(

@@ -159,3 +159,22 @@ def test_a_models_own_estimates_reach_the_report():
     Flat.seconds = math.nan
     with pytest.raises(convopt.ConvoptError, match="'flat', on layer 'stem'"):
         convopt.compile(MOBILENET, cost_model=Flat)
+
+
+@pytest.mark.parametrize("target", ["x86-64-v3", "mixed-precision"])
+@pytest.mark.parametrize(
+    ("a", "b", "macs"),
+    [
+        ((2, 3, 50, 40), (3, 40, 70), 6 * 50 * 40 * 70),
+        ((50, 400), (400, 7), 50 * 400 * 7),
+        ((3, 50, 40), (40,), 3 * 50 * 40),
+        ((40,), (3, 40, 70), 3 * 40 * 70),
+    ],
+)
+def test_a_product_of_computed_matrices_is_priced_by_its_multiplies(a, b, macs, target):
+    graph = Graph()
+    graph.MatMul(graph.input(*a), graph.input(*b, name="y"))
+    (layer,) = convopt.compile(graph.model(), target=target, threads=1).layers
+    assert layer.macs == macs
+    assert layer.energy["multiply_pj"] == pytest.approx(macs)
+    assert layer.estimated_seconds > macs / find_target(target).multiply_rate

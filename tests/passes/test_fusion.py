@@ -212,6 +212,44 @@ def test_a_product_over_many_axes_is_a_gemm_with_an_epilogue(rows):
     assert {layer.algorithm for layer in compiled.layers if layer.op == "MatMul"} == {"gemm"}
 
 
+@pytest.mark.parametrize("target", WIDTHS[:3])
+def test_a_product_of_computed_matrices_has_an_epilogue(target):
+    """The mask varies along every choice of axes, and at last makes the result larger."""
+    graph = Graph()
+    product = graph.MatMul(graph.input("b", 3, "m", "k"), graph.input("b", 3, "k", "n", name="y"))
+    masked = graph.Add(graph.Mul(product, 0.125), graph.input(*"pqrs", name="z"))
+    graph.Mul(masked, graph.Sigmoid(masked))
+    model = graph.model()
+    shapes = [
+        {"x": (2, 3, m, k), "y": (2, 3, k, n), "z": mask}
+        for m, k, n, mask in [
+            (53, 9, 70, (1, 1, 53, 70)),
+            (53, 9, 70, (2, 1, 1, 70)),
+            (7, 300, 17, (1, 3, 7, 1)),
+            (1, 1, 1, (2, 3, 1, 1)),
+            (1, 5, 1, (1, 1, 4, 6)),
+        ]
+    ]
+    feeds = [noise(model, **each) for each in shapes]
+    with guarded() as guards:
+        feeds = [{name: guards.copy(array) for name, array in feed.items()} for feed in feeds]
+        compiled = check(model, *feeds, input_shapes=shapes[0], target=target, strict=True)
+    assert structure(compiled) == ["MatMul+Mul+Add+Sigmoid+Mul"]
+    session = compiled.session()
+    (step,) = profile(lambda: session.run(None, feeds[0]), 1)
+    assert step.what == "MatMul+epilogue"
+    assert convopt.verify(compiled, feeds[0]).passed
+
+
+def test_a_computed_product_reads_operands_that_are_turned_or_constant():
+    graph = Graph()
+    x = graph.input(2, 21, 8)
+    scores = graph.MatMul(x, graph.Transpose(x, perm=[0, 2, 1]))
+    turned = graph.Transpose(graph.input(21, 21, name="y"))
+    graph.Relu(graph.Sub(graph.Add(scores, graph.normal(21)), turned))
+    assert "MatMul+Add+Sub+Relu" in structure(check(graph.model(), strict=True))
+
+
 @pytest.mark.parametrize("algorithm", ["winograd_f2", "winograd_f4"])
 def test_dilated_tiles_in_a_chain_with_a_residual(algorithm):
     graph = Graph()
