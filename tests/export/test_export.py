@@ -98,6 +98,9 @@ def odd_network():
         graph.Flatten(y),
         graph.ReduceMean(graph.Flatten(wide), axes=[1]),
         graph.Identity(x),
+        graph.Relu(
+            graph.Add(graph.MatMul(x, graph.Transpose(x, perm=[0, 1, 3, 2])), graph.normal(9))
+        ),
         graph.Shape(y),
     )
 
