@@ -3,23 +3,28 @@
 import hashlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
-from llvmlite import ir
-
+from convopt.codegen import ir
 from convopt.codegen.machine_code import compile_module
+from convopt.support import background
 from convopt.support.cache import ENTRY_PREFIX, entry_path, evict, mark_used, write_entry
 from convopt.support.progress import track
+from convopt.support.serialisation import serialise
 from convopt.targets import Target
 from convopt.targets.host.processor import host_processor
 
 Generator = Callable[[ir.Module], None]
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_jobs: dict[str, background.Job[bytes]] = {}  # by symbol, until the code is collected
 
 
 def symbol_for(description: object, target: Target) -> str:
-    """A name that changes with anything that could change the code."""
+    """A name that changes with anything that could change the code.
+
+    `description` must be serialisable, so that no value in it can pass for another.
+    """
     machine = (
         host_processor().system,
         target.features,
@@ -29,26 +34,47 @@ def symbol_for(description: object, target: Target) -> str:
         target.l2_bytes,
         target.scratch_limit,
     )
-    key = repr((description, machine, generator_version()))
-    return ENTRY_PREFIX + hashlib.sha256(key.encode()).hexdigest()[:32]
+    text, arrays = serialise((description, machine, generator_version()))
+    parts = (hashlib.sha256(part).digest() for part in (text.encode(), *map(bytes, arrays)))
+    return ENTRY_PREFIX + hashlib.sha256(b"".join(parts)).hexdigest()[:32]
 
 
 def object_code(
-    generators: Mapping[str, Generator], target: Target, held: dict[str, bytes] | None = None
+    generators: Mapping[str, Generator], target: Target, held: dict[str, bytes], threads: int = 1
 ) -> dict[str, bytes]:
-    """The code of each symbol: from `held`, from the cache, or else generated and kept."""
-    held = {} if held is None else held
-    objects = {symbol: held.get(symbol) or read_cached("objects", symbol) for symbol in generators}
-    missing = [symbol for symbol, image in objects.items() if not image]
-    for symbol in track(missing, "Generating code"):
-        module = ir.Module()
-        generators[symbol](module)
-        objects[symbol] = compile_module(module, target)
-        write_cached("objects", symbol, objects[symbol])
-    if missing:
+    """The code of each symbol: from `held` or the cache, or else generated and kept in both."""
+    jobs = start_generating(generators, target, held, threads)
+    for symbol in track(list(jobs), "Generating code"):
+        try:
+            held[symbol] = jobs[symbol].result()
+        finally:
+            _jobs.pop(symbol, None)
+    if jobs:
         evict()
-    held.update(objects)
-    return objects
+    return {symbol: held[symbol] for symbol in generators}
+
+
+def start_generating(
+    generators: Mapping[str, Generator], target: Target, held: dict[str, bytes], threads: int
+) -> dict[str, background.Job[bytes]]:
+    """Add cached code to `held`, and let other threads begin the rest, for `object_code`."""
+    jobs = {}
+    for symbol, generator in generators.items():
+        if symbol in held:
+            continue
+        if symbol not in _jobs and (image := read_cached("objects", symbol)):
+            held[symbol] = image
+        else:
+            job = background.Job(partial(_generate, symbol, generator, target))
+            jobs[symbol] = _jobs.setdefault(symbol, job)
+    background.start(list(jobs.values()), threads)
+    return jobs
+
+
+def _generate(symbol: str, generator: Generator, target: Target) -> bytes:
+    generator(module := ir.Module())
+    write_cached("objects", symbol, image := compile_module(module, target))
+    return image
 
 
 def read_cached(kind: str, symbol: str) -> bytes:

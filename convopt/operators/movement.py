@@ -6,6 +6,7 @@ Where a later opset turned an attribute into an input, one parameter takes eithe
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from math import ceil, prod
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -156,8 +157,8 @@ def gather(steps: ArraySteps, out: Array, x: Array, indices: Array, axis: int = 
     if extremes and not -extent <= extremes[0] <= extremes[-1] < extent:
         raise IndexError(f"an index is out of bounds for axis {axis}, whose size is {extent}")
     if indices.ndim == 0:
-        before = (slice(None),) * axis
-        steps.copy(out, x[(*before, int(indices), ...)])
+        place: Any = *[slice(None)] * axis, int(indices), ...
+        steps.copy(out, x[place])
     else:
         rows = out.reshape(*x.shape[:axis], len(places), *x.shape[axis + 1 :], copy=False)
         steps.mix(rows, x, axis, places[:, None] % max(1, extent), None)

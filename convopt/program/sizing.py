@@ -153,9 +153,10 @@ class _ChainSizer:
     """For the chains of one kind."""
 
     def __init__(self, chain: Chain, target: Target, threads: int) -> None:
-        self._tiler, self._threads = Tiler(chain, target), threads
+        kernels = [stage.kernel for stage in chain.stages]
+        self._tiler, self._threads = Tiler(kernels, chain.stages[-1].strip_bytes, target), threads
         self._dtypes = [np.dtype(stage.epilogue.dtype) for stage in chain.stages]
-        self._is_conversion = isinstance(chain.stages[-1].kernel, Conversion)
+        self._is_conversion = isinstance(kernels[-1], Conversion)
 
     def size(self, chain: Chain, inputs: Sequence[Fact]) -> Sizing:
         facts, frames, made = {}, [], []

@@ -6,7 +6,7 @@ from math import gcd
 from typing import NamedTuple
 
 from convopt.codegen.values import ceil_div, round_up
-from convopt.kernels.kernel import FLOAT_BYTES, footprint
+from convopt.kernels.kernel import FLOAT_BYTES, Kernel, footprint
 from convopt.kernels.window import Frame, Span
 from convopt.program.memory import ALIGNMENT
 from convopt.program.schedule import Call, Chain, Step
@@ -56,8 +56,7 @@ def strip_pitch(channels: int, target: Target) -> int:
 class Tiler:
     """Tiles one chain at any size."""
 
-    def __init__(self, chain: Chain, target: Target) -> None:
-        kernels = [stage.kernel for stage in chain.stages]
+    def __init__(self, kernels: Sequence[Kernel], strip_bytes: int | None, target: Target) -> None:
         footprints = [footprint(kernel, target) for kernel in kernels]
         self._target, last = target, kernels[-1]
         self._multiple, self._out_channels = last.row_multiple, last.out_channels
@@ -65,7 +64,7 @@ class Tiler:
         self._itemsizes = [kernel.encoding.itemsize for kernel in kernels[1:]]
         self._weights = sum([each.packed_bytes for each in footprints]) // FLOAT_BYTES
         self._own = own = max([each.scratch_bytes for each in footprints])
-        wanted = chain.stages[-1].strip_bytes or target.l2_bytes // 4
+        wanted = strip_bytes or target.l2_bytes // 4
         self._room = max(0, target.scratch_room(own + wanted) - own)  # for the buffers
         # Threads that write parts of one cache line take it from each other.
         channels = last.out_channels or 1

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from convopt.arithmetic.primitives import Array, ArrayMath
 from convopt.codegen.machine_code import Library
-from convopt.codegen.object_cache import Generator, object_code
+from convopt.codegen.object_cache import Generator, object_code, start_generating
 from convopt.executors.executor import Executor, Runner, aligned_bytes
 from convopt.executors.native.array_code import ArrayLoop
 from convopt.executors.native.constants import Constants, SharedWeights
-from convopt.executors.native.entries import PackedSchedule, generator_of
+from convopt.executors.native.entries import PackedSchedule, generator_of, native_chains
 from convopt.executors.native.runner import NativeRunner
 from convopt.executors.native.thread_pool import thread_pool
 from convopt.executors.numpy_executor import NumpySteps
@@ -40,6 +40,11 @@ class NativeExecutor(Executor):
         """Code is taken from `objects` if it is there, and added to them if it is not."""
         self._objects = {} if objects is None else objects
         super().__init__(schedule, target, threads)
+        # The chains' code is generated while weights are packed, and the first plan waits for it.
+        self._generators: dict[Chain | ArrayLoop, tuple[str, Generator]] = {
+            chain: generator_of(chain, target) for chain in native_chains(schedule)
+        }
+        start_generating(dict(self._generators.values()), target, self._objects, threads)
         self.packed = PackedSchedule(schedule, target, Constants(shared), threads)
         self.in_numpy = NumpySteps(
             (
@@ -54,7 +59,6 @@ class NativeExecutor(Executor):
         self.pool = thread_pool(target, self._objects)
         self.idle_workspaces: list[Workspace] = []
         self._planner = Planner(schedule, target, threads, in_rounds=True)
-        self.load(self.packed.chains)
 
     def runner(self, inputs: Sequence[Fact]) -> Runner:
         return NativeRunner(self, self._planner.make_plan(inputs))
@@ -76,19 +80,17 @@ class NativeExecutor(Executor):
         return replace(self.schedule, steps=tuple(steps))
 
     def load(self, wanted: Iterable[Chain | ArrayLoop]) -> None:
-        """Give each an address in `functions`."""
-        symbols: dict[Chain | ArrayLoop, str] = {}
-        generators: dict[str, Generator] = {}
-        for code in wanted:
-            if code not in self.functions and code not in symbols:
-                symbols[code], generate = generator_of(code, self.target)
-                generators[symbols[code]] = generate
-        if symbols:
-            self._libraries.append(
-                library := Library(object_code(generators, self.target, self._objects))
-            )
+        """Give each an address in `functions`, and every chain too: other shapes may need more."""
+        missing = {
+            code: self._generators.get(code) or generator_of(code, self.target)
+            for code in dict.fromkeys([*self._generators, *wanted])
+            if code not in self.functions
+        }
+        if missing:
+            objects = object_code(dict(missing.values()), self.target, self._objects, self.threads)
+            self._libraries.append(library := Library(objects))
             self.functions.update(
-                (code, library.address(symbol)) for code, symbol in symbols.items()
+                (code, library.address(symbol)) for code, (symbol, _) in missing.items()
             )
 
     def take_workspace(self, size: int, result_bytes: int) -> Workspace:

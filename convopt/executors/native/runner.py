@@ -42,6 +42,8 @@ class NativeRunner:
         )
         self._result_bytes, self._results = total_bytes(plan.results), plan.results
         self._is_large = any(prod(fact.shape) >= _FEWEST_ALIGNED for fact in plan.results)
+        if not executor.functions:  # The first plan loads every chain, even if it runs none.
+            executor.load(entry.code for entry in entries.all if entry.code)
         self._segments = self._segments_of(entries)
         regions = 1 + len(executor.schedule.inputs) + len(plan.results)
         self._context = _context_type(FIRST_REGION_SLOT + regions)
@@ -101,7 +103,8 @@ class NativeRunner:
         except KeyError:
             executor.load(filter(None, codes))
             functions = [executor.functions[code] if code else 0 for code in codes]
-        numbers, rows = array("q", b"".join(arguments)), []
+        numbers = array("q", b"".join(arguments))
+        rows: list[int] = []
         address = numbers.buffer_info()[0]
         for index, own in enumerate(arguments):
             rows += functions[index], address, tasks[index]
