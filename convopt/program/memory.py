@@ -1,7 +1,7 @@
 """Offsets in one arena for buffers that are each alive for a run of steps."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Generic, TypeVar
@@ -44,9 +44,9 @@ def assign_offsets(lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, int], i
     return offsets, total
 
 
-def live_bytes(lifetimes: Mapping[Key, Lifetime]) -> int:
+def live_bytes(lifetimes: Mapping[Key, Lifetime], steps: int) -> int:
     """The most that is alive at once, which no arena could be smaller than."""
-    changes = [0] * (_steps(lifetimes) + 1)
+    changes = [0] * (steps + 1)
     for lifetime in lifetimes.values():
         changes[lifetime.first] += lifetime.size
         changes[lifetime.last + 1] -= lifetime.size
@@ -61,14 +61,15 @@ class Stacking(Generic[Key]):
     not trusted at twice the size, since a small input says little of the proportions there.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
         self._order: list[Key] = []  # from the bottom up
         self._live = self._total = 0  # bytes, where the order was found
 
     def offsets(self, lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, int], int]:
         """Also the total."""
-        if (live := live_bytes(lifetimes)) < 2 * self._live:
-            offsets, total = _stack(self._order, lifetimes)
+        if (live := live_bytes(lifetimes, self._steps)) < 2 * self._live:
+            offsets, total = self._stack(lifetimes)
             if total <= _TOLERANCE * self._total * live / self._live + _NEGLIGIBLE:
                 return offsets, total
         offsets, total = assign_offsets(lifetimes)
@@ -76,17 +77,12 @@ class Stacking(Generic[Key]):
         self._live, self._total = live, total
         return offsets, total
 
-
-def _stack(order: Sequence[Key], lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, int], int]:
-    """Each buffer lies on the highest of those before it that are alive with it."""
-    heights, offsets = [0] * _steps(lifetimes), {}
-    for key in order:
-        lifetime = lifetimes[key]
-        first, end = lifetime.first, lifetime.last + 1
-        offsets[key] = offset = max(heights[first:end])
-        heights[first:end] = [offset + lifetime.size + -lifetime.size % ALIGNMENT] * (end - first)
-    return offsets, max(heights)
-
-
-def _steps(lifetimes: Mapping[Key, Lifetime]) -> int:
-    return 1 + max([lifetime.last for lifetime in lifetimes.values()], default=0)
+    def _stack(self, lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, int], int]:
+        """Each buffer lies on the highest of those before it that are alive with it."""
+        heights, offsets = [0] * self._steps, {}
+        for key in self._order:
+            lifetime = lifetimes[key]
+            size, first, end = lifetime.size, lifetime.first, lifetime.last + 1
+            offsets[key] = offset = max(heights[first:end])
+            heights[first:end] = [offset + size + -size % ALIGNMENT] * (end - first)
+        return offsets, max(heights)

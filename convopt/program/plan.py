@@ -38,7 +38,7 @@ class Plan(NamedTuple):
 
     @property
     def live_bytes(self) -> int:
-        return live_bytes(self.lifetimes)
+        return live_bytes(self.lifetimes, len(self.steps))
 
 
 class Planner:
@@ -123,7 +123,6 @@ class _Liveness:
         self.buffers: dict[Tensor, list[int]] = {}  # the first and last step of each in the arena
         self.regions = {tensor: Place(1 + index) for index, tensor in enumerate(schedule.inputs)}
         self.results: list[str] = []
-        self.stacking: Stacking[Tensor] = Stacking()
         for step, role in zip(schedule.steps, roles, strict=True):
             if role == IS_VIEW:
                 self.roots[step.outputs[0]] = self._root(step.inputs[0])
@@ -135,6 +134,7 @@ class _Liveness:
                     if owner in self.buffers or (tensor in outputs and owner not in self.regions):
                         self.buffers.setdefault(owner, [index, index])[1] = index
                 self.steps.append(step)
+        self.stacking: Stacking[Tensor] = Stacking(len(self.steps))
         for name in schedule.outputs:
             if self.buffers.pop(root := self._root(Tensor(name)), None):
                 self.regions[root] = Place(1 + len(schedule.inputs) + len(self.results))

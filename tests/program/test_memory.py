@@ -22,7 +22,7 @@ SIZES = st.lists(st.integers(1, 999), min_size=3, max_size=3)
 @settings(max_examples=100)
 @given(st.lists(st.tuples(SIZES, st.integers(0, 9), st.integers(0, 4)), max_size=20))
 def test_buffers_that_live_together_never_overlap_at_any_size(buffers):
-    stacking = Stacking()
+    stacking = Stacking(steps=14)
     for turn in range(3):
         lifetimes = {
             key: Lifetime(sizes[turn], first, first + length)
@@ -33,7 +33,7 @@ def test_buffers_that_live_together_never_overlap_at_any_size(buffers):
 
 def test_an_order_that_has_become_wasteful_is_dropped():
     """The first sizes stack buffers 0, 1 and 2 in that order, where 2 need not lie above 0."""
-    stacking, mebibyte = Stacking(), 1 << 20
+    stacking, mebibyte = Stacking(steps=5), 1 << 20
     for sizes in ((4, 3, 2, 5), (4, 1, 4, 1)):
         lifetimes = {
             step: Lifetime(size * mebibyte, step, step + 1) for step, size in enumerate(sizes)

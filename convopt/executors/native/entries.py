@@ -27,9 +27,9 @@ from convopt.operators.operation import phantom
 from convopt.program.layout import with_rank
 from convopt.program.plan import ARENA, Plan
 from convopt.program.rounds import Rounds
-from convopt.program.schedule import Call, Chain, Schedule, Stage, Step, Tensor
+from convopt.program.schedule import Call, Chain, Schedule, Stage, Tensor
 from convopt.program.sizing import Sizing
-from convopt.program.tiling import TiledChain, unsized
+from convopt.program.tiling import TiledChain
 from convopt.targets import Target
 
 _PAGE = 4096
@@ -106,53 +106,56 @@ class Entries:
 
     def _in_rounds(self, entries: Sequence[Entry], rounds: Rounds) -> Iterator[Entry]:
         """From one entry for each of the steps, whose tasks go image by image."""
-        alike = [self._is_alike_in_every_round(unsized(entry.step)) for entry in entries]
+        moves = list(
+            map(self._moves, entries, self._plan.sizings[rounds.steps.start : rounds.steps.stop])
+        )
         for first in range(0, rounds.batch, rounds.images):
             images = min(rounds.images, rounds.batch - first)
-            for index, entry, is_alike in zip(rounds.steps, entries, alike, strict=True):
-                step, code, arguments, tasks = entry
-                if first and not is_alike and isinstance(step, TiledChain):
-                    arguments = self._of_chain(step, self._plan.sizings[index], first).arguments
+            for (step, code, arguments, tasks), own in zip(entries, moves, strict=True):
+                arguments = arguments[:]
+                for at, image_bytes in own:
+                    arguments[at] += first * image_bytes
                 yield Entry(step, code, arguments, tasks // rounds.batch * images)
 
-    def _is_alike_in_every_round(self, step: Step) -> bool:
-        places = map(self._plan.places.get, (*step.inputs, *step.outputs))
-        return all(place and place.by_rounds for place in places)
+    def _moves(self, entry: Entry, sizing: Sizing) -> list[tuple[int, int]]:
+        """Where each offset stands that moves on from round to round, and its bytes an image."""
+        assert isinstance(entry.code, Chain)
+        moves, referents = [], self._packed.referents[entry.code]
+        for at, (_, tensor) in zip(sizing.arguments.positions, referents, strict=True):
+            if tensor and not ((place := self._plan.places.get(tensor)) and place.by_rounds):
+                itemsize = self._plan.facts[tensor.name].dtype.itemsize
+                moves.append((at + 1, entry.arguments[at + 2] * itemsize))
+        return moves
 
-    def _of_chain(self, step: TiledChain, sizing: Sizing, first_image: int = 0) -> Entry:
-        if (referents := self._packed.referents.get(step.chain)) is None:
+    def _of_chain(self, step: TiledChain, sizing: Sizing) -> Entry:
+        if (referents := self._packed.referents.get(chain := step.chain)) is None:
             return Entry(step, None)
         if sizing.arguments is None:
-            strides = [self._image_stride(stage, each) if each else 0 for stage, each in referents]
-            own, positions, scratch = step_arguments(step, strides)
+            own, positions, scratch = step_arguments(step)
+            if step.tiling.images > 1:
+                for at, (stage, tensor) in zip(positions, referents, strict=True):
+                    own[at + 2] = self._image_stride(stage, tensor) if tensor else 0
             sizing.arguments = _ChainArguments(
                 array("q", own), positions, round_up(scratch, _PAGE), step.tiling.tasks
             )
         numbers, positions, scratch, tasks = sizing.arguments
-        numbers, places = numbers[:], self._plan.places
+        numbers, places, weights = numbers[:], self._plan.places, self._packed.weights
         for index, (stage, tensor) in enumerate(referents):
             at = positions[index]
             if tensor is None:
-                numbers[at + 1] = self._packed.weights[stage]
-                continue
-            if place := places.get(tensor):
+                numbers[at + 1] = weights[stage]
+            elif place := places.get(tensor):
                 numbers[at], numbers[at + 1] = FIRST_REGION_SLOT + place.region, place.offset
             else:
                 numbers[at + 1] = self._operand_offset(tensor)
-            if first_image and not (place and place.by_rounds):
-                itemsize = self._plan.facts[tensor.name].dtype.itemsize
-                numbers[at + 1] += first_image * numbers[at + 2] * itemsize
         if scratch > self.scratch_stride:
             self.scratch_stride = scratch
-        return Entry(step, step.chain, numbers, tasks)
+        return Entry(step, chain, numbers, tasks)
 
     def _image_stride(self, stage: Stage, tensor: Tensor) -> int:
         """In elements. It is zero where one image is broadcast to all."""
-        shape = self._plan.facts[tensor.name].shape
-        if len(shape) == stage.rank > 0 and shape[0] == 1:
-            return 0
+        shape, place = self._plan.facts[tensor.name].shape, self._plan.places.get(tensor)
         images, rows, columns, channels = stage.view.map_shape(with_rank(shape, stage.rank))
-        place = self._plan.places.get(tensor)
         return rows * columns * ((place and place.pitch) or channels) if images > 1 else 0
 
     def _operand_offset(self, tensor: Tensor) -> int:

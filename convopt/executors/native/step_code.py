@@ -14,7 +14,7 @@ from typing import NamedTuple
 from convopt.arithmetic.epilogue import Epilogue
 from convopt.codegen import ir
 from convopt.codegen.code import Code
-from convopt.codegen.values import ADDRESS, I64, Index, Pointer, ceil_div, least
+from convopt.codegen.values import ADDRESS, I64, Index, Pointer, ceil_div, least, round_up
 from convopt.kernels.encoding import Encoding
 from convopt.kernels.kernel import Kernel, footprint
 from convopt.kernels.task import Map, Sink, Task
@@ -35,23 +35,25 @@ class Reference(NamedTuple):
     image_stride: Index = 0  # elements; 0 where one image is broadcast to all
 
 
-def step_arguments(step: TiledChain, strides: Sequence[int]) -> tuple[list[int], list[int], int]:
+_BLANK = tuple(Reference(CONSTANTS_SLOT, 0))
+
+
+def step_arguments(step: TiledChain) -> tuple[list[int], list[int], int]:
     """The numbers that `emit_step` reads, where its references stand, and one thread's scratch.
 
-    `strides` has an image stride for each of `referents`. Each reference is left pointing at
-    the start of the constants.
+    The references, one for each of `referents`, are left blank.
     """
-    tiling, positions = step.tiling, [3, 6]
-    numbers = [tiling.band_rows, tiling.parts, tiling.strip_rows]
-    numbers += CONSTANTS_SLOT, 0, strides[0], CONSTANTS_SLOT, 0, strides[1]
-    scratch = tiling.own_bytes + -tiling.own_bytes % ALIGNMENT
-    for index, stage in enumerate(step.chain.stages):
-        scratch += tiling.buffer_bytes[index - 1] if index else 0
-        numbers += step.frames[index]
+    chain, frames, tiling = step
+    numbers = [tiling.band_rows, tiling.parts, tiling.strip_rows, *_BLANK, *_BLANK]
+    positions, scratch = [3, 6], round_up(tiling.own_bytes, ALIGNMENT)
+    for index, stage in enumerate(chain.stages):
+        if index:
+            scratch += tiling.buffer_bytes[index - 1]
+        numbers += frames[index]
         numbers.append(scratch)
-        for _ in range(1 + len(stage.operands)):
-            numbers += CONSTANTS_SLOT, 0, strides[len(positions)]
-            positions.append(len(numbers) - 3)
+        first = len(numbers)
+        numbers += _BLANK * (1 + len(stage.operands))
+        positions += range(first, len(numbers), len(_BLANK))
     return numbers, positions, scratch
 
 
