@@ -8,6 +8,7 @@ from convopt.codegen.values import I32, I64, VOID, Flag, Index, Int, Pointer, in
 
 _X86_FLUSH_BITS = 0x8040
 _ARM_FLUSH_BIT = 1 << 24
+_FULL_SYSTEM = 15  # the scope of an Arm barrier
 
 
 class Counter:
@@ -37,7 +38,8 @@ def pause(code: Code) -> None:
     if code.target.architecture == "x86_64":
         intrinsic(code.builder, "x86.sse2.pause", VOID)
     else:
-        intrinsic(code.builder, "aarch64.hint", VOID, I32(1))
+        # Arm's own hint, yield, takes no time on most cores, so workers would sleep too soon.
+        intrinsic(code.builder, "aarch64.isb", VOID, I32(_FULL_SYSTEM))
 
 
 @contextmanager

@@ -26,8 +26,10 @@ def model(tmp_path, monkeypatch):
     (tmp_path / AWKWARD).mkdir()
     monkeypatch.chdir(tmp_path / AWKWARD)
     graph = Graph()
-    x = graph.batch_norm(graph.conv(graph.input(1, 4, 8, 8), 4, 4, 1, name=AWKWARD), 4)
-    graph.Relu(graph.Add(x, "x"))
+    x = graph.input(1, 4, 8, 8)
+    # On Arm, onnxruntime's optimiser rejects this model once verify has added its outputs.
+    branches = (graph.batch_norm(graph.conv(x, 4, 4, 1, name=name), 4) for name in (AWKWARD, "b"))
+    graph.Relu(graph.Add(*branches))
     onnx.save(graph.model(), "model.onnx", save_as_external_data=True, size_threshold=0)
     return graph.model()
 
@@ -73,6 +75,28 @@ def test_inspect_writes_a_page(model):
     page = Path("report.html").read_text("utf-8")
     assert AWKWARD in page
     assert "<svg" in page
+
+
+def test_calibrate_writes_a_target(model, monkeypatch):
+    monkeypatch.setattr("convopt.calibration.FITTING_LAYERS", [(4, 4, 8, 1, 1, 1)])
+    assert CliRunner().invoke(main, "calibrate -o mine.toml", catch_exceptions=False).exit_code == 0
+    assert "fitted by convopt calibrate" in CliRunner().invoke(main, "targets mine.toml").stdout
+
+
+def test_exec_switches_a_program_which_finds_its_code_in_the_cache(model, monkeypatch):
+    monkeypatch.setenv("CONVOPT_CACHE_DIR", str(cache := Path(AWKWARD).resolve()))
+    np.savez("x.npz", **(feeds := noise(model)))
+    convopt.InferenceSession("model.onnx").run(None, feeds)
+    written = {path: path.stat().st_mtime_ns for path in (cache / "objects").iterdir()}
+    Path("app.py").write_text(
+        "import numpy, onnxruntime\n"
+        "session = onnxruntime.InferenceSession('model.onnx')\n"
+        "assert session.compiled.layers[0].engine == 'convopt'\n"
+        "numpy.save('y.npy', *session.run(None, dict(numpy.load('x.npz'))))\n"
+    )
+    subprocess.run([sys.executable, "-m", "convopt", "exec", "app.py"], check=True)
+    assert_close([np.load("y.npy")], run_reference(model, feeds))
+    assert written == {path: path.stat().st_mtime_ns for path in written} != {}
 
 
 def test_a_real_process_keeps_its_patterns_and_prints_to_a_legacy_console(model):
