@@ -13,7 +13,7 @@ test: $(VENV)/installed-test
 	$(BIN)/python -m pytest -q
 
 # The limit turns a hang under an emulator into a failure.
-EMULATE := HOST_PYTHON=$(BIN)/python timeout 900 tests/platforms/emulate
+EMULATE := HOST_PYTHON=$(BIN)/python timeout 1800 tests/platforms/emulate
 EMULATED_TESTS := -m pytest -q -p no:cacheprovider tests/platforms/test_this_platform.py
 
 test-platforms: $(VENV)/installed
