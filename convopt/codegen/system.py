@@ -10,6 +10,7 @@ from convopt.codegen.values import I1, I32, I64, VOID, Flag, Index, Int, Pointer
 _OUTCOME = Type("{i64, i1}", 128)
 _X86_FLUSH_BITS = 0x8040
 _ARM_FLUSH_BIT = 1 << 24
+_FULL_SYSTEM = 15  # the scope of an Arm barrier
 
 
 class Counter:
@@ -40,7 +41,12 @@ def pause(code: Code) -> None:
     if code.target.architecture == "x86_64":
         code.builder.intrinsic("x86.sse2.pause", VOID)
     else:
+<<<<<<< HEAD
         code.builder.intrinsic("aarch64.hint", VOID, I32(1))
+=======
+        # Arm's own hint, yield, takes no time on most cores, so workers would sleep too soon.
+        intrinsic(code.builder, "aarch64.isb", VOID, I32(_FULL_SYSTEM))
+>>>>>>> platforms
 
 
 @contextmanager

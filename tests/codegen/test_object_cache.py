@@ -6,13 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from convopt.codegen import object_cache
 from convopt.codegen.object_cache import write_cached
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(object_cache, "_first_warning", iter([True]))
+    monkeypatch.setattr("convopt.support.cache._first_warning", iter([True]))
     monkeypatch.setenv("CONVOPT_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
 
@@ -26,7 +25,7 @@ def refuse_replacing(monkeypatch, number):
 
 def test_a_full_disk_is_reported_once(folder, monkeypatch, caplog):
     refuse_replacing(monkeypatch, errno.ENOSPC)
-    for symbol in ("first", "second"):
+    for symbol in ("convopt_first", "convopt_second"):
         write_cached("objects", symbol, b"code")
     (record,) = caplog.records
     assert (record.name, record.levelname) == ("convopt", "WARNING")
@@ -35,13 +34,13 @@ def test_a_full_disk_is_reported_once(folder, monkeypatch, caplog):
 
 def test_a_folder_that_cannot_be_made_is_reported(folder, caplog):
     folder.touch()
-    write_cached("objects", "symbol", b"code")
+    write_cached("objects", "convopt_symbol", b"code")
     (record,) = caplog.records
     assert str(folder) in record.getMessage()
 
 
 def test_losing_a_race_to_another_process_is_not_reported(monkeypatch, caplog):
-    write_cached("objects", "symbol", b"code")
+    write_cached("objects", "convopt_symbol", b"code")
     refuse_replacing(monkeypatch, errno.EACCES)
-    write_cached("objects", "symbol", b"code")
+    write_cached("objects", "convopt_symbol", b"code")
     assert not caplog.records
