@@ -41,12 +41,8 @@ def pause(code: Code) -> None:
     if code.target.architecture == "x86_64":
         code.builder.intrinsic("x86.sse2.pause", VOID)
     else:
-<<<<<<< HEAD
-        code.builder.intrinsic("aarch64.hint", VOID, I32(1))
-=======
         # Arm's own hint, yield, takes no time on most cores, so workers would sleep too soon.
-        intrinsic(code.builder, "aarch64.isb", VOID, I32(_FULL_SYSTEM))
->>>>>>> platforms
+        code.builder.intrinsic("aarch64.isb", VOID, I32(_FULL_SYSTEM))
 
 
 @contextmanager
