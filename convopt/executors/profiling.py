@@ -1,11 +1,12 @@
 """Timing each step of real runs."""
 
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
+
+import numpy as np
 
 from convopt.kernels.passthrough import Conversion
 from convopt.program.schedule import Call, Step
@@ -24,7 +25,7 @@ recording: ContextVar[list[StepTime] | None] = ContextVar("recording", default=N
 def profile(
     run: Callable[[], object],
     runs: int,
-    summary: Callable[[list[float]], float] = statistics.median,
+    summary: Callable[[list[float]], float] = np.median,
 ) -> list[StepTime]:
     """A summary of each step's times over `runs`, after one to warm up."""
     run()
@@ -36,7 +37,7 @@ def profile(
         finally:
             recording.reset(token)
     return [
-        times[0]._replace(seconds=summary([each.seconds for each in times]))
+        times[0]._replace(seconds=float(summary([each.seconds for each in times])))
         for times in zip(*records, strict=False)
     ]
 

@@ -9,6 +9,7 @@ import sys
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from convopt.targets import host
@@ -137,8 +138,8 @@ def become(tmp_path, monkeypatch):
             (caches.ctypes, "CDLL", lambda _: library),
             (caches.ctypes, "windll", SimpleNamespace(kernel32=library)),
             (cores.os, "sched_getaffinity", lambda _: allowed),
-            (cores.psutil, "cpu_count", lambda logical: physical),
-            (cores.psutil.Process, "cpu_affinity", lambda _: allowed),
+            (psutil, "cpu_count", lambda logical: physical),
+            (psutil.Process, "cpu_affinity", lambda _: allowed),
             *[
                 (module, "sys", SimpleNamespace(platform=machine.system))
                 for module in (caches, cores)

@@ -3,8 +3,6 @@
 import os
 import sys
 
-import psutil
-
 from convopt.targets.host import cgroups, sysfs
 
 
@@ -17,7 +15,9 @@ def usable_cores() -> int:
     if sys.platform == "linux":
         limits = [sysfs.count_cores(os.sched_getaffinity(0)), *cgroups.cpu_quotas()]
     else:
+        import psutil  # It is slow to import, and Linux does without it.
+
         limits = [psutil.cpu_count(logical=False) or 1]
-    if sys.platform == "win32":
-        limits.append(len(psutil.Process().cpu_affinity()))
+        if sys.platform == "win32":
+            limits.append(len(psutil.Process().cpu_affinity()))
     return max(1, min(limits))

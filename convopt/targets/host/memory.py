@@ -1,10 +1,9 @@
 """How much memory this process may use."""
 
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-
-import psutil
 
 from convopt.targets.host import cgroups
 
@@ -16,9 +15,13 @@ _MEMINFO = Path("/proc/meminfo")
 
 def memory_limits() -> Iterator[int]:
     """The bytes that the machine has, and that each control group and resource limit allows."""
-    yield psutil.virtual_memory().total
     yield from (limit for limit, _ in cgroups.memory_limits())
-    if sys.platform != "win32":
+    if sys.platform == "win32":
+        import psutil
+
+        yield psutil.virtual_memory().total
+    else:
+        yield os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA):
             if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
                 yield limit
