@@ -9,7 +9,7 @@ from pathlib import Path
 from convopt.codegen import ir
 from convopt.codegen.machine_code import compile_module
 from convopt.support import background
-from convopt.support.cache import ENTRY_PREFIX, entry_path, evict, mark_used, write_entry
+from convopt.support.cache import ENTRY_PREFIX, entry_path, mark_used, write_entry
 from convopt.support.progress import track
 from convopt.support.serialisation import serialise
 from convopt.targets import Target
@@ -49,8 +49,6 @@ def object_code(
             held[symbol] = jobs[symbol].result()
         finally:
             _jobs.pop(symbol, None)
-    if jobs:
-        evict()
     return {symbol: held[symbol] for symbol in generators}
 
 

@@ -13,6 +13,7 @@ from convopt.support.log import log
 ENTRY_PREFIX = "convopt_"  # Nothing else in the folder is ever removed.
 _KINDS = ("objects", "programs", "records", "timings")
 _DEFAULT_MEGABYTES = 4096
+_room: dict[Path, int] = {}  # by folder, the bytes that may be written before the next eviction
 _first_warning = iter([True])  # Taking its one item is atomic, so threads cannot both warn.
 
 
@@ -48,6 +49,7 @@ def write_entry(path: Path, write: Callable[[BinaryIO], object]) -> None:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with replacing(path) as file:
             write(file)
+            size = file.tell()
     except (OSError, ConvoptError) as error:
         # Windows refuses to replace an entry that another process has just written and is reading.
         if not os.path.exists(path) and next(_first_warning, False):  # noqa: PTH110
@@ -58,10 +60,21 @@ def write_entry(path: Path, write: Callable[[BinaryIO], object]) -> None:
                 cache_folder(),
                 getattr(cause, "strerror", cause),
             )
+    else:
+        _keep_within_limit(size)
 
 
-def evict() -> None:
-    """Remove the entries that have gone unused for longest, until the rest fit the limit."""
+def _keep_within_limit(written: int) -> None:
+    """Listing the cache is slow, so each eviction makes room for more than one small entry."""
+    folder, limit = cache_folder(), cache_limit()
+    _room[folder] = _room.get(folder, 0) - written
+    if _room[folder] < 0:
+        _room[folder] = limit // 64
+        _evict(limit - limit // 64)
+
+
+def _evict(limit: int) -> None:
+    """Remove the entries that have gone unused for longest, until the rest fit."""
     entries = []
     for kind in _KINDS:
         with suppress(OSError), os.scandir(cache_folder() / kind) as listing:
@@ -69,7 +82,7 @@ def evict() -> None:
                 with suppress(OSError):  # Another process may have removed it.
                     if entry.name.startswith(ENTRY_PREFIX):
                         entries.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
-    excess = sum(size for _, size, _ in entries) - cache_limit()
+    excess = sum(size for _, size, _ in entries) - limit
     for _, size, path in sorted(entries):
         if excess <= 0:
             break

@@ -110,8 +110,8 @@ def test_a_dilation_near_the_maps_size(algorithm, dilation):
 
 
 def weighted_stage(case, algorithm, shape):
-    (part,) = layer(case, algorithm, shape)[0].session()._program.parts
-    return next(stage for stage in part._executors[0].packed.weights if stage.parameters)
+    (part,) = layer(case, algorithm, shape)[0].session().loaded.parts
+    return next(stage for stage in part.executors[0].packed.weights if stage.parameters)
 
 
 @pytest.mark.parametrize("algorithm", ["decomposed", "fft"])
