@@ -106,9 +106,7 @@ class Entries:
 
     def _in_rounds(self, entries: Sequence[Entry], rounds: Rounds) -> Iterator[Entry]:
         """From one entry for each of the steps, whose tasks go image by image."""
-        moves = list(
-            map(self._moves, entries, self._plan.sizings[rounds.steps.start : rounds.steps.stop])
-        )
+        moves = list(map(self._moves, entries, map(self._plan.sizings.__getitem__, rounds.steps)))
         for first in range(0, rounds.batch, rounds.images):
             images = min(rounds.images, rounds.batch - first)
             for (step, code, arguments, tasks), own in zip(entries, moves, strict=True):

@@ -36,10 +36,8 @@ class NativeRunner:
     def __init__(self, executor: "NativeExecutor", plan: Plan) -> None:
         self._executor, self._constants = executor, Constants()
         entries = Entries(executor.packed, plan, executor.threads, self._constants)
-        self._workspace_bytes, self._scratch_offset = (
-            entries.workspace_bytes,
-            entries.scratch_offset,
-        )
+        self._workspace_bytes = entries.workspace_bytes
+        self._scratch_offset = entries.scratch_offset
         self._result_bytes, self._results = total_bytes(plan.results), plan.results
         self._is_large = any(prod(fact.shape) >= _FEWEST_ALIGNED for fact in plan.results)
         if not executor.functions:  # The first plan loads every chain, even if it runs none.
