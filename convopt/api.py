@@ -10,7 +10,7 @@ from convopt.compiler.options import Options
 from convopt.compiler.records import CostModel
 from convopt.compiling import compiler_for, options_to_run
 from convopt.errors import OptionError, naming
-from convopt.graph.decisions import read_annotations
+from convopt.graph.annotations import read_annotations
 from convopt.graph.importer import borrow_model
 from convopt.graph.snapshot import ModelSource, snapshot_of, source_name
 from convopt.support.forks import delays_forks

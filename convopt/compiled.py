@@ -15,7 +15,8 @@ from convopt.errors import ModelError, naming
 from convopt.executors.program import Backend
 from convopt.executors.signature import FeedChecker
 from convopt.feeds import completed_feeds
-from convopt.graph.decisions import CONVOPT, Provenance, read_annotations, was_edited
+from convopt.graph.annotations import read_annotations, was_edited
+from convopt.graph.decisions import CONVOPT, Provenance
 from convopt.graph.fused_form import fuse
 from convopt.graph.groups import groups_of
 from convopt.graph.importer import HAD_EXTERNAL_DATA, import_model

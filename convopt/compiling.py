@@ -12,7 +12,7 @@ from convopt.compiler.context import Admission, Bans
 from convopt.compiler.options import Options
 from convopt.compiler.pipeline import decide
 from convopt.errors import naming
-from convopt.graph.decisions import read_annotations, was_edited
+from convopt.graph.annotations import read_annotations, was_edited
 from convopt.graph.importer import borrow_model
 from convopt.graph.raw_weights import own_weights
 from convopt.graph.snapshot import ModelSource, Snapshot, snapshot_of, source_name

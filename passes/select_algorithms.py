@@ -16,7 +16,6 @@ from convopt.compiler.context import Context
 from convopt.compiler.pricing import Member
 from convopt.compiler.search import cheapest, fastest_within
 from convopt.errors import OptionError
-from convopt.graph.decisions import FORCED
 from convopt.graph.groups import Group, groups_of
 from convopt.lowering.stages import stage_for
 from convopt.support.progress import track
@@ -48,7 +47,9 @@ class SelectAlgorithms:
                     group.decision.variant = stage.kernel.variant
                     admitted = context.admitted.get(group.name)
                     group.decision.error = admitted.error if admitted else None
-                    group.decision.reason = _reason(group, group.name in forced, context)
+                    is_overruled = admitted or context.bans.get(group.name)
+                    group.decision.forced = group.name in forced and not is_overruled
+                    group.decision.reason = _reason(group, context)
         for (writer, _), (reader, _) in (pair for run in runs for pair in pairwise(run)):
             if writer.decision.step != reader.decision.step:
                 limit = (
@@ -89,7 +90,7 @@ def _check_scratch(edges: Sequence[list[Choice]], context: Context) -> None:
         )
 
 
-def _reason(group: Group, is_forced: bool, context: Context) -> str:
+def _reason(group: Group, context: Context) -> str:
     if admitted := context.admitted.get(group.name):
         return (
             "within the error budget: alone, "
@@ -97,8 +98,8 @@ def _reason(group: Group, is_forced: bool, context: Context) -> str:
         )
     if bans := context.bans.get(group.name):
         return "; ".join(f"fell back from {name}: {why}" for name, why in bans.items())
-    if is_forced:
-        return FORCED
+    if group.decision.forced:
+        return "forced by the algorithm option"
     costs = {
         verdict.algorithm: verdict.cost
         for verdict in group.decision.candidates

@@ -12,7 +12,7 @@ from convopt.compiler.options import Options
 from convopt.compiler.plugins import COST_MODELS, plugin
 from convopt.compiler.pricing import Pricing
 from convopt.compiler.safety import Safety
-from convopt.graph.decisions import CONVOPT, FORCED
+from convopt.graph.decisions import CONVOPT
 from convopt.graph.groups import groups_of
 from convopt.lowering.stages import stage_for, with_algorithm
 
@@ -39,7 +39,7 @@ def offers_for(compiled: CompiledModel, options: Options) -> Iterator[Offer]:
         if (
             not (isinstance(stage.kernel, Algorithm) and stage.parameters)
             or not np.isfinite(stage.parameters.weights).all()
-            or group.decision.reason == FORCED
+            or group.decision.forced
         ):
             continue
         for kind in LISTED:

@@ -24,7 +24,8 @@ from convopt.compiler.context import Admission
 from convopt.compiler.options import Options
 from convopt.errors import InputError, OptionError
 from convopt.executors.handover import OnnxRuntime
-from convopt.graph.decisions import Budget, write_annotations
+from convopt.graph.annotations import write_annotations
+from convopt.graph.decisions import Budget
 from convopt.graph.nodes import is_quantised, name_of, squashed
 from convopt.graph.snapshot import ModelSource
 from convopt.support.progress import track

@@ -26,7 +26,7 @@ def audit(graph: ir.Graph, provenance: Provenance) -> Evaluation:
         raise damaged("the model", str(error)) from error
     for node in evaluation.refused:
         if decision_of(node).engine != ONNXRUNTIME:
-            raise damaged(f"node {node.name!r}", evaluation.foreign[node])
+            raise damaged(f"node {node.name!r}", evaluation.foreign[node].detail)
     steps = steps_of(groups_of(graph))
     in_order = (node for step in steps for group in step for node in group.nodes)
     for expected, node in zip(in_order, graph, strict=True):

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from convopt.compiler.context import Context
 from convopt.compiler.records import Layer, layer_record
 from convopt.compiler.running_order import runs_in_numpy
-from convopt.graph.decisions import CONVOPT
+from convopt.graph.decisions import CONVOPT, Cause, Handover
 from convopt.graph.groups import Group, groups_of
 from convopt.graph.nodes import name_of, values_read
 from convopt.graph.shapes import Evaluation
@@ -36,7 +36,7 @@ class _Run(NamedTuple):
     has_convolution: bool
 
 
-def unprofitable(graph: ir.Graph, context: Context) -> dict[ir.Node, str]:
+def unprofitable(graph: ir.Graph, context: Context) -> dict[ir.Node, Handover]:
     """The nodes to hand over, each with the reason."""
     sides = [
         (engine, list(groups))
@@ -51,22 +51,23 @@ def unprofitable(graph: ir.Graph, context: Context) -> dict[ir.Node, str]:
         max(_TOLERATED_SECONDS, _TOLERATED_SHARE * sum(run.theirs for run in runs))
         + sum(max(0, run.theirs - run.ours) for run in runs) / 2
     )
-    reasons: dict[ir.Node, str] = {}
+    reasons: dict[ir.Node, Handover] = {}
     for run in losing:
         if (run.has_convolution or not is_mixed) and run.ours - run.theirs <= spare:
             spare -= run.ours - run.theirs
             continue
-        reason = (
+        reason = Handover(
+            Cause.SLOWER,
             f"its run of layers would take an estimated {run.ours * 1e6:.0f} us in convopt, "
-            f"and {run.theirs * 1e6:.0f} us there"
+            f"and {run.theirs * 1e6:.0f} us there",
         )
         reasons.update((node, reason) for group in run.groups for node in group.nodes)
     return reasons
 
 
-def in_the_way(graph: ir.Graph, evaluation: Evaluation) -> dict[ir.Node, str]:
+def in_the_way(graph: ir.Graph, evaluation: Evaluation) -> dict[ir.Node, Handover]:
     """Nodes between the maker and a reader of a tensor that cannot pass through NumPy."""
-    reasons: dict[ir.Node, str] = {}
+    reasons: dict[ir.Node, Handover] = {}
     nodes = list(graph)
     places = {node: place for place, node in enumerate(nodes)}
     for reader in evaluation.foreign:
@@ -88,9 +89,8 @@ def in_the_way(graph: ir.Graph, evaluation: Evaluation) -> dict[ir.Node, str]:
                     for node in nodes[places[maker] : places[reader]]
                     if node not in evaluation.foreign
                 )
-                reasons |= dict.fromkeys(
-                    between, f"a {dtype} tensor passes by it, which cannot leave onnxruntime"
-                )
+                detail = f"a {dtype} tensor passes by it, which cannot leave onnxruntime"
+                reasons |= dict.fromkeys(between, Handover(Cause.UNSUPPORTED, detail))
     return reasons
 
 

@@ -18,7 +18,8 @@ from convopt.compiler.preparation import prepare, shape_failure
 from convopt.compiler.refusals import hand_over_refusals
 from convopt.compiler.running_order import settle
 from convopt.errors import OptionError, ShapeError
-from convopt.graph.decisions import Provenance, forced_in, forget_decisions, write_annotations
+from convopt.graph.annotations import write_annotations
+from convopt.graph.decisions import Provenance, decision_of, forced_in, forget_decisions
 from convopt.graph.nodes import name_nodes
 from convopt.graph.opsets import opset_refusal
 from convopt.graph.raw_weights import own_weights
@@ -91,6 +92,8 @@ def decide(
             error, graph, prepared.input_shapes, options.input_shapes or {}
         ) from error
     _hand_over(graph, context)
+    for node, handover in context.evaluation.foreign.items():
+        decision_of(node).handover = handover
 
     made = {value.name for node in context.evaluation.foreign for value in node.outputs}
     samples = {name: sample for name, sample in context.samples.items() if name in made}

@@ -15,11 +15,11 @@ import onnx_ir as ir
 from convopt.arithmetic.primitives import Array
 from convopt.errors import ConvoptError
 from convopt.executors.handover import HandedOverPart, OnnxRuntime
-from convopt.graph.decisions import CONVOPT
+from convopt.graph.decisions import CONVOPT, Cause, Handover
 from convopt.graph.nodes import is_standard, name_of, seed_random_nodes, values_read
 from convopt.graph.parts import Part
 from convopt.graph.protos import to_proto
-from convopt.graph.shapes import UNKNOWN_SHAPE, Evaluation, Samples
+from convopt.graph.shapes import Evaluation, Samples
 from convopt.operators import Shape
 from convopt.operators.operation import is_plain
 
@@ -64,8 +64,9 @@ def announce_failures(evaluation: Evaluation, failures: Mapping[str, str]) -> No
     for node, reason in evaluation.foreign.items():
         unknown = (name for name in map(name_of, node.inputs) if name not in evaluation.facts)
         cause = next((failures[name] for name in unknown if name in failures), None)
-        if cause and reason == UNKNOWN_SHAPE:
-            evaluation.foreign[node] += f", and a trial run to find shapes failed: {cause}"
+        if cause and reason.cause is Cause.UNKNOWN_SHAPE:
+            detail = f"{reason}, and a trial run to find shapes failed: {cause}"
+            evaluation.foreign[node] = Handover(reason.cause, detail)
 
 
 def runs_in_onnxruntime(model: ir.Model, input_shapes: Mapping[str, Shape]) -> bool:

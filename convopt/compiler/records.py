@@ -9,7 +9,7 @@ from typing import Protocol
 from convopt.algorithms import Algorithm, Convolution
 from convopt.algorithms.ntt import Ntt
 from convopt.estimate.work_counts import SizedChain
-from convopt.graph.decisions import CONVOPT, Verdict
+from convopt.graph.decisions import CONVOPT, Handover, Verdict
 from convopt.graph.groups import Group
 from convopt.graph.nodes import name_of
 from convopt.graph.shapes import Evaluation
@@ -32,6 +32,8 @@ class Layer:
     variant: str | None  # of that algorithm
     error: float | None  # if it is lossy: measured at the outputs, with every other layer exact
     engine: str
+    handover: Handover | None  # if that is onnxruntime
+    forced: bool  # whether the user chose its algorithm
     reason: str
     candidates: tuple[Verdict, ...]
     notes: tuple[str, ...]
@@ -113,6 +115,8 @@ def layer_record(group: Group, stage: Stage | None, evaluation: Evaluation) -> L
         variant=decision.variant,
         error=decision.error,
         engine=decision.engine or CONVOPT,
+        handover=decision.handover,
+        forced=decision.forced,
         reason=decision.reason or "",
         candidates=tuple(decision.candidates),
         notes=tuple(decision.notes),

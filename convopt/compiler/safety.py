@@ -6,7 +6,7 @@ from functools import cached_property
 from convopt.algorithms import Algorithm, plainest
 from convopt.algorithms.designed import design_of
 from convopt.algorithms.tiled import Tiled
-from convopt.graph.decisions import FORCED, store_decision
+from convopt.graph.annotations import store_decision
 from convopt.graph.groups import Group
 from convopt.program.schedule import Stage
 
@@ -46,7 +46,7 @@ def drop_retired_variant(group: Group) -> None:
 
 def make_safe(group: Group, stage: Stage) -> None:
     """Replace an algorithm that an earlier release chose, and that this one would not."""
-    if not isinstance(stage.kernel, Algorithm) or group.decision.reason == FORCED:
+    if not isinstance(stage.kernel, Algorithm) or group.decision.forced:
         return
     if refusal := Safety(stage).refusal(stage.kernel):
         _replace(group, plainest(stage.kernel.convolution).name, refusal)
@@ -56,6 +56,7 @@ def _replace(group: Group, algorithm: str | None, refusal: str) -> None:
     decision = group.decision
     was = " ".join(filter(None, (decision.algorithm, decision.variant)))
     decision.algorithm, decision.variant, decision.error = algorithm, None, None
+    decision.forced = False
     decision.reason = f"replaces the file's {was}, which can give wrong values"
     decision.notes.append(
         f"{was} was replaced by {algorithm} on loading: {refusal}. "

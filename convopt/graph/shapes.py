@@ -15,14 +15,13 @@ import onnx_ir as ir
 
 from convopt.arithmetic.primitives import Array
 from convopt.errors import OptionError, ShapeError
-from convopt.graph.decisions import CONVOPT, decision_of
+from convopt.graph.decisions import CONVOPT, Cause, Handover, decision_of
 from convopt.graph.nodes import constant_of, name_of, operation_of, values_read
 from convopt.graph.opsets import opset_refusal
 from convopt.graph.protos import declared_type
-from convopt.operators import Fact, Shape, Unsupported
+from convopt.operators import OPERATORS, Fact, Shape, Unsupported
 from convopt.operators.operation import SMALL
 
-UNKNOWN_SHAPE = "the shape of its input is not known ahead"  # a reason to hand a node over
 _TOLERATES_REFUSALS = "convopt.tolerates_refusals"
 
 # The type and a shape of each tensor whose real shape is known only once it has been computed.
@@ -32,7 +31,7 @@ Samples = Mapping[str, tuple[str, Shape]]
 @dataclass
 class Evaluation:
     facts: dict[str, Fact]  # a tensor whose shape depends on the data has none
-    foreign: dict[ir.Node, str] = field(default_factory=dict)  # why onnxruntime must run a node
+    foreign: dict[ir.Node, Handover] = field(default_factory=dict)  # what onnxruntime must run
     types: dict[str, onnx.TypeProto] = field(default_factory=dict)  # of those nodes' outputs
     refused: list[ir.Node] = field(default_factory=list)  # those whose shapes convopt refuses
     memo: dict[Hashable, Any] = field(default_factory=dict)  # of what is slow to derive from these
@@ -151,27 +150,36 @@ def evaluate(
     evaluation = Evaluation(dict(known))
     facts = evaluation.facts
     for node in nodes:
-        try:
-            if refusal := _opset_refusal(node):
-                raise Unsupported(refusal)
-            operation = operation_of(node)
-            operation.operator  # noqa: B018 - a missing operator is the more useful reason
-            if any(value is not None and value.name not in facts for value in node.inputs):
-                raise Unsupported(UNKNOWN_SHAPE)
-            results = operation.evaluate([facts.get(name_of(value)) for value in node.inputs])
-            facts.update(zip(map(name_of, node.outputs), results, strict=True))
-            facts.pop("", None)
-        except (Unsupported, ShapeError) as reason:
-            if isinstance(reason, ShapeError):
-                if not is_tolerant:
-                    raise ShapeError(f"node {node.name!r} ({node.op_type}): {reason}") from reason
-                evaluation.refused.append(node)
-            evaluation.foreign[node] = str(reason)
+        if handover := _evaluate_node(node, evaluation, is_tolerant):
+            evaluation.foreign[node] = handover
             _infer_with_onnx(node, evaluation)
             for name in map(name_of, node.outputs):
                 if samples and name in samples:
                     facts[name] = Fact(samples[name][1], np.dtype(samples[name][0]))
     return evaluation
+
+
+def _evaluate_node(node: ir.Node, evaluation: Evaluation, is_tolerant: bool) -> Handover | None:
+    """Add the facts of its outputs, or say why convopt cannot."""
+    if refusal := _opset_refusal(node):
+        return Handover(Cause.UNSUPPORTED, refusal)
+    facts, operation = evaluation.facts, operation_of(node)
+    try:
+        operation.operator  # noqa: B018 - a missing operator is the more useful reason
+        if any(value is not None and value.name not in facts for value in node.inputs):
+            return Handover(Cause.UNKNOWN_SHAPE, "the shape of its input is not known ahead")
+        results = operation.evaluate([facts.get(name_of(value)) for value in node.inputs])
+    except Unsupported as error:
+        is_listed = operation.op_type in OPERATORS
+        return Handover(Cause.UNSUPPORTED if is_listed else Cause.NO_OPERATOR, str(error))
+    except ShapeError as error:
+        if not is_tolerant:
+            raise ShapeError(f"node {node.name!r} ({node.op_type}): {error}") from error
+        evaluation.refused.append(node)
+        return Handover(Cause.UNSUPPORTED, str(error))
+    facts.update(zip(map(name_of, node.outputs), results, strict=True))
+    facts.pop("", None)
+    return None
 
 
 def _opset_refusal(node: ir.Node) -> str | None:

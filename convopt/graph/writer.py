@@ -7,19 +7,19 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from math import prod
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import onnx
-from google.protobuf.message import Message
 
 from convopt.errors import OptionError
+from convopt.graph.wire import field_header, serialise_around
 from convopt.support.files import is_stream, replacing
 
 _LARGEST_INLINE_MODEL = 2**31 - 2**26  # protobuf's limit, less room for the graph
 _SMALLEST_EXTERNAL_TENSOR = 1024  # elements
 _ALIGNMENT = 4096
 _DIGEST_LENGTH = 12  # hexadecimal digits in the name of a data file
-_GRAPH_TAG = onnx.ModelProto.GRAPH_FIELD_NUMBER << 3 | 2  # a varint length follows it
+_GRAPH, _WEIGHT = onnx.ModelProto.GRAPH_FIELD_NUMBER, onnx.GraphProto.INITIALIZER_FIELD_NUMBER
 
 
 def is_too_large_to_inline(model: onnx.ModelProto) -> bool:
@@ -64,27 +64,15 @@ def _data_files(path: Path) -> set[Path]:
 
 def _serialised(model: onnx.ModelProto) -> Iterator[bytes]:
     """The model, a weight at a time: serialising it whole would take three times its size."""
-
-    def fields_but(message: Message, name: str) -> dict[str, Any]:
-        return {field.name: value for field, value in message.ListFields() if field.name != name}
-
-    def weights() -> Iterator[bytes]:
-        return (
-            onnx.GraphProto(initializer=[each]).SerializeToString()
-            for each in model.graph.initializer
-        )
-
-    graph = onnx.GraphProto(**fields_but(model.graph, "initializer")).SerializeToString()
-    size = len(graph) + sum(map(len, weights()))
-    yield onnx.ModelProto(**fields_but(model, "graph")).SerializeToString()
-    yield _varint(_GRAPH_TAG) + _varint(size) + graph
-    yield from weights()
-
-
-def _varint(number: int) -> bytes:
-    """Seven bits a byte, lowest first. The top bit says that more follow."""
-    *low, high = (number >> shift & 0x7F for shift in range(0, number.bit_length() or 1, 7))
-    return bytes([*(digit | 0x80 for digit in low), high])
+    weights = model.graph.initializer
+    graph = serialise_around(model.graph, _WEIGHT)
+    sizes = [weight.ByteSize() for weight in weights]
+    headers = [field_header(_WEIGHT, size) for size in sizes]
+    yield serialise_around(model, _GRAPH)
+    yield field_header(_GRAPH, len(graph) + sum(sizes) + sum(map(len, headers))) + graph
+    for header, weight in zip(headers, weights, strict=True):
+        yield header
+        yield weight.SerializeToString()
 
 
 def _goes_outside(tensor: onnx.TensorProto) -> bool:

@@ -1,13 +1,12 @@
 """A compiled model's decisions, for a terminal."""
 
-import re
 import textwrap
 from collections import Counter
 from collections.abc import Sequence
 
 from convopt.compiled import CompiledModel
 from convopt.compiler.records import Layer
-from convopt.graph.decisions import ONNXRUNTIME, Verdict
+from convopt.graph.decisions import ONNXRUNTIME, Cause, Verdict
 from convopt.reports.text import WIDTH, duration, plural, quantity, shape_text, table
 from convopt.support.text import printable
 
@@ -17,6 +16,11 @@ _SHORT_NAMES = {
     "DequantizeLinear": "DQ",
     "GlobalAveragePool": "GlobalAvgPool",
     "QuantizeLinear": "Q",
+}
+# The summary counts layers by reason, so it leaves out the names and figures that set these apart.
+_SHARED_REASONS = {
+    Cause.NO_OPERATOR: "convopt has no such operator",
+    Cause.SLOWER: "its run of layers would take longer in convopt",
 }
 
 
@@ -86,13 +90,9 @@ def summary_lines(compiled: CompiledModel) -> dict[str, str]:
     }
     ops_by_reason: dict[str, Counter[str]] = {}
     for layer in layers:
-        if layer.engine == ONNXRUNTIME:
-            reason = re.sub(
-                r"an estimated \d.*", "longer in convopt", layer.reason.partition(": ")[2]
-            )
-            ops_by_reason.setdefault(
-                reason.replace(f"no {layer.op}", "no such operator"), Counter()
-            )[layer.op] += 1
+        if layer.handover:
+            reason = _SHARED_REASONS.get(layer.handover.cause, layer.handover.detail)
+            ops_by_reason.setdefault(reason, Counter())[layer.op] += 1
     if ops_by_reason:
         lines["Handed"] = "to onnxruntime: " + "; ".join(
             f"{_counted(ops)} ({reason})" for reason, ops in ops_by_reason.items()

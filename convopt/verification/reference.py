@@ -14,7 +14,8 @@ from convopt.arithmetic.comparison import compare
 from convopt.compiled import CompiledModel
 from convopt.errors import ConvoptError, ModelError, ShapeError
 from convopt.executors.handover import OnnxRuntime, type_of
-from convopt.graph.decisions import ONNXRUNTIME, read_annotations, was_edited
+from convopt.graph.annotations import read_annotations, was_edited
+from convopt.graph.decisions import ONNXRUNTIME
 from convopt.graph.importer import import_model
 from convopt.graph.interface import fix_inputs, make_nhwc, required_inputs
 from convopt.graph.nodes import is_quantised, name_of, seed_random_nodes, values_read

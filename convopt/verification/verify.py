@@ -8,7 +8,8 @@ from convopt.compiled import CompiledModel, load
 from convopt.compiling import compile_to_run
 from convopt.errors import InputError, naming
 from convopt.feeds import completed_feeds
-from convopt.graph.decisions import ONNXRUNTIME, was_edited
+from convopt.graph.annotations import was_edited
+from convopt.graph.decisions import ONNXRUNTIME
 from convopt.graph.nodes import is_quantised, is_random, name_of, seed_random_nodes
 from convopt.graph.snapshot import ModelSource, snapshot_of, source_name
 from convopt.support.forks import delays_forks
