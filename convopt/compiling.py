@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from convopt.compiled import CompiledModel
@@ -17,6 +18,7 @@ from convopt.graph.importer import borrow_model
 from convopt.graph.raw_weights import own_weights
 from convopt.graph.snapshot import ModelSource, Snapshot, snapshot_of, source_name
 from convopt.support.forks import delays_forks
+from convopt.support.garbage import without_full_collections
 from convopt.targets import find_target
 
 
@@ -40,9 +42,13 @@ def compiler_for(
 
 @delays_forks
 def with_files_read(options: Options) -> Options:
-    """The same options, holding what is in the target's and the calibration's files."""
+    """The same options, holding what is in the files that they name."""
     if options.target:
         options = replace(options, target=find_target(options.target))
+    if isinstance(options.sample, str | os.PathLike):
+        from convopt.feeds import read_arrays
+
+        options = replace(options, sample=read_arrays(Path(options.sample)))
     if isinstance(options.calibration, str | os.PathLike):
         from convopt.budget.inputs import CalibrationFile
 
@@ -73,7 +79,7 @@ def compile_once(
     bans: Bans,
     admitted: Mapping[str, Admission],
 ) -> CompiledModel:
-    with naming(source_name(source)):
+    with naming(source_name(source)), without_full_collections():
         model = borrow_model(source)
         earlier = None if was_edited(model.graph) else read_annotations(model)
         if earlier is not None and not (decide_again or bans):

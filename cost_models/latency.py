@@ -6,6 +6,7 @@ from convopt import Candidate, Estimate, Target
 class Latency:
     name = "latency"
     is_time = True
+    reads_only_work = True
 
     def cost(self, candidate: Candidate, target: Target) -> float:
         return self.estimate(candidate, target).seconds

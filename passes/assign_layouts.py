@@ -6,7 +6,7 @@ whichever of its readers need that, so the best choice is a minimum cut.
 """
 
 from collections.abc import Hashable, Iterator, Mapping
-from math import prod
+from math import inf, prod
 
 import onnx_ir as ir
 
@@ -18,6 +18,8 @@ from convopt.kernels.passthrough import Elementwise
 from convopt.lowering.patterns import pattern_of
 from convopt.lowering.stages import stage_for
 from convopt.program.layout import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Layout, conversion_is_free
+
+from .minimum_cut import Edge, source_side
 
 NCHW, NHWC = "NCHW", "NHWC"
 Users = dict[Hashable, None]  # each a layout, or a layer that is free to choose
@@ -54,7 +56,7 @@ class AssignLayouts:
 
 
 def _side(group: Group, evaluation: Evaluation) -> Hashable:
-    """The layout that a layer needs, or the layer itself if it is free to choose."""
+    """The layout that a layer needs, or its head if it is free to choose."""
     head = group.head
     if head in evaluation.foreign:
         return NCHW
@@ -65,7 +67,7 @@ def _side(group: Group, evaluation: Evaluation) -> Hashable:
     is_free = (stage is not None or operator.any_layout) and (
         evaluation.of(group.result).is_map or evaluation.of(head.inputs[0]).is_map
     )
-    return group if is_free else NCHW
+    return group.head if is_free else NCHW
 
 
 def _renames_axes(group: Group, evaluation: Evaluation) -> bool:
@@ -103,15 +105,11 @@ def _minimum_cut(users: Mapping[str, Users], evaluation: Evaluation) -> set[Hash
     everyone = {NHWC, *(user for name in undecided for user in users[name])}
     if NCHW not in everyone:
         return everyone
-    import networkx as nx  # which takes longer than all of this pass
-
-    network: nx.DiGraph[Hashable] = nx.DiGraph()
-    network.add_nodes_from((NCHW, NHWC))
+    edges: list[Edge] = []
     for name, shape in undecided.items():
         # One edge to cut, however many users differ. A free conversion still breaks ties.
-        size = 1 if conversion_is_free(shape) else 16 * prod(shape)
-        network.add_edge((name, "in"), (name, "out"), capacity=size)
-        network.add_edges_from((user, (name, "in")) for user in users[name])
-        network.add_edges_from(((name, "out"), user) for user in users[name])
-    _, (_, channels_last) = nx.minimum_cut(network, NCHW, NHWC, flow_func=nx.flow.edmonds_karp)
-    return set(channels_last)
+        entry, exit = (name, "in"), (name, "out")
+        edges.append((entry, exit, 1 if conversion_is_free(shape) else 16 * prod(shape)))
+        edges += [(user, entry, inf) for user in users[name]]
+        edges += [(exit, user, inf) for user in users[name]]
+    return source_side(edges, NHWC, NCHW)

@@ -36,7 +36,9 @@ class SelectAlgorithms:
         _check_scratch(edges, context)
 
         if context.options.power_budget is None:
-            chosen = cheapest(edges, lambda choice: choice.costs, context.target.switch_margin)
+            chosen = cheapest(
+                edges, lambda choice: choice.quote.costs, context.target.switch_margin
+            )
         else:
             chosen = fastest_within(edges, context.options.power_budget)
         for number, choice in enumerate(chosen):
@@ -80,13 +82,14 @@ def _runs(graph: ir.Graph, context: Context) -> list[list[Member]]:
 
 def _check_scratch(edges: Sequence[list[Choice]], context: Context) -> None:
     """Direct convolution needs none, so only a forced algorithm can be over the limit."""
-    stuck = [choices[0] for choices in edges if not any(choice.fits for choice in choices)]
+    stuck = [choices[0] for choices in edges if not any(choice.quote.fits for choice in choices)]
     if stuck:
-        worst = max(stuck, key=lambda choice: choice.scratch_bytes)
+        worst = max(stuck, key=lambda choice: choice.quote.scratch_bytes)
+        group, stage = worst.members[0]
         raise OptionError(
             f"no schedule fits an SRAM limit of {context.target.scratch_limit} bytes: the nearest "
-            f"that one does is {worst.scratch_bytes}, "
-            f"for {worst.candidates[0].algorithm} on {worst.candidates[0].layer.name!r}"
+            f"that one does is {worst.quote.scratch_bytes}, "
+            f"for {stage.kernel.name} on {group.name!r}"
         )
 
 

@@ -38,15 +38,16 @@ class Simplify:
                 )
             )(context.model)
             RemoveUnusedOpsetsPass()(context.model)
+            context.graph_changed()
         learnt_more = True
         while learnt_more:
             name_nodes(graph)
-            RemoveUnusedNodesPass()(context.model)
-            context.graph_changed()
-            learnt_more = False
+            if RemoveUnusedNodesPass()(context.model).modified:
+                context.graph_changed()
+            evaluation, learnt_more = context.evaluation, False
             for node in list(graph):
                 if _fold(graph, node, context):
-                    learnt_more |= node in context.evaluation.foreign
+                    learnt_more |= node in evaluation.foreign
                 elif (
                     is_standard(node, "If")
                     and (condition := constant_of(node.inputs[0])) is not None
@@ -55,8 +56,10 @@ class Simplify:
                     learnt_more = True
                 elif _does_nothing(node):
                     _remove(graph, node)
+            if learnt_more:
+                context.graph_changed()
+        # What is left has the shapes and values that it had, so the evaluation still holds.
         RemoveUnusedNodesPass()(context.model)
-        context.graph_changed()
 
 
 def _does_nothing(node: ir.Node) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from convopt.algorithms import LISTED, Algorithm
 from convopt.compiled import CompiledModel
-from convopt.compiler.choices import Choice, refusal_on_target
+from convopt.compiler.choices import refusal_on_target
 from convopt.compiler.options import Options
 from convopt.compiler.plugins import COST_MODELS, plugin
 from convopt.compiler.pricing import Pricing
@@ -33,7 +33,7 @@ def offers_for(compiled: CompiledModel, options: Options) -> Iterator[Offer]:
     pricing = Pricing(graph, evaluation, target, provenance.threads, model)
     groups = [group for group in groups_of(graph) if group.decision.engine == CONVOPT]
     members = [(group, stage) for group in groups if (stage := stage_for(group, evaluation))]
-    costs = [Choice((member,), pricing).costs[0] for member in members]
+    costs = [pricing.quote([member]).costs[0] for member in members]
     total = sum(abs(cost) for cost in costs if np.isfinite(cost))
     for (group, stage), cost in zip(members, costs, strict=True):
         if (
@@ -49,6 +49,6 @@ def offers_for(compiled: CompiledModel, options: Options) -> Iterator[Offer]:
                 or Safety(stage).refusal(kind(stage.kernel.convolution))
             ):
                 continue
-            choice = Choice(((group, with_algorithm(stage, kind.name, kind.variant)),), pricing)
-            if choice.fits and (saving := cost - choice.costs[0]) > _LEAST_SAVING * abs(cost):
+            quote = pricing.quote([(group, with_algorithm(stage, kind.name, kind.variant))])
+            if quote.fits and (saving := cost - quote.costs[0]) > _LEAST_SAVING * abs(cost):
                 yield Offer(group.name, kind.name, kind.variant, saving / (total or 1))

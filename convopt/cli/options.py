@@ -90,6 +90,12 @@ takes_model = _stacked(
         metavar="NAME=1,3,H,W",
         help="The shape to cost a dynamic input at.",
     ),
+    click.option(
+        "--sample",
+        type=click.Path(path_type=Path, readable=False),
+        metavar="FILE",
+        help="A real input to cost at, as .npz, or one array as .npy or ONNX .pb.",
+    ),
     click.option("--target", metavar="NAME|FILE", help="The machine to cost for.  [default: host]"),
     click.option("--threads", type=click.IntRange(1), help="[default: the target's cores]"),
     click.option(

@@ -2,55 +2,35 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from itertools import product
 
-from convopt.algorithms import ALGORITHMS, Algorithm, plainest
+from convopt.algorithms import ALGORITHMS, KINDS, Algorithm, plainest
 from convopt.algorithms.paired import PAIRED
 from convopt.compiler.context import Context
 from convopt.compiler.options import AUTO
-from convopt.compiler.pricing import Member, Pricing
-from convopt.compiler.records import Candidate, Estimate, matches
+from convopt.compiler.pricing import FORBIDDEN, Member, Pricing
+from convopt.compiler.records import matches
 from convopt.compiler.safety import Safety
 from convopt.errors import OptionError
 from convopt.graph.decisions import Verdict
-from convopt.lowering.stages import algorithm_refusal, link_refusal, with_algorithm
+from convopt.lowering.stages import algorithm_refusal, link_refusal
 from convopt.program.schedule import Stage
 from convopt.targets import Target
 
-_FORBIDDEN = "forbidden by the cost model"
+_ONLY_IF_ADMITTED = (
+    "used only when forced or within --max-error: it can exceed the default tolerance"
+)
 _LONGEST_CHAIN = 3
 # A chain's strips take one of these fractions of L2; the first wins a tie.
 _STRIP_SHARES = (4, 8, 2)
 
 
-@dataclass(frozen=True, eq=False)
 class Choice:
     """One step: consecutive layers, each with its algorithm."""
 
-    members: tuple[Member, ...]
-    pricing: Pricing
-
-    @cached_property
-    def candidates(self) -> list[Candidate]:
-        return self.pricing.candidates(self.members)
-
-    @cached_property
-    def costs(self) -> list[float]:
-        return list(map(self.pricing.cost, self.candidates))
-
-    @cached_property
-    def estimates(self) -> list[Estimate]:
-        return list(map(self.pricing.estimate, self.candidates))
-
-    @property
-    def scratch_bytes(self) -> int:
-        return int(self.candidates[0].work.scratch_bytes)
-
-    @property
-    def fits(self) -> bool:
-        return self.pricing.target.scratch_room(self.scratch_bytes) == self.scratch_bytes
+    def __init__(self, members: tuple[Member, ...], pricing: Pricing) -> None:
+        self.members, self.quote = members, pricing.quote(members)
 
 
 def forced_algorithms(members: Sequence[Member], context: Context) -> dict[str, str]:
@@ -104,23 +84,18 @@ def choices_alone(member: Member, forced: str | None, context: Context) -> list[
         )
 
     choices, group.decision.candidates = {}, []
-    for name, kind in ALGORITHMS.items():
-        why_not = refusal_on_target(stage, name, context.target) or bans.get(name)
-        if not why_not and kind.is_lossy and name != forced:
-            why_not = (
-                "used only when forced or within --max-error: it can exceed the default tolerance"
-            )
-        if not why_not and name != forced:
-            why_not = safety.refusal(kind(convolution))
-        variant = admitted.variant if admitted and name == admitted.algorithm else None
-        choice = (
-            None
-            if why_not
-            else Choice(((group, with_algorithm(stage, name, variant)),), context.pricing)
-        )
+    for name, kernel in _kernels_for(stage, context).items():
+        choice, why_not = None, kernel if isinstance(kernel, str) else bans.get(name)
+        if isinstance(kernel, Algorithm) and not why_not:
+            if name != forced:
+                why_not = _ONLY_IF_ADMITTED if kernel.is_lossy else safety.refusal(kernel)
+            elif admitted and name == admitted.algorithm:
+                kernel = KINDS[name, admitted.variant](convolution)
+            if not why_not:
+                choice = Choice(((group, replace(stage, kernel=kernel)),), context.pricing)
         if choice is not None and not forced:
             choice = _paired(choice, safety, context) or choice
-        verdict = Verdict(name, ruled_out=why_not) if choice is None else _verdict(name, choice)
+        verdict = Verdict(name, ruled_out=why_not) if choice is None else choice.quote.verdict
         group.decision.candidates.append(verdict)
         if choice is not None and (name == forced if forced else verdict.cost is not None):
             choices[name] = choice
@@ -128,7 +103,7 @@ def choices_alone(member: Member, forced: str | None, context: Context) -> list[
         reasons = {verdict.ruled_out for verdict in group.decision.candidates}
         culprit = (
             f"cost model {context.cost_model.name!r} forbids"
-            if _FORBIDDEN in reasons
+            if FORBIDDEN in reasons
             else f"target {context.target.name!r} rules out"
         )
         raise OptionError(f"{culprit} every algorithm for layer {group.name!r}")
@@ -149,11 +124,13 @@ def chains_from(alone: Sequence[list[Choice]], context: Context) -> Iterator[Cho
             for share in _STRIP_SHARES:
                 stage = replace(last, strip_bytes=context.target.l2_bytes // share)
                 choice = Choice((*front, (group, stage)), context.pricing)
-                if choice.fits and choice.scratch_bytes not in heights:
-                    heights.add(choice.scratch_bytes)
-                    pairs = zip(choice.costs, alone, strict=False)
+                if choice.quote.fits and choice.quote.scratch_bytes not in heights:
+                    heights.add(choice.quote.scratch_bytes)
+                    pairs = zip(choice.quote.costs, alone, strict=False)
                     # Only a forced layer has no choice that the cost model allows.
-                    if all(cost < math.inf or own[0].costs[0] == math.inf for cost, own in pairs):
+                    if all(
+                        cost < math.inf or own[0].quote.costs[0] == math.inf for cost, own in pairs
+                    ):
                         yield choice
 
 
@@ -171,7 +148,7 @@ def _paired(plain: Choice, safety: Safety, context: Context) -> Choice | None:
         return None
     kernel = kind(stage.kernel.convolution)
     choice = Choice(((group, replace(stage, kernel=kernel)),), context.pricing)
-    if not choice.fits or choice.costs[0] >= plain.costs[0]:
+    if not choice.quote.fits or choice.quote.costs[0] >= plain.quote.costs[0]:
         return None
     refusal = safety.refusal(kernel)
     if not refusal and not kernel.pays_with(stage.parameters):
@@ -181,17 +158,15 @@ def _paired(plain: Choice, safety: Safety, context: Context) -> Choice | None:
     return None if refusal else choice
 
 
-def _verdict(name: str, choice: Choice) -> Verdict:
-    if not choice.fits:
-        return Verdict(
-            name,
-            ruled_out=f"needs {choice.scratch_bytes} bytes of scratch, which is over the limit",
-        )
-    if choice.costs[0] == math.inf:
-        return Verdict(name, ruled_out=_FORBIDDEN)
-    breakdown = choice.pricing.breakdown(choice.candidates[0])
-    parts = {part: float(f"{value:.4g}") for part, value in breakdown.items() if value}
-    return Verdict(name, choice.costs[0], None, parts, choice.scratch_bytes)
+def _kernels_for(stage: Stage, context: Context) -> dict[str, Algorithm | str]:
+    """Each algorithm's kernel for the layer, or why there is none. Alike layers share them."""
+    assert isinstance(stage.kernel, Algorithm)
+    convolution, memo = stage.kernel.convolution, context.evaluation.memo
+    kernels: dict[str, Algorithm | str] = memo.setdefault((convolution, stage.layout), {})
+    if not kernels:
+        for name, kind in ALGORITHMS.items():
+            kernels[name] = refusal_on_target(stage, name, context.target) or kind(convolution)
+    return kernels
 
 
 def refusal_on_target(stage: Stage, name: str, target: Target) -> str | None:
@@ -203,9 +178,9 @@ def refusal_on_target(stage: Stage, name: str, target: Target) -> str | None:
 
 def _shortlist(choices: list[Choice], context: Context) -> list[Member]:
     """Pricing every combination of algorithms in every chain would take too long."""
-    best = [min(choices, key=lambda choice: choice.costs[0])]
+    best = [min(choices, key=lambda choice: choice.quote.costs[0])]
     if context.options.power_budget is not None:
-        best.append(min(choices, key=lambda choice: choice.estimates[0].joules or 0))
+        best.append(min(choices, key=lambda choice: choice.quote.estimates[0].joules or 0))
     if context.target.scratch_limit is not None:
-        best.append(min(choices, key=lambda choice: choice.scratch_bytes))
+        best.append(min(choices, key=lambda choice: choice.quote.scratch_bytes))
     return [choice.members[0] for choice in dict.fromkeys(best)]

@@ -34,6 +34,7 @@ class Options:
     keep_overridable: bool = False
     max_error: float | None = None
     calibration: Any = None  # feeds, or a file of them
+    sample: Mapping[str, Any] | str | os.PathLike[str] | None = None  # a feed, or a file of one
 
     @classmethod
     def of(cls, **keywords: Any) -> "Options":
@@ -62,6 +63,10 @@ class Options:
             )
         if not isinstance(self.fix_input or {}, Mapping):
             raise OptionError(f"fix_input must map names to values, not be {self.fix_input!r}")
+        if not isinstance(self.sample, Mapping | str | os.PathLike | None):
+            raise OptionError(
+                f"sample must be a feed or a file, not a {type(self.sample).__name__}"
+            )
         if (self.max_error is None) != (self.calibration is None):
             raise OptionError(
                 "--max-error and --calibration go together: "
@@ -81,10 +86,9 @@ class Options:
 
     @property
     def any_given(self) -> bool:
-        values = (
-            getattr(self, field.name) for field in fields(self) if field.name != "calibration"
-        )
-        return any(
+        arrays = ("calibration", "sample")  # which cannot be compared
+        values = (getattr(self, field.name) for field in fields(self) if field.name not in arrays)
+        return self.sample is not None or any(
             value is not None and value is not False and value not in ((), {}) for value in values
         )
 

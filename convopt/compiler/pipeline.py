@@ -67,11 +67,22 @@ def decide(
     passes, source_nodes = _passes(options), earlier.source_nodes if earlier else len(graph)
     if opset_refusal(graph.opset_imports):  # The passes would guess at what its operators mean.
         passes = [entry for entry in passes if entry.name not in _REWRITES]
-    prepared = prepare(model, options, earlier)
+    interface, feed, unprobed = prepare(model, options, earlier)
     forced = {} if "select_algorithms" in options.disable else forced_in(graph)
     context = Context(
-        model, options, prepared.input_shapes, target, threads, cost_model, bans, admitted, forced
+        model, options, interface.input_shapes, target, threads, cost_model, bans, admitted, forced
     )
+    context.feed, has_real_sample = feed, feed is not None
+    if (
+        not feed
+        and earlier
+        and earlier.has_real_sample
+        and earlier.input_shapes == interface.input_shapes
+    ):
+        context.samples, has_real_sample = earlier.samples, True
+    elif not earlier:  # Earlier decisions, which are about to go, bear on an evaluation.
+        context.unprobed = unprobed
+    del unprobed  # It holds weights that folding will replace.
 
     forget_decisions(graph)
     try:
@@ -89,7 +100,7 @@ def decide(
         settle(graph, context)
     except ShapeError as error:  # in a branch that has only now been inlined
         raise shape_failure(
-            error, graph, prepared.input_shapes, options.input_shapes or {}
+            error, graph, interface.input_shapes, interface.stated_inputs
         ) from error
     _hand_over(graph, context)
     for node, handover in context.evaluation.foreign.items():
@@ -104,8 +115,9 @@ def decide(
         cost_model.name,
         source_nodes=source_nodes,
         samples=samples,
+        has_real_sample=has_real_sample,
         strict=options.strict,
-        **vars(prepared),
+        **vars(interface),
     )
     write_annotations(model, provenance)
     return context.evaluation, provenance

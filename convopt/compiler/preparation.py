@@ -3,13 +3,14 @@
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from convopt.compiler.options import Options
 from convopt.compiler.refusals import hand_over_refusals
+from convopt.compiler.sample import checked_sample
 from convopt.errors import ConvoptError, ModelError, NeedsShapeError, OptionError, ShapeError
 from convopt.graph.decisions import Provenance
 from convopt.graph.interface import fix_inputs, freeze_overridable, make_nhwc
@@ -30,12 +31,20 @@ _MOST_GROWTH = 64  # of a guessed input, by its axes after the fourth
 
 
 @dataclass
-class Prepared:
+class Interface:
+    """The part of a `Provenance` that is settled before the passes."""
+
     input_shapes: dict[str, Shape]
     stated_inputs: list[str]
     frozen_inputs: int = 0
     fixed_inputs: dict[str, Any] = field(default_factory=dict)
     nhwc: list[str] = field(default_factory=list)
+
+
+class Prepared(NamedTuple):
+    interface: Interface
+    feed: dict[str, Any] | None  # the user's sample, as the graph now takes it
+    evaluation: Evaluation | None  # unless the graph has changed since
 
 
 def prepare(model: ir.Model, options: Options, earlier: Provenance | None) -> Prepared:
@@ -49,14 +58,19 @@ def prepare(model: ir.Model, options: Options, earlier: Provenance | None) -> Pr
         for name, shape in (earlier.input_shapes if earlier else {}).items()
         if name in inputs
     }
-    given |= options.input_shapes or {}
+    feed, stated_shapes = None, dict(options.input_shapes or {})
+    if isinstance(options.sample, Mapping):
+        constant = {*fixed, *(earlier.fixed_inputs if earlier else ())}
+        feed = checked_sample(graph, {k: x for k, x in options.sample.items() if k not in constant})
+        stated_shapes |= _shapes_of(feed, inputs, stated_shapes)
+    given |= stated_shapes
     to_nhwc = options.io_layout == "nhwc" and not (earlier and earlier.nhwc)
     if options.io_layout == "nchw" and earlier and earlier.nhwc:
         raise OptionError("takes NHWC already: for NCHW, compile its source again")
     try:
         shapes, evaluation = _working_shapes(model, given, options)
     except ConvoptError:
-        if not (to_nhwc and given):
+        if not (to_nhwc and given) or feed:
             raise
         # The shapes may have been given as the new model will take them.
         turned = {
@@ -64,21 +78,40 @@ def prepare(model: ir.Model, options: Options, earlier: Provenance | None) -> Pr
             for name, shape in given.items()
         }
         shapes, evaluation = _working_shapes(model, turned, options)
-    stated = {*(options.input_shapes or ()), *(earlier.stated_inputs if earlier else ())}
-    prepared = Prepared(shapes, sorted(stated), frozen, fixed)
+    stated = {*stated_shapes, *(earlier.stated_inputs if earlier else ())}
+    interface = Interface(shapes, sorted(stated), frozen, fixed)
     if to_nhwc:
-        prepared.nhwc = nchw_images(graph, evaluation)
-        make_nhwc(graph, prepared.nhwc)
+        interface.nhwc = nchw_images(graph, evaluation)
+        make_nhwc(graph, interface.nhwc)
         shapes |= {
             name: tuple(shapes[name][axis] for axis in TO_NHWC)
-            for name in prepared.nhwc
+            for name in interface.nhwc
             if name in shapes
         }
+        feed = feed and {
+            name: x.transpose(TO_NHWC).copy() if name in interface.nhwc else x
+            for name, x in feed.items()
+        }
     if earlier:
-        prepared.frozen_inputs += earlier.frozen_inputs
-        prepared.fixed_inputs |= earlier.fixed_inputs
-        prepared.nhwc += earlier.nhwc
-    return prepared
+        interface.frozen_inputs += earlier.frozen_inputs
+        interface.fixed_inputs |= earlier.fixed_inputs
+        interface.nhwc += earlier.nhwc
+    return Prepared(interface, feed, None if to_nhwc else evaluation)
+
+
+def _shapes_of(
+    feed: Mapping[str, Any], inputs: Mapping[str, ir.Value], stated: Mapping[str, Any]
+) -> dict[str, Shape]:
+    """A scalar input may be fed one number of any rank, but is costed as it is declared."""
+    tensors = (name for name in feed if isinstance(inputs[name].type, ir.TensorType))
+    shapes = {name: np.shape(feed[name]) for name in tensors if declared_shape(inputs[name]) != []}
+    for name in shapes.keys() & stated.keys():
+        if not np.array_equal(stated[name], shapes[name]):
+            raise OptionError(
+                f"input {name!r} is given the shape {stated[name]}, "
+                f"but has {list(shapes[name])} in the sample"
+            )
+    return shapes
 
 
 def nchw_images(graph: ir.Graph, evaluation: Evaluation) -> list[str]:

@@ -4,6 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
+from itertools import starmap
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -12,16 +15,60 @@ from convopt.compiler.plugins import COST_MODELS, plugin
 from convopt.compiler.records import Candidate, CostModel, Estimate, Layer, layer_record
 from convopt.errors import ConvoptError, OptionError
 from convopt.estimate.work_counts import SizedChain
+from convopt.graph.decisions import Verdict
 from convopt.graph.groups import Group
-from convopt.graph.nodes import name_of
+from convopt.graph.nodes import bytes_of, name_of
 from convopt.graph.shapes import Evaluation
 from convopt.kernels.window import Frame
 from convopt.kernels.work import Work
-from convopt.operators import Shape
+from convopt.lowering.stages import facts_for
 from convopt.program.schedule import Chain, Stage
 from convopt.targets import Target
 
 Member = tuple[Group, Stage]
+FORBIDDEN = "forbidden by the cost model"
+
+
+class _Form(NamedTuple):
+    """All but its algorithm that a layer's work depends on."""
+
+    images: int
+    frame: Frame
+    number: int  # which alike layers share
+
+
+class Quote:
+    """What one step comes to, each figure worked out when it is first asked for."""
+
+    def __init__(self, members: Sequence[Member], pricing: "Pricing") -> None:
+        self.candidates, self._pricing = pricing.candidates(members), pricing
+        self.scratch_bytes = int(self.candidates[0].work.scratch_bytes)
+        self.fits = pricing.target.scratch_room(self.scratch_bytes) == self.scratch_bytes
+
+    @cached_property
+    def costs(self) -> list[float]:
+        return list(map(self._pricing.cost, self.candidates))
+
+    @cached_property
+    def estimates(self) -> list[Estimate]:
+        return list(map(self._pricing.estimate, self.candidates))
+
+    @cached_property
+    def energies(self) -> list[Estimate]:
+        return list(map(self._pricing.energy, self.candidates))
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        """On the algorithm of a step that has one layer."""
+        name, scratch = self.candidates[0].algorithm, self.scratch_bytes
+        if not self.fits:
+            why_not = f"needs {scratch} bytes of scratch, which is over the limit"
+            return Verdict(name, ruled_out=why_not)
+        if self.costs[0] == math.inf:
+            return Verdict(name, ruled_out=FORBIDDEN)
+        breakdown = self._pricing.breakdown(self.candidates[0])
+        parts = {part: float(f"{value:.4g}") for part, value in breakdown.items() if value}
+        return Verdict(name, self.costs[0], None, parts, scratch)
 
 
 class Pricing:
@@ -36,17 +83,29 @@ class Pricing:
         self.target, self.threads, self.model = target, threads, model
         self._evaluation, self._inputs = evaluation, set(map(name_of, graph.inputs))
         self._model_bytes = sum(
-            value.const_value.nbytes for value in graph.initializers.values() if value.const_value
+            bytes_of(value.const_value)
+            for value in graph.initializers.values()
+            if value.const_value
         )
         self._energy = plugin(COST_MODELS, "energy")
-        self._geometries: dict[str, tuple[int, Frame, Shape]] = {}
+        self._forms: dict[str, _Form] = {}  # by layer
+        self._numbers: dict[object, int] = {}
         self._works: dict[object, list[Work]] = {}
         self._layers: dict[tuple[str, type], Layer] = {}
+        self._quotes: dict[object, Quote] = {}
+        # A subclass may look at more than its base does, so the promise is not inherited.
+        self._shares_quotes = vars(type(model)).get("reads_only_work") and not target.gates_zeros
+
+    def quote(self, members: Sequence[Member]) -> Quote:
+        """Alike steps share one, unless the cost model could tell them apart."""
+        if not self._shares_quotes:
+            return Quote(members, self)
+        key = self._likeness(members)
+        return self._quotes.get(key) or self._quotes.setdefault(key, Quote(members, self))
 
     def candidates(self, members: Sequence[Member]) -> list[Candidate]:
         """Each member, with the work that it would do as part of this chain."""
-        sized = self._sized(members)
-        key = sized.chain.recipe, sized.frames, sized.images, members[-1][1].strip_bytes
+        sized, key = self._sized(members), self._likeness(members)
         if key not in self._works:
             self._works[key] = sized.works
         return [
@@ -100,14 +159,32 @@ class Pricing:
                 float(own.seconds), None if own.joules is None else float(own.joules), own.breakdown
             )
 
+    def _likeness(self, members: Sequence[Member]) -> object:
+        """It is equal for steps that do the same work."""
+        return members[-1][1].strip_bytes, *[
+            (
+                self._form(group, stage).number,
+                stage.kernel.name,
+                getattr(stage.kernel, "variant", None),
+            )
+            for group, stage in members
+        ]
+
+    def _form(self, group: Group, stage: Stage) -> _Form:
+        if (form := self._forms.get(name := group.name)) is None:
+            images, frame, _ = stage.geometry(facts_for([stage], self._evaluation))
+            kernel = stage.kernel
+            task = kernel.convolution if isinstance(kernel, Algorithm) else kernel
+            number = self._numbers.setdefault(
+                (task, stage.epilogue, images, frame), len(self._numbers)
+            )
+            form = self._forms[name] = _Form(images, frame, number)
+        return form
+
     def _sized(self, members: Sequence[Member]) -> SizedChain:
-        for group, stage in members:
-            if group.name not in self._geometries:
-                self._geometries[group.name] = stage.geometry(self._evaluation.facts)
-        images, frames, _ = zip(
-            *(self._geometries[group.name] for group, _ in members), strict=True
-        )
-        chain, facts = Chain(tuple(stage for _, stage in members)), self._evaluation.facts
+        images, frames, _ = zip(*starmap(self._form, members), strict=True)
+        chain = Chain(tuple(stage for _, stage in members))
+        facts = facts_for(chain.stages, self._evaluation)
         return SizedChain(
             chain, facts, images[0], frames, self.target, self.threads, self._model_bytes
         )

@@ -11,9 +11,10 @@ from convopt.algorithms.ntt import Ntt
 from convopt.estimate.work_counts import SizedChain
 from convopt.graph.decisions import CONVOPT, Handover, Verdict
 from convopt.graph.groups import Group
-from convopt.graph.nodes import name_of
+from convopt.graph.nodes import bytes_of, name_of
 from convopt.graph.shapes import Evaluation
 from convopt.kernels.work import Work
+from convopt.lowering.stages import facts_for
 from convopt.operators import Shape
 from convopt.program.schedule import Stage
 from convopt.targets import Target
@@ -99,12 +100,12 @@ def layer_record(group: Group, stage: Stage | None, evaluation: Evaluation) -> L
     if stage and isinstance(stage.kernel, Algorithm) and output_shape is not None:
         convolution = stage.kernel.convolution
         macs = (
-            prod(stage.geometry(evaluation.facts)[2])
+            prod(stage.geometry(facts_for([stage], evaluation))[2])
             // convolution.out_channels
             * convolution.macs_per_pixel
         )
     inputs = (value for node in (*group.prologue, head) for value in node.inputs)
-    constants = [value.const_value for value in inputs if value and value.const_value]
+    constants = [value.const_value for value in inputs if value and value.const_value is not None]
     return Layer(
         name=group.name,
         op=head.op_type,
@@ -125,7 +126,7 @@ def layer_record(group: Group, stage: Stage | None, evaluation: Evaluation) -> L
         convolution=convolution,
         moduli=stage.kernel.moduli if stage and isinstance(stage.kernel, Ntt) else (),
         macs=macs,
-        weight_bytes=sum(tensor.nbytes for tensor in constants),
+        weight_bytes=sum(map(bytes_of, constants)),
         activation_bytes=sum(prod(fact.shape) * fact.dtype.itemsize for fact in facts if fact),
         scratch_bytes=decision.scratch_bytes or 0,
         estimated_seconds=decision.seconds,

@@ -46,12 +46,13 @@ def settle(graph: ir.Graph, context: Context) -> None:
 
 
 def _record_estimates(members: Sequence[Member], pricing: Pricing) -> None:
-    for (group, _), candidate in zip(members, pricing.candidates(members), strict=True):
-        estimate, energy = pricing.estimate(candidate), pricing.energy(candidate)
+    quote = pricing.quote(members)
+    for index, (group, _) in enumerate(members):
+        estimate, energy = quote.estimates[index], quote.energies[index]
         # A cost model's own joules are divided up as the built-in ones are.
         scale = (estimate.joules or 0) / energy.joules if energy.joules else 1
         group.decision.seconds = estimate.seconds
-        group.decision.scratch_bytes = int(candidate.work.scratch_bytes)
+        group.decision.scratch_bytes = quote.scratch_bytes
         group.decision.energy = {part: value * scale for part, value in energy.breakdown.items()}
 
 

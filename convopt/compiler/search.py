@@ -59,7 +59,7 @@ def fastest_within(edges: Edges, watts: float) -> list[Choice]:
         def price(choice: Choice) -> list[float]:
             return [
                 (1 - weight) * each.seconds + weight * ((each.joules or 0) / allowed - each.seconds)
-                for each in choice.estimates
+                for each in choice.quote.estimates
             ]
 
         return cheapest(edges, price, margin=0)
@@ -88,11 +88,11 @@ def fastest_within(edges: Edges, watts: float) -> list[Choice]:
 
 
 def _seconds(choices: Sequence[Choice]) -> float:
-    return sum(each.seconds for choice in choices for each in choice.estimates)
+    return sum(each.seconds for choice in choices for each in choice.quote.estimates)
 
 
 def _power(choices: Sequence[Choice]) -> float:
-    joules = sum(each.joules or 0 for choice in choices for each in choice.estimates)
+    joules = sum(each.joules or 0 for choice in choices for each in choice.quote.estimates)
     return joules / _seconds(choices) if _seconds(choices) else 0.0
 
 

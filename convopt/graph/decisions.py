@@ -119,7 +119,7 @@ class Provenance:
 
 
 def decision_of(node: ir.Node) -> Decision:
-    decision: Decision = node.meta.get(PREFIX) or node.meta.setdefault(PREFIX, Decision())
+    decision: Decision = node.meta.data.get(PREFIX) or node.meta.data.setdefault(PREFIX, Decision())
     return decision
 
 

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from convopt.arithmetic.primitives import Array
 from convopt.operators import Operation
+from convopt.operators.operation import is_plain
 
 _RANDOM = (
     "Bernoulli",
@@ -19,6 +20,7 @@ _RANDOM = (
 )
 SQUASHING = ("Sigmoid", "Softmax")
 REARRANGING = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_OPERATION = "convopt.operation"
 _SUBGRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
 
@@ -54,32 +56,50 @@ def is_random(node: ir.Node) -> bool:
     return is_standard(node, *_RANDOM) or (is_standard(node, "Dropout") and len(node.inputs) > 2)
 
 
-def seed_random_nodes(graph: ir.Graph) -> None:
-    """A node then draws the same numbers in whichever model it is run."""
-    for node in graph.all_nodes():
-        if is_random(node) and "seed" not in node.attributes:
-            seed = zlib.crc32(name_of(node.outputs[0]).encode()) % 1_000_000
-            node.attributes["seed"] = (
-                ir.AttrInt64 if node.op_type == "Dropout" else ir.AttrFloat32
-            )("seed", seed)
+def seed_random_nodes(graph: ir.Graph) -> list[ir.Node]:
+    """A node then draws the same numbers in whichever model it is run. Returns those it changed."""
+    nodes = [
+        node for node in graph.all_nodes() if is_random(node) and "seed" not in node.attributes
+    ]
+    for node in nodes:
+        seed = zlib.crc32(name_of(node.outputs[0]).encode()) % 1_000_000
+        kind = ir.AttrInt64 if node.op_type == "Dropout" else ir.AttrFloat32
+        node.attributes["seed"] = kind("seed", seed)
+    return nodes
 
 
 def operation_of(node: ir.Node) -> Operation:
+    """It is kept with the node, for as long as nothing that it is made from is replaced."""
     assert node.graph is not None
+    opset = node.graph.opset_imports.get("", 0)
+    source = node.domain, node.op_type, opset, len(node.outputs), *node.attributes.data.values()
+    kept: tuple[object, Operation] | None = node.meta.data.get(_OPERATION)
+    if kept is None or kept[0] != source:
+        kept = node.meta.data[_OPERATION] = source, _operation(node, opset)
+    return kept[1]
+
+
+def _operation(node: ir.Node, opset: int) -> Operation:
     attributes: dict[str, Any] = {}
-    for name, attribute in node.attributes.items():
+    for name, attribute in node.attributes.data.items():
         is_tensor = attribute.type == ir.AttributeType.TENSOR
         attributes[name] = attribute.value.numpy() if is_tensor else attribute.value
     if is_standard(node, "Cast"):
         attributes["to"] = ir.DataType(attributes["to"]).numpy()
     op_type = f"{node.domain}.{node.op_type}".removeprefix(".")
-    return Operation(op_type, node.graph.opset_imports.get("", 0), attributes, len(node.outputs))
+    return Operation(op_type, opset, attributes, len(node.outputs))
 
 
 def constant_of(value: ir.Value | None) -> Array | None:
     if value is None or value.const_value is None or value.is_graph_input():
         return None
     return value.const_value.numpy()
+
+
+def bytes_of(tensor: ir.TensorProtocol) -> int:
+    """onnx-ir's own count takes many times as long as NumPy's, but knows the packed types."""
+    array = tensor.numpy()
+    return array.nbytes if is_plain(array.dtype) else tensor.nbytes
 
 
 def sole_reader(value: ir.Value) -> ir.Node | None:
@@ -93,7 +113,7 @@ def sole_reader(value: ir.Value) -> ir.Node | None:
 def values_read(node: ir.Node) -> Iterator[ir.Value]:
     """A node's inputs, and what its subgraphs read from outside themselves."""
     yield from filter(None, node.inputs)
-    for attribute in node.attributes.values():
+    for attribute in node.attributes.data.values():
         if attribute.type in _SUBGRAPHS:
             is_single = attribute.type == ir.AttributeType.GRAPH
             for graph in [attribute.value] if is_single else attribute.value:

@@ -44,6 +44,13 @@ class Evaluation:
     def of(self, value: ir.Value | None) -> Fact:
         return self.facts[name_of(value)]
 
+    def unused_name(self, node: ir.Node, role: str) -> str:
+        """For a tensor that only lowering has. No two nodes or roles get the same."""
+        name = f"{node.name}:{role}"
+        while name in self.facts:
+            name += "'"
+        return name
+
     def constant(self, value: ir.Value | None) -> Array | None:
         fact = self.facts.get(name_of(value))
         return fact.constant if fact else None
@@ -146,17 +153,32 @@ def evaluate(
     known: Mapping[str, Fact],
     samples: Samples | None = None,
     is_tolerant: bool = False,
+    trial: Callable[[ir.Node, Evaluation], Samples] | None = None,
 ) -> Evaluation:
+    """`trial` is asked about each node whose shapes neither inference nor `samples` give."""
     evaluation = Evaluation(dict(known))
     facts = evaluation.facts
     for node in nodes:
         if handover := _evaluate_node(node, evaluation, is_tolerant):
             evaluation.foreign[node] = handover
             _infer_with_onnx(node, evaluation)
-            for name in map(name_of, node.outputs):
-                if samples and name in samples:
-                    facts[name] = Fact(samples[name][1], np.dtype(samples[name][0]))
+            names, found = {value.name for value in node.outputs if value.name}, samples or {}
+            if trial and any(name not in facts and name not in found for name in names):
+                found = trial(node, evaluation)
+            for name in names & found.keys():
+                facts[name] = Fact(found[name][1], np.dtype(found[name][0]))
     return evaluation
+
+
+def evaluate_further(
+    graph: ir.Graph,
+    earlier: Evaluation,
+    samples: Samples,
+    trial: Callable[[ir.Node, Evaluation], Samples],
+) -> Evaluation:
+    """With a trial's help. The nodes that convopt could evaluate without it stay as they are."""
+    is_tolerant = graph.meta.get(_TOLERATES_REFUSALS, False)
+    return evaluate(earlier.foreign, earlier.facts, samples, is_tolerant, trial)
 
 
 def _evaluate_node(node: ir.Node, evaluation: Evaluation, is_tolerant: bool) -> Handover | None:

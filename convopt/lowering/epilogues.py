@@ -1,6 +1,6 @@
 """Writing a layer's element-wise nodes as an epilogue."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -27,6 +27,7 @@ class EpilogueWriter:
         self._results = {name_of(start): Result(0)}
         self._instructions: list[Instruction] = []
         self._operands: dict[str, Operand] = {}
+        self.constants: dict[str, Fact] = {}  # those of its operands that the graph lacks
 
     @property
     def epilogue(self) -> Epilogue:
@@ -36,15 +37,16 @@ class EpilogueWriter:
     def operands(self) -> tuple[str, ...]:
         return tuple(self._operands)
 
-    def dequantise(self, name: str, x: Quantised) -> bool:
-        """Let `name` stand for the real values of `x`, if a kernel can follow that tensor."""
+    def dequantise(self, x: Quantised, name: str | None = None) -> Result | None:
+        """The real values of `x`, if a kernel can follow it. `name` is the graph's for them."""
         shape = self._evaluation.of(x.value).shape
         if name_of(x.value) not in self._results and not self._layout.variation(shape, self._shape):
-            return False
+            return None
         arguments = self._argument(name_of(x.value)), float(x.scale.item()), x.encoding.zero
-        self._instructions.append(Instruction("Dequantize", arguments))
-        self._results[name] = Result(len(self._instructions))
-        return True
+        result = self.append("Dequantize", arguments)
+        if name is not None:
+            self._results[name] = result
+        return result
 
     def quantised(self, y: Quantised) -> Epilogue:
         """The epilogue, with its last value stored as `y`."""
@@ -83,31 +85,36 @@ class EpilogueWriter:
             for fact in facts
         ):
             return False
-        self.append(node.op_type, names, tuple(sorted(attributes.items())))
+        self.append(node.op_type, map(self._argument, names), tuple(sorted(attributes.items())))
         return True
 
     def by_channel(self, node: ir.Node, name: str, constants: Mapping[str, Array]) -> bool:
         """Append operators that each take the last one's result and a constant for each channel."""
         value = self._argument(name)
         for op_type, array in constants.items():
-            constant = derived_constant(node, op_type, array, len(self._shape), self._evaluation)
-            if self._layout.variation(self._evaluation.facts[constant].shape, self._shape) is None:
+            constant, fact = derived_constant(
+                node, op_type, array, len(self._shape), self._evaluation
+            )
+            if self._layout.variation(fact.shape, self._shape) is None:
                 return False
-            self._instructions.append(Instruction(op_type, (value, self._argument(constant))))
-            value = self._results[name_of(node.outputs[0])] = Result(len(self._instructions))
+            self.constants[constant] = fact
+            value = self.append(op_type, (value, self._argument(constant)))
+            self._results[name_of(node.outputs[0])] = value
         return True
 
     def append(
-        self, op_type: str, names: list[str], attributes: tuple[tuple[str, float], ...] = ()
-    ) -> None:
-        self._instructions.append(
-            Instruction(op_type, tuple(map(self._argument, names)), attributes)
-        )
+        self,
+        op_type: str,
+        arguments: Iterable[Argument],
+        attributes: tuple[tuple[str, float], ...] = (),
+    ) -> Result:
+        self._instructions.append(Instruction(op_type, tuple(arguments), attributes))
+        return Result(len(self._instructions))
 
     def _argument(self, name: str) -> Argument:
         if not name or name in self._results:
             return self._results.get(name)
-        fact = self._evaluation.facts[name]
+        fact = self.constants.get(name) or self._evaluation.facts[name]
         if fact.constant is not None and fact.constant.size == 1:
             return float(fact.constant.item())
         if name not in self._operands:
@@ -127,9 +134,7 @@ class EpilogueWriter:
 
 def derived_constant(
     node: ir.Node, role: str, by_channel: Array, rank: int, evaluation: Evaluation
-) -> str:
-    """Add a constant that the graph lacks, and return its name. The NUL keeps that its own."""
-    name = f"{node.name}\0{role}"
+) -> tuple[str, Fact]:
+    """A constant that the graph lacks, and a name for it."""
     value = by_channel.astype(np.float32).reshape(-1, *[1] * (rank - 2))
-    evaluation.facts[name] = Fact(value.shape, value.dtype, value, True)
-    return name
+    return evaluation.unused_name(node, role), Fact(value.shape, value.dtype, value, True)

@@ -1,7 +1,7 @@
 """Which kernel computes a node, and with what parameters."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 
 import numpy as np
@@ -30,6 +30,7 @@ class Computation:
     epilogue: Epilogue
     operands: tuple[str, ...] = ()
     parameters: Parameters | None = None
+    constants: dict[str, Fact] = field(default_factory=dict)  # its operands that the graph lacks
 
 
 def pool_of(operation: Operation, shape: Shape) -> Pool | GlobalAveragePool | None:

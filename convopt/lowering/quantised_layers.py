@@ -6,6 +6,7 @@ Each computes what its nodes say, in float32 and in their order, but in register
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import starmap, zip_longest
 
 import numpy as np
 import onnx_ir as ir
@@ -35,7 +36,8 @@ class _Sandwich:
     """A float operation between quantised tensors, from either form."""
 
     operation: Operation
-    inputs: dict[str, Quantised]  # by the names of their real values
+    inputs: list[Quantised]
+    names: list[str]  # of their real values, where the graph has those
     y: Quantised
 
 
@@ -91,7 +93,7 @@ def _sandwich(group: Group, evaluation: Evaluation) -> _Sandwich | None:
     if operation.op_type in FLOAT_TYPES and group.nodes == (head,):
         operation = float_operation(operation.op_type, **operation.attributes)
         *given, (_, *output) = triples(head.inputs)
-        names = [f"\0{index}" for index in range(len(given))]
+        names = []
     elif (
         group.prologue
         and is_standard(last, "QuantizeLinear")
@@ -103,40 +105,42 @@ def _sandwich(group: Group, evaluation: Evaluation) -> _Sandwich | None:
     else:
         return None
     tensors = [by_tensor(each, evaluation) for each in (*given, [group.result, *output])]
-    if not names or not all(tensors):
+    if not given or not all(tensors):
         return None
     *inputs, y = filter(None, tensors)
-    return _Sandwich(operation, dict(zip(names, inputs, strict=True)), y)
+    return _Sandwich(operation, inputs, names, y)
 
 
 def _arithmetic(
     group: Group, sandwich: _Sandwich, evaluation: Evaluation, layout: Layout, channels: int | None
 ) -> Computation | None:
     result = evaluation.of(group.result)
-    facts = {x.value: evaluation.of(x.value) for x in sandwich.inputs.values() if x.value}
+    facts = {x.value: evaluation.of(x.value) for x in sandwich.inputs if x.value}
     whole = (
         value for value, fact in facts.items() if fact.shape == result.shape and fact.value is None
     )
     if (source := next(whole, None)) is None:
         return None
     writer = EpilogueWriter(source, layout, evaluation)
-    if not all(writer.dequantise(name, x) for name, x in sandwich.inputs.items()):
+    reals = list(starmap(writer.dequantise, zip_longest(sandwich.inputs, sandwich.names)))
+    if None in reals:
         return None
     if not group.prologue:
         attributes = tuple(sandwich.operation.attributes.items())
-        writer.append(sandwich.operation.op_type, list(sandwich.inputs), attributes)
+        writer.append(sandwich.operation.op_type, reals, attributes)
     elif not all(map(writer.add, (group.head, *group.epilogue[:-1]))):
         return None
     kernel = Elementwise(channels, Encoding(facts[source].dtype.name))
-    return Computation(kernel, source, writer.quantised(sandwich.y), writer.operands)
+    epilogue = writer.quantised(sandwich.y)
+    return Computation(kernel, source, epilogue, writer.operands, constants=writer.constants)
 
 
 def _pool(group: Group, sandwich: _Sandwich, evaluation: Evaluation) -> Computation | None:
     """A pool takes the integers less their zero point, and its epilogue scales the result."""
-    (name, x), *others = sandwich.inputs.items()
+    x, *others = sandwich.inputs
     pool = node_pool(group.head, evaluation, sandwich.operation)
     if not x.value or not pool or isinstance(pool, LpPool) or others or len(group.epilogue) > 1:
         return None
     writer = EpilogueWriter(x.value, Layout.PLAIN, evaluation)
-    writer.dequantise(name, x._replace(zero=np.zeros_like(x.zero)))
+    writer.dequantise(x._replace(zero=np.zeros_like(x.zero)))
     return Computation(replace(pool, encoding=x.encoding), x.value, writer.quantised(sandwich.y))

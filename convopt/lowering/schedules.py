@@ -33,20 +33,21 @@ def lower(
     for step in steps_of(groups_of(nodes)):
         lowering.add_step(step)
     results = [lowering.read(Tensor(name)) for name in outputs]
-    steps, views = share_channels(_chain_conversions(lowering.steps, results), evaluation.facts)
+    steps, views = share_channels(_chain_conversions(lowering.steps, results), lowering.facts)
     read = {tensor.name for step in steps for tensor in step.inputs if tensor.name} | {*outputs}
-    constants = {name: evaluation.facts[name] for name in read if lowering.is_constant(name)}
+    constants = {name: lowering.facts[name] for name in read if lowering.is_constant(name)}
     return Schedule(tuple(steps), tuple(map(Tensor, inputs)), tuple(outputs), constants, views)
 
 
 class _Lowering:
     def __init__(self, evaluation: Evaluation, inputs: Sequence[str]) -> None:
         self.steps: list[Step] = []
-        self._evaluation, self._facts = evaluation, evaluation.facts
+        self._evaluation = evaluation
+        self.facts = dict(evaluation.facts)  # and those of the tensors that lowering adds
         self._layouts = {name: [Layout.PLAIN] for name in inputs}  # in which each tensor exists
 
     def is_constant(self, name: str) -> bool:
-        return self._facts[name].constant is not None
+        return self.facts[name].constant is not None
 
     def add_step(self, groups: Sequence[Group]) -> None:
         chain: list[tuple[Group, Stage]] = []
@@ -79,7 +80,7 @@ class _Lowering:
             or wanted.layout in self._layouts[wanted.name]
         ):
             return wanted
-        (shape, dtype, *_), to_plain = self._facts[wanted.name], wanted.layout is Layout.PLAIN
+        (shape, dtype, *_), to_plain = self.facts[wanted.name], wanted.layout is Layout.PLAIN
         source = (
             Tensor(wanted.name, self._layouts[wanted.name][0])
             if to_plain
@@ -113,13 +114,15 @@ class _Lowering:
 
     def _add_chain(self, members: Sequence[tuple[Group, Stage]]) -> None:
         chain = Chain(tuple(stage for _, stage in members))
+        for stage in chain.stages:
+            self.facts |= stage.constants
         for tensor in chain.inputs:
             self.read(tensor)
         self._append(chain)
         group, last = members[-1]
         if last.finish is not None:
-            self._facts[last.result.name] = Fact(
-                last.geometry(self._facts)[2], self._evaluation.of(group.result).dtype
+            self.facts[last.result.name] = Fact(
+                last.geometry(self.facts)[2], self._evaluation.of(group.result).dtype
             )
             self._add_call(group, last.finish, [last.result.name])
 
@@ -149,7 +152,7 @@ class _Lowering:
         self._append(Call(group.name, operation, tuple(inputs), tuple(outputs), is_view))
 
     def _placed(self, name: str, channels_last: bool) -> Tensor:
-        fact = self._facts.get(name)
+        fact = self.facts.get(name)
         return Tensor(
             name,
             Layout(len(fact.shape)) if channels_last and fact and fact.is_map else Layout.PLAIN,

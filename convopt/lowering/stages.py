@@ -1,5 +1,7 @@
 """Turning one layer of the graph into a stage: its kernel, its parameters and its epilogue."""
 
+from collections import ChainMap
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -21,7 +23,7 @@ from convopt.lowering.node_kernels import (
     with_alpha,
 )
 from convopt.lowering.quantised_layers import quantised_layer
-from convopt.operators import Operation
+from convopt.operators import Fact, Operation
 from convopt.operators.quantised import BYTES
 from convopt.program.layout import Layout
 from convopt.program.schedule import Stage, Tensor, view_of
@@ -34,15 +36,27 @@ def stage_for(group: Group, evaluation: Evaluation, *, channels_last: bool = Fal
     """
     if not group.head.inputs or any(node in evaluation.foreign for node in group.nodes):
         return None
-    decision = group.decision
-    key = group, channels_last or decision.layout == "NHWC"
-    if key not in evaluation.memo:
-        evaluation.memo[key] = _undecided_stage(*key, evaluation) if group.is_closed else None
-    if (stage := evaluation.memo[key]) is None:
-        return None
-    return with_algorithm(
-        replace(stage, strip_bytes=decision.strip_bytes), decision.algorithm, decision.variant
-    )
+    decision, memo = group.decision, evaluation.memo
+    undecided = group, channels_last or decision.layout == "NHWC"
+    if undecided not in memo:
+        memo[undecided] = _undecided_stage(*undecided, evaluation) if group.is_closed else None
+    stage: Stage | None = memo[undecided]
+    if stage is None or (decision.strip_bytes is None and decision.algorithm is None):
+        return stage
+    key = stage, decision.strip_bytes, decision.algorithm, decision.variant
+    if key not in memo:
+        kernel = with_algorithm(stage, decision.algorithm, decision.variant).kernel
+        # Alike layers share one kernel, and so all that it has worked out about itself.
+        kernel = memo.setdefault(kernel, kernel)
+        memo[key] = replace(stage, kernel=kernel, strip_bytes=decision.strip_bytes)
+    decided: Stage = memo[key]
+    return decided
+
+
+def facts_for(stages: Iterable[Stage], evaluation: Evaluation) -> Mapping[str, Fact]:
+    """The graph's facts, and those of the constants that these stages add."""
+    own = [stage.constants for stage in stages if stage.constants]
+    return ChainMap(*own, evaluation.facts) if own else evaluation.facts
 
 
 def _undecided_stage(group: Group, channels_last: bool, evaluation: Evaluation) -> Stage | None:
@@ -74,7 +88,9 @@ def _undecided_stage(group: Group, channels_last: bool, evaluation: Evaluation) 
     # Before it is finished, the result is of another shape, which no operand would fit.
     if not all(writer.add(node) for node in epilogue_nodes) or (finish and writer.operands):
         return None
-    layer = Computation(kernel, source, writer.epilogue, tuple(writer.operands), parameters)
+    layer = Computation(
+        kernel, source, writer.epilogue, writer.operands, parameters, writer.constants
+    )
     return _stage(group, layer, layout, evaluation, finish)
 
 
@@ -105,17 +121,19 @@ def _stage(
     evaluation: Evaluation,
     finish: Operation | None = None,
 ) -> Stage:
+    result = evaluation.unused_name(group.head, "unfinished") if finish else name_of(group.result)
     return Stage(
         group.name,
         layer.kernel,
         layout,
         _rank(layer.source, evaluation),
         Tensor(name_of(layer.source), layout),
-        Tensor(name_of(group.result) + "\0unfinished" * bool(finish), layout),
+        Tensor(result, layout),
         layer.epilogue,
         tuple(Tensor(name, layout) for name in layer.operands),
         layer.parameters,
         finish=finish,
+        constants=layer.constants,
     )
 
 
@@ -171,11 +189,13 @@ def _integer_stage(group: Group, product: IntegerLayer, evaluation: Evaluation) 
     else:
         convolution, layout = convolution_of(group.head, shape), Layout(_rank(source, evaluation))
     kernel = plainest(replace(convolution, integers=product.integers))
-    operands = tuple(
+    constants = dict(
         derived_constant(group.head, role, array, len(shape), evaluation)
         for role, array in product.operands.items()
     )
-    layer = Computation(kernel, source, product.epilogue, operands, product.parameters)
+    layer = Computation(
+        kernel, source, product.epilogue, tuple(constants), product.parameters, constants
+    )
     return _stage(group, layer, layout, evaluation)
 
 

@@ -54,6 +54,7 @@ class Stage:
     parameters: Parameters | None = None
     strip_bytes: int | None = None  # on a chain's last stage: the most that its strips may take
     finish: Operation | None = None  # what makes the layer's result of the kernel's, if they differ
+    constants: dict[str, Fact] = field(default_factory=dict)  # its operands that the graph lacks
 
     @property
     def view(self) -> Layout:

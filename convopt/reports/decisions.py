@@ -88,6 +88,13 @@ def summary_lines(compiled: CompiledModel) -> dict[str, str]:
         )
         + (f", leaving out {plural(unpriced, 'layer')} handed to onnxruntime" if unpriced else ""),
     }
+    if provenance.samples:
+        source = (
+            "those of the sample"
+            if provenance.has_real_sample
+            else "a guess; --sample costs a real input"
+        )
+        lines["Lengths"] = f"that depend on the data are {source}"
     ops_by_reason: dict[str, Counter[str]] = {}
     for layer in layers:
         if layer.handover:

@@ -1,0 +1,69 @@
+"""The input that a model is costed on: the user's sample, or else a guess."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from convopt.arithmetic.primitives import Array
+from convopt.errors import InputError
+from convopt.executors.signature import FeedChecker
+from convopt.graph.nodes import REARRANGING, is_standard, name_of
+from convopt.graph.shapes import declared_shape
+from convopt.operators import Shape
+
+_KEEPING_A_LENGTH = (*REARRANGING, "Cast", "Expand", "ReduceMax")
+_MASKING = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Range")
+
+
+def checked_sample(graph: ir.Graph, sample: Mapping[str, Any]) -> dict[str, Any]:
+    """A file's arrays that have no name go to the inputs in order."""
+    names = [name_of(value) for value in graph.inputs]
+    unnamed = [
+        key for key in sample if key not in names and key in ("", f"arr_{[*sample].index(key)}")
+    ]
+    places = dict(zip(unnamed, (name for name in names if name not in sample), strict=False))
+    try:
+        return FeedChecker(graph).checked({places.get(key, key): x for key, x in sample.items()})
+    except InputError as error:
+        raise InputError(f"the sample does not suit it: {error}") from error
+
+
+def guessed_feed(graph: ir.Graph, shapes: Mapping[str, Shape]) -> dict[str, Array]:
+    """Noise for maps, a sequence's full size for its length, and ones for ids and scales."""
+    inputs = [
+        value for value in graph.inputs if value.name in shapes and not value.is_initializer()
+    ]
+    random, feed, length = np.random.default_rng(0), {}, _sequence_length(inputs, shapes)
+    for value in inputs:
+        assert value.dtype is not None
+        shape, dtype = shapes[name_of(value)], value.dtype.numpy()
+        if dtype.kind == "f" and len(shape) > 1:
+            feed[name_of(value)] = random.random(shape).astype(dtype)
+        else:
+            is_length = dtype in (np.int32, np.int64) and len(shape) <= 1 and _bounds_a_mask(value)
+            feed[name_of(value)] = np.full(shape, length if is_length else 1).astype(dtype)
+    return feed
+
+
+def _sequence_length(inputs: list[ir.Value], shapes: Mapping[str, Shape]) -> int:
+    """The largest size of a dynamic axis."""
+    sizes = [
+        size
+        for value in inputs
+        for size, declared in zip(shapes[name_of(value)], declared_shape(value) or (), strict=False)
+        if not isinstance(declared, int)
+    ]
+    return max(sizes, default=1)
+
+
+def _bounds_a_mask(value: ir.Value) -> bool:
+    """Whether it is compared with positions, as in `arange(size) < lengths`."""
+    return any(
+        is_standard(node, *_MASKING)
+        or (
+            index == 0 and is_standard(node, *_KEEPING_A_LENGTH) and _bounds_a_mask(node.outputs[0])
+        )
+        for node, index in value.uses()
+    )
