@@ -23,9 +23,9 @@ from convopt.compiled import CompiledModel
 from convopt.compiler.context import Admission
 from convopt.compiler.options import Options
 from convopt.errors import InputError, OptionError
-from convopt.executors.handover import OnnxRuntime
 from convopt.graph.annotations import write_annotations
 from convopt.graph.decisions import Budget
+from convopt.graph.handover import OnnxRuntime
 from convopt.graph.nodes import is_quantised, name_of, squashed
 from convopt.graph.snapshot import ModelSource
 from convopt.support.progress import track

@@ -61,7 +61,7 @@ def prepare(model: ir.Model, options: Options, earlier: Provenance | None) -> Pr
     feed, stated_shapes = None, dict(options.input_shapes or {})
     if isinstance(options.sample, Mapping):
         constant = {*fixed, *(earlier.fixed_inputs if earlier else ())}
-        feed = checked_sample(graph, {k: x for k, x in options.sample.items() if k not in constant})
+        feed = checked_sample(model, {k: x for k, x in options.sample.items() if k not in constant})
         stated_shapes |= _shapes_of(feed, inputs, stated_shapes)
     given |= stated_shapes
     to_nhwc = options.io_layout == "nhwc" and not (earlier and earlier.nhwc)

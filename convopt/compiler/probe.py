@@ -7,19 +7,19 @@ It takes a few at a time, so that it holds few weights, and only the tensors sti
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx_ir as ir
 
 from convopt.arithmetic.primitives import Array
 from convopt.errors import ConvoptError
-from convopt.executors.handover import HandedOverPart, OnnxRuntime
-from convopt.graph.decisions import CONVOPT, Cause, Handover
-from convopt.graph.nodes import is_standard, name_of, seed_random_nodes, values_read
+from convopt.graph.decisions import CONVOPT, Cause, ElementType, Handover
+from convopt.graph.handover import OnnxRuntime, session_for_part
+from convopt.graph.nodes import bytes_of, is_standard, name_of, seed_random_nodes, values_read
 from convopt.graph.parts import Part
 from convopt.graph.protos import to_proto
-from convopt.graph.shapes import Evaluation
+from convopt.graph.shapes import Evaluation, Samples
 from convopt.operators import Shape
 from convopt.operators.operation import is_plain
 
@@ -42,13 +42,13 @@ class Trial:
     """A run of the model that goes only as far as the shape evaluator asks."""
 
     def __init__(self, model: ir.Model, feed: Mapping[str, Any]) -> None:
-        self.samples: dict[str, tuple[str, Shape]] = {}
+        self.samples: dict[str, tuple[ElementType, Shape]] = {}
         self.failures: dict[str, str] = {}  # by tensor, the cause
         self._model, self._feed = model, feed
         self._held: dict[ir.Value, Any] = {}
         self._finished: set[ir.Node] = set()
 
-    def sample(self, node: ir.Node, evaluation: Evaluation) -> Mapping[str, tuple[str, Shape]]:
+    def sample(self, node: ir.Node, evaluation: Evaluation) -> Samples:
         """The samples so far, with those of this node's outputs if they can be had."""
         outputs = [value for value in node.outputs if value.name]
         causes = (self.failures.get(name_of(value)) for value in values_read(node))
@@ -64,7 +64,7 @@ class Trial:
             if cause is not None:
                 self.failures[name_of(value)] = cause
             elif isinstance(array := self._held.get(value), np.ndarray) and is_plain(array.dtype):
-                self.samples[name_of(value)] = array.dtype.name, array.shape
+                self.samples[name_of(value)] = cast(ElementType, array.dtype.name), array.shape
         return self.samples
 
     def _compute(self, wanted: Sequence[ir.Value], evaluation: Evaluation) -> None:
@@ -100,8 +100,11 @@ class Trial:
         # convopt's own parts are run without optimisations, which a trial has no use for.
         part = Part(CONVOPT, tuple(nodes), tuple(inputs), tuple(map(name_of, outputs)))
         # Nor has it for threads: it is short, and starting them takes a millisecond a session.
-        session = HandedOverPart(self._model, part, evaluation, 1, arena=False)
-        self._held.update(zip(outputs, session.run([*inputs.values()]), strict=True))
+        session = session_for_part(
+            self._model, part, evaluation, [*inputs.values()], 1, arena=False
+        )
+        feed = {name: array for name, array in inputs.items() if array is not None}
+        self._held.update(zip(outputs, session.run(part.outputs, feed), strict=True))
 
     def _array(self, value: ir.Value, evaluation: Evaluation) -> Any:
         """None if it is yet to be computed."""
@@ -159,7 +162,7 @@ def _batches(nodes: Sequence[ir.Node]) -> Iterator[Sequence[ir.Node]]:
     first = size = 0
     for last, node in enumerate(nodes, 1):
         weights = (value.const_value for value in node.inputs if value is not None)
-        size += sum(tensor.numpy().nbytes for tensor in weights if tensor is not None)
+        size += sum(bytes_of(tensor) for tensor in weights if tensor is not None)
         if size >= _BATCH_BYTES or last == len(nodes):
             yield nodes[first:last]
             first, size = last, 0

@@ -8,24 +8,24 @@ import onnx_ir as ir
 
 from convopt.arithmetic.primitives import Array
 from convopt.errors import InputError
-from convopt.executors.signature import FeedChecker
 from convopt.graph.nodes import REARRANGING, is_standard, name_of
 from convopt.graph.shapes import declared_shape
+from convopt.graph.signatures import signature_of
 from convopt.operators import Shape
 
 _KEEPING_A_LENGTH = (*REARRANGING, "Cast", "Expand", "ReduceMax")
 _MASKING = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Range")
 
 
-def checked_sample(graph: ir.Graph, sample: Mapping[str, Any]) -> dict[str, Any]:
+def checked_sample(model: ir.Model, sample: Mapping[str, Any]) -> dict[str, Any]:
     """A file's arrays that have no name go to the inputs in order."""
-    names = [name_of(value) for value in graph.inputs]
+    names = [name_of(value) for value in model.graph.inputs]
     unnamed = [
         key for key in sample if key not in names and key in ("", f"arr_{[*sample].index(key)}")
     ]
     places = dict(zip(unnamed, (name for name in names if name not in sample), strict=False))
     try:
-        return FeedChecker(graph).checked({places.get(key, key): x for key, x in sample.items()})
+        return signature_of(model).checked({places.get(key, key): x for key, x in sample.items()})
     except InputError as error:
         raise InputError(f"the sample does not suit it: {error}") from error
 

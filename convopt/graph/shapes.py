@@ -15,17 +15,18 @@ import onnx_ir as ir
 
 from convopt.arithmetic.primitives import Array
 from convopt.errors import OptionError, ShapeError
-from convopt.graph.decisions import CONVOPT, Cause, Handover, decision_of
+from convopt.graph.decisions import CONVOPT, Cause, ElementType, Handover, decision_of
 from convopt.graph.nodes import constant_of, name_of, operation_of, values_read
 from convopt.graph.opsets import opset_refusal
 from convopt.graph.protos import declared_type
 from convopt.operators import OPERATORS, Fact, Shape, Unsupported
 from convopt.operators.operation import SMALL
+from convopt.program.signature import fits, is_fixed
 
 _TOLERATES_REFUSALS = "convopt.tolerates_refusals"
 
 # The type and a shape of each tensor whose real shape is known only once it has been computed.
-Samples = Mapping[str, tuple[str, Shape]]
+Samples = Mapping[str, tuple[ElementType, Shape]]
 
 
 @dataclass
@@ -64,20 +65,8 @@ def declared_shape(value: ir.Value) -> list[int | str | None] | None:
     return [None if isinstance(size, int) and size < 0 else size for size in sizes]
 
 
-def fits(shape: Sequence[int], declared: Sequence[int | str | None] | None) -> bool:
-    return declared is None or (
-        len(shape) == len(declared)
-        and all(
-            size == wanted
-            for size, wanted in zip(shape, declared, strict=True)
-            if isinstance(wanted, int)
-        )
-    )
-
-
 def is_static(value: ir.Value) -> bool:
-    declared = declared_shape(value)
-    return declared is not None and all(isinstance(size, int) for size in declared)
+    return is_fixed(declared_shape(value))
 
 
 def sample_shapes(
