@@ -9,10 +9,12 @@ import onnx_ir as ir
 
 from convopt.compiler.context import Context
 from convopt.graph.decisions import decision_of
-from convopt.graph.groups import groups_of, grown_groups
+from convopt.graph.groups import groups_of
 from convopt.graph.shapes import Evaluation
 from convopt.lowering.epilogues import is_elementwise
 from convopt.lowering.stages import stage_for
+
+from .growing import grown_groups
 
 _LONGEST = 32
 

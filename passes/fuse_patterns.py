@@ -9,6 +9,7 @@ import onnx_ir as ir
 from convopt.compiler.context import Context
 from convopt.graph.decisions import decision_of
 from convopt.lowering.patterns import pattern_from
+from convopt.operators.rearranging import REARRANGE
 
 
 class FusePatterns:
@@ -18,6 +19,8 @@ class FusePatterns:
         for head in graph:
             pattern = pattern_from(head, context.evaluation)
             if pattern and not any(decision_of(node).epilogue_of for node in pattern.group.nodes):
-                decision_of(head).reason = f"recognised as {pattern.title}"
+                op_type = pattern.operation.op_type
+                title = "a shuffle" if op_type == REARRANGE else op_type
+                decision_of(head).reason = f"recognised as {title}"
                 for node in pattern.group.epilogue:
                     decision_of(node).epilogue_of = head.name

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from convopt.compiler.context import Context
 from convopt.graph.decisions import decision_of
-from convopt.graph.groups import Group, grown_groups
+from convopt.graph.groups import Group
 from convopt.graph.nodes import Names, is_standard, name_nodes, name_of
 from convopt.graph.shapes import Evaluation
 from convopt.lowering.epilogues import is_elementwise
@@ -22,6 +22,8 @@ from convopt.lowering.patterns import quantised_pattern
 from convopt.lowering.quantised_layers import acts_on_each_element
 from convopt.lowering.stages import quantised_stage
 from convopt.operators.quantised import BYTES
+
+from .growing import grown_groups
 
 _LONGEST = 16
 

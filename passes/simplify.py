@@ -42,7 +42,7 @@ class Simplify:
         learnt_more = True
         while learnt_more:
             name_nodes(graph)
-            if RemoveUnusedNodesPass()(context.model).modified:
+            if _drop_unused(context.model):
                 context.graph_changed()
             evaluation, learnt_more = context.evaluation, False
             for node in list(graph):
@@ -60,6 +60,13 @@ class Simplify:
                 context.graph_changed()
         # What is left has the shapes and values that it had, so the evaluation still holds.
         RemoveUnusedNodesPass()(context.model)
+
+
+def _drop_unused(model: ir.Model) -> bool:
+    """Whether there was anything to drop. onnx-ir's own answer leaves out optional outputs."""
+    extras = [value for node in model.graph for value in node.outputs[1:] if value.name]
+    is_modified = RemoveUnusedNodesPass()(model).modified
+    return is_modified or not all(value.name for value in extras)
 
 
 def _does_nothing(node: ir.Node) -> bool:

@@ -1,7 +1,7 @@
 """Nodes grouped as their decisions say: a node with its epilogue, and such groups into steps."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
@@ -43,25 +43,6 @@ class Group:
         )
 
 
-def grown_groups(
-    head: ir.Node, may_join: Callable[[ir.Node], bool], places: Mapping[ir.Node, int], longest: int
-) -> list[Group]:
-    """The closed groups that `head` makes as readers join it in graph order, the longest first."""
-    closed, group = [], Group(head)
-    while len(group.epilogue) < longest:
-        readers = {reader for node in group.nodes for reader in node.outputs[0].consumers()}
-        readers -= {*group.nodes}
-        if not readers or not readers <= places.keys():
-            break
-        reader = min(readers, key=places.__getitem__)
-        if not may_join(reader) or decision_of(reader).epilogue_of is not None:
-            break
-        group = Group(head, (*group.epilogue, reader))
-        if group.is_closed:
-            closed.append(group)
-    return closed[::-1]
-
-
 def groups_of(nodes: Iterable[ir.Node]) -> list[Group]:
     """In the order of their last nodes, which is when all that they read exists."""
     groups: dict[str, Group] = {}
@@ -73,7 +54,7 @@ def groups_of(nodes: Iterable[ir.Node]) -> list[Group]:
         elif decision.epilogue_of is None:
             groups[name] = Group(node, prologue=tuple(prologues.pop(name, ())))
         elif group := groups.pop(decision.epilogue_of, None):
-            groups[group.name] = replace(group, epilogue=(*group.epilogue, node))
+            groups[group.name] = Group(group.head, (*group.epilogue, node), group.prologue)
         else:
             raise damaged(f"node {name!r}", f"no layer {decision.epilogue_of!r} comes before it")
     for head, (node, *_) in prologues.items():

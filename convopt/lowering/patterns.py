@@ -1,4 +1,8 @@
-"""Operators that exporters write out as several nodes, and that run better as one."""
+"""Operators that exporters write out as several nodes, and that run better as one.
+
+The passes find them, but the matchers are here: the audit of a file, and lowering at a new input
+shape, have to match a decided group again before they can make one operation of it.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -22,7 +26,6 @@ _MOVES = ("Flatten", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
 
 class Pattern(NamedTuple):
-    title: str
     group: Group
     operation: Operation
     inputs: tuple[ir.Value | None, ...]
@@ -68,7 +71,7 @@ def quantised_pattern(group: Group, evaluation: Evaluation) -> Pattern | None:
     operation = operation_of(head)
     if len({(tensor.encoding, tensor.scale.item()) for tensor in tensors}) == 1:
         inputs = (*(tensor.value for tensor in tensors[:-1]), *head.inputs[len(data) :])
-        return Pattern("a move of bytes", group, operation, inputs)
+        return Pattern(group, operation, inputs)
     has_zeros = all(len(each) == 3 and all(each) for each in given)
     if (
         is_standard(head, "Concat")
@@ -76,7 +79,7 @@ def quantised_pattern(group: Group, evaluation: Evaluation) -> Pattern | None:
         and len({each.zero.dtype for each in tensors}) == 1
     ):
         inputs = (*last.inputs[1:], *chain.from_iterable(given[:-1]))
-        return Pattern("QLinearConcat", group, replace(operation, op_type=QLINEAR_CONCAT), inputs)
+        return Pattern(group, replace(operation, op_type=QLINEAR_CONCAT), inputs)
     return None
 
 
@@ -101,9 +104,7 @@ def _shuffle(split: ir.Node, evaluation: Evaluation) -> Pattern | None:
     ):
         return None
     operation = Operation(REARRANGE, 1, operation_of(swap).attributes)
-    return Pattern(
-        "a shuffle", Group(split, (swap, merge)), operation, (*split.inputs, merge.inputs[1])
-    )
+    return Pattern(Group(split, (swap, merge)), operation, (*split.inputs, merge.inputs[1]))
 
 
 def _group_norm(split: ir.Node, evaluation: Evaluation) -> Pattern | None:
@@ -125,9 +126,7 @@ def _group_norm(split: ir.Node, evaluation: Evaluation) -> Pattern | None:
         nodes, parameters = [*nodes, *affine], tuple(affine.values())
     attributes = {**operation_of(norm).attributes, "num_groups": grouped[1]}
     operation = Operation("GroupNormalization", 21, attributes)
-    return Pattern(
-        "GroupNormalization", Group(split, tuple(nodes)), operation, (split.inputs[0], *parameters)
-    )
+    return Pattern(Group(split, tuple(nodes)), operation, (split.inputs[0], *parameters))
 
 
 def _always_restores(split: ir.Node, merge: ir.Node, evaluation: Evaluation) -> bool:
@@ -186,7 +185,7 @@ def _layer_norm(mean: ir.Node, evaluation: Evaluation) -> Pattern | None:
     operation = Operation(
         "LayerNormalization", 17, {"axis": -len(axes), "epsilon": float(epsilon.item())}
     )
-    return Pattern("LayerNormalization", Group(mean, nodes), operation, (x, *affine.values()))
+    return Pattern(Group(mean, nodes), operation, (x, *affine.values()))
 
 
 def _squares(node: ir.Node, value: ir.Value, evaluation: Evaluation) -> bool:

@@ -79,13 +79,30 @@ def test_the_trial_run_keeps_only_what_is_still_to_be_read(monkeypatch):
         alive.append(sum(result() is not None for result in results))
         return arrays
 
+    def prepare(graph, x):
+        x = reduce(lambda x, _: graph.Sigmoid(x), range(30), x)
+        return graph.Compress(x, [True] * 3, axis=2)
+
     monkeypatch.setattr(OnnxRuntime, "run", watched)
-    model = after_compress(lambda graph, x: reduce(lambda x, _: graph.Sigmoid(x), range(30), x))
-    assert convopt.compile(model).layers[-1].engine == "convopt"
+    monkeypatch.setattr("convopt.compiler.probe._BATCH_BYTES", 0)
+    assert convopt.compile(after_compress(prepare)).layers[-1].input_shape == (1, 32, 3)
     assert len(results) > 30 and max(alive) <= 3
 
 
-def test_the_trial_run_passes_sequences_and_types_that_numpy_lacks():
+def test_the_trial_run_leaves_out_what_no_size_depends_on(monkeypatch):
+    made, run = [], OnnxRuntime.run
+    monkeypatch.setattr(
+        OnnxRuntime, "run", lambda self, names, feed: made.extend(names) or run(self, names, feed)
+    )
+    model = after_compress(lambda graph, x: graph.Sin(graph.Sigmoid(x)))
+    assert convopt.compile(model).layers[-1].input_shape == (1, 32, 224)
+    assert made == [node.output[0] for node in model.graph.node if node.op_type == "Compress"]
+
+
+@pytest.mark.parametrize("batch_bytes", [0, 1000])
+def test_the_trial_run_passes_sequences_and_types_that_numpy_lacks(batch_bytes, monkeypatch):
+    monkeypatch.setattr("convopt.compiler.probe._BATCH_BYTES", batch_bytes)
+
     def prepare(graph, x):
         x = graph.Cast(graph.Cast(x, to=onnx.TensorProto.BFLOAT16), to=onnx.TensorProto.FLOAT)
         return graph.SequenceAt(graph.SequenceConstruct(x, x), 1)
@@ -99,9 +116,7 @@ def test_a_trial_run_that_fails_says_why():
         return graph.Relu(graph.Compress(x, [True] * 3, axis=2))
 
     reason = convopt.compile(after_compress(prepare)).layers[-1].reason
-    assert re.search(
-        "a trial run to find shapes failed: at node 'misfit', .* out of .*bounds", reason
-    )
+    assert re.search("a trial run to find shapes failed: .*'misfit'.* out of .*bounds", reason)
 
 
 def test_a_trial_run_that_runs_out_of_memory_says_so(monkeypatch):

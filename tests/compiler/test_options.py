@@ -1,6 +1,8 @@
+import gc
 import math
 
 import pytest
+from convopt_cost_models.latency import Latency
 from support.graphs import MOBILENET, RESNET, Graph
 
 import convopt
@@ -95,3 +97,39 @@ def test_a_users_pass_runs_where_it_says():
 
     convopt.compile(MOBILENET, passes=[Census()])
     assert seen.count("BatchNormalization") == 14
+
+
+def alike_layers():
+    graph = Graph()
+    x = graph.input(1, 32, 16, 16)
+    for name in "abc":
+        x = graph.conv(x, 32, 32, name=name)
+    return graph.model()
+
+
+def test_a_subclass_of_a_built_in_cost_model_can_tell_alike_layers_apart():
+    class Picky(Latency):
+        def cost(self, candidate, target):
+            is_banned = candidate.layer.name == "b" and candidate.algorithm != "direct"
+            return math.inf if is_banned else super().cost(candidate, target)
+
+    chosen = algorithms(convopt.compile(alike_layers(), cost_model=Picky()))
+    assert [name for name in chosen if chosen[name] == "direct"] == ["b"]
+
+
+def test_alike_layers_are_priced_once(monkeypatch):
+    asked, cost = set(), Latency.cost
+    monkeypatch.setattr(
+        Latency,
+        "cost",
+        lambda self, one, target: asked.add(one.layer.name) or cost(self, one, target),
+    )
+    convopt.compile(alike_layers())
+    assert asked == {"a"}
+
+
+def test_compiling_leaves_the_garbage_collector_as_it_was():
+    before = gc.get_threshold()
+    with pytest.raises(convopt.ConvoptError):
+        convopt.compile(RESNET, algorithm="ntt")
+    assert gc.get_threshold() == before and before[2] < 1000

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from support.graphs import BACKENDS, assert_close, noise, run_reference
+from support.graphs import BACKENDS, Graph, assert_close, noise, run_reference
 
 import convopt
 
@@ -61,3 +61,35 @@ def test_decisions_stand_at_an_opset_that_is_now_handed_over():
     assert [layer.algorithm for layer in compiled.layers] == ["winograd_f2"]
     model.opset_import[0].version = 7  # These operators mean the same there.
     assert_close(compiled.session().run(None, noise(model)), run_reference(model, noise(model)))
+
+
+def forced(compiled):
+    return {layer.name: layer.algorithm for layer in compiled.layers if layer.forced}
+
+
+def test_a_layer_that_an_old_format_forces_stays_forced():
+    old = convopt.load(Path(__file__).parent / "released/format4_float_unsafe.onnx")
+    new = convopt.compile(old.to_onnx(), threads=1).to_onnx()
+    assert {entry.key: entry.value for entry in new.metadata_props}["convopt.format"] == "5"
+    for entry in (entry for node in new.graph.node for entry in node.metadata_props):
+        if entry.key == "convopt.reason":
+            entry.value = "forced by the algorithm option"  # Now these words mean nothing.
+    for compiled in (old, convopt.load(new), convopt.compile(new, threads=2)):
+        assert forced(compiled) == {"forced": "winograd_f4"}
+
+
+def test_an_old_formats_reasons_for_handing_over_get_their_causes():
+    graph = Graph()
+    x = graph.input(1, 4, 6, 6)
+    for _ in range(9):
+        x = graph.Sin(graph.conv(x, 4, 4, 1))
+    graph.LpPool(x, kernel_shape=[2, 2], p=9)
+    compiled = convopt.compile(graph.model())
+    file = compiled.to_onnx()
+    next(entry for entry in file.metadata_props if entry.key == "convopt.format").value = "4"
+    for node in file.graph.node:
+        for entry in [entry for entry in node.metadata_props if entry.key == "convopt.handover"]:
+            node.metadata_props.remove(entry)
+    handovers = [layer.handover for layer in convopt.load(file).layers]
+    assert handovers == [layer.handover for layer in compiled.layers]
+    assert {each.cause for each in handovers if each} == {"no_operator", "slower", "unsupported"}

@@ -5,7 +5,7 @@ from support.graphs import RESNET, check
 import convopt
 from convopt.targets import find_target
 from convopt.targets.catalogue import target_names
-from convopt.targets.files import as_toml
+from convopt.targets.files import as_table, as_toml, built_in, built_in_names, from_table
 
 
 @pytest.mark.parametrize("name", target_names())
@@ -30,6 +30,9 @@ def test_a_file_gives_only_what_differs_from_its_base(tmp_path):
     ("text", "message"),
     [
         ("lanes = 5", "lanes must be one of 4, 8, 16, not 5"),
+        ("cores = true", "cores must be a whole number"),
+        ("add_rate = inf", "add_rate must be a number"),
+        ("sources = {core = 'x'}", "sources must be a table of this file's keys"),
         ("cores = 0", "cores must be a whole number, positive"),
         ("multiply_rate = nan", "multiply_rate must be a number"),
         ('add_rate = "fast"', "add_rate must be a number"),
@@ -42,3 +45,8 @@ def test_a_bad_file_names_its_fault(text, message, tmp_path):
     (tmp_path / "bad.toml").write_text(f'base = "cortex-a55"\n{text}\n')
     with pytest.raises(convopt.ConvoptError, match=f"bad.toml.*{message}"):
         find_target(tmp_path / "bad.toml")
+
+
+@pytest.mark.parametrize("name", built_in_names())
+def test_a_built_in_target_would_pass_the_check_that_it_is_spared(name):
+    assert from_table(as_table(built_in(name))) == built_in(name)

@@ -1,0 +1,27 @@
+"""The search for nodes that could join a layer, which the fusing passes share."""
+
+from collections.abc import Callable, Mapping
+
+import onnx_ir as ir
+
+from convopt.graph.decisions import decision_of
+from convopt.graph.groups import Group
+
+
+def grown_groups(
+    head: ir.Node, may_join: Callable[[ir.Node], bool], places: Mapping[ir.Node, int], longest: int
+) -> list[Group]:
+    """The closed groups that `head` makes as readers join it in graph order, the longest first."""
+    closed, group = [], Group(head)
+    while len(group.epilogue) < longest:
+        readers = {reader for node in group.nodes for reader in node.outputs[0].consumers()}
+        readers -= {*group.nodes}
+        if not readers or not readers <= places.keys():
+            break
+        reader = min(readers, key=places.__getitem__)
+        if not may_join(reader) or decision_of(reader).epilogue_of is not None:
+            break
+        group = Group(head, (*group.epilogue, reader))
+        if group.is_closed:
+            closed.append(group)
+    return closed[::-1]
