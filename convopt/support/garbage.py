@@ -1,4 +1,4 @@
-"""Putting off Python's full garbage collections while a graph is built.
+"""Putting off Python's full garbage collections until a graph is compiled.
 
 Each walks every object of the process, and a growing graph sets off one after another, which would
 be a quarter of the time to compile it. Young objects are still collected meanwhile.
@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _NEVER = 2**31 - 2
+_MOST_PROMPTS = 10_000
 
 
 @contextmanager
@@ -23,3 +24,6 @@ def without_full_collections() -> Iterator[None]:
     finally:
         if before != paused == gc.get_threshold():
             gc.set_threshold(*before)
+            # Python decides whether to collect only as objects are made. Without these, a loop
+            # that does nothing but compile would never free the graphs that it has dropped.
+            [{index} for index in range(min(2 * before[0], _MOST_PROMPTS))]

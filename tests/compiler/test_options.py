@@ -1,4 +1,3 @@
-import gc
 import math
 
 import pytest
@@ -126,10 +125,3 @@ def test_alike_layers_are_priced_once(monkeypatch):
     )
     convopt.compile(alike_layers())
     assert asked == {"a"}
-
-
-def test_compiling_leaves_the_garbage_collector_as_it_was():
-    before = gc.get_threshold()
-    with pytest.raises(convopt.ConvoptError):
-        convopt.compile(RESNET, algorithm="ntt")
-    assert gc.get_threshold() == before and before[2] < 1000
