@@ -36,11 +36,12 @@ def transformed(session: Any) -> dict[str, int]:
     """The MiB of weights that are packed for each transform, with their plain copies."""
     from convopt.kernels.kernel import footprint
 
+    session = session._InferenceSession__engine.session
     target, sizes = session.backend.target, {"Winograd": 0, "FFT": 0}
     kernels = {
         address: stage.kernel
-        for part in session._program.parts
-        for executor in getattr(part, "_executors", ())
+        for part in session.loaded.parts
+        for executor in getattr(part, "executors", ())
         for stage, address in executor.packed.weights.items()
         if stage.parameters
     }
