@@ -69,8 +69,9 @@ class FoldScaleShift:
         for node in graph:
             if is_standard(node, "BatchNormalization"):
                 decision_of(node).notes.append(f"not folded: {_why_left(node)}")
-        RemoveUnusedNodesPass()(context.model)
-        context.graph_changed()
+        if folds:
+            RemoveUnusedNodesPass()(context.model)
+            context.graph_changed()
 
 
 def _fold_for(node: ir.Node) -> Fold | None:

@@ -20,6 +20,11 @@ class _Path(NamedTuple):
     choice: Choice | None
     before: "_Path | None"
 
+    def beats(self, other: "_Path") -> bool:
+        if abs(self.total - other.total) > 1e-10 * abs(self.total):
+            return self.total < other.total  # Only a near tie needs the slow rounding.
+        return self.rank < other.rank
+
     @property
     def rank(self) -> tuple[float, int]:
         """Rounding must not decide a tie: fewer steps do."""
@@ -43,7 +48,7 @@ def cheapest(edges: Edges, price: Price, margin: float) -> list[Choice]:
                         family, last_price = kind.family(), own
                 path = _Path(total, before.steps + 1, last_price, choice, before)
                 rivals = paths[start + len(prices)]
-                if family not in rivals or path.rank < rivals[family].rank:
+                if family not in rivals or path.beats(rivals[family]):
                     rivals[family] = path
     path, chosen = min(paths[-1].values(), key=lambda path: path.rank), []
     while path.choice and path.before:

@@ -75,10 +75,11 @@ def _migrate(decision: Decision) -> None:
 
 
 def _write(properties: MutableMapping[str, str], record: Decision | Provenance) -> None:
+    had_keys = bool(properties)
     for key, value in vars(record).items():
-        if value or (value == 0 and value is not False) or value == "":
+        if value or (value == 0 and value is not False):
             properties[PREFIX + key] = value if isinstance(value, str) else _as_json(key, value)
-        elif properties:
+        elif had_keys:
             properties.pop(PREFIX + key, None)
 
 

@@ -1,7 +1,7 @@
 """Nodes grouped as their decisions say: a node with its epilogue, and such groups into steps."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
@@ -16,14 +16,14 @@ class Group:
     head: ir.Node
     epilogue: tuple[ir.Node, ...] = ()
     prologue: tuple[ir.Node, ...] = ()  # the DequantizeLinear nodes of an integer layer
+    nodes: tuple[ir.Node, ...] = field(init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "nodes", (*self.prologue, self.head, *self.epilogue))
 
     @property
     def name(self) -> str:
         return name_of(self.head)
-
-    @property
-    def nodes(self) -> tuple[ir.Node, ...]:
-        return *self.prologue, self.head, *self.epilogue
 
     @property
     def result(self) -> ir.Value:

@@ -40,6 +40,8 @@ def stage_for(group: Group, evaluation: Evaluation, *, channels_last: bool = Fal
     undecided = group, channels_last or decision.layout == "NHWC"
     if undecided not in memo:
         memo[undecided] = _undecided_stage(*undecided, evaluation) if group.is_closed else None
+        if memo[undecided] and isinstance(memo[undecided].kernel, Algorithm):
+            memo[group, False] = memo[group, True] = memo[undecided]  # It has only one layout.
     stage: Stage | None = memo[undecided]
     if stage is None or (decision.strip_bytes is None and decision.algorithm is None):
         return stage
