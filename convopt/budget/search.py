@@ -58,7 +58,9 @@ def compile_within_budget(
     trials = feeds[: min(_MOST_TRIAL_INPUTS, len(feeds) // 2)]
     watched = _with_logits(exact)
     again = partial(
-        compile_with, watched or source, replace(options, fix_input=None) if watched else options
+        compile_with,
+        watched or source,
+        replace(options, fix_input=None, sample=None) if watched else options,
     )
     baseline = again({}) if watched else exact
     error_of = _judge(baseline, feeds)

@@ -13,6 +13,7 @@ from convopt.compiler.refusals import hand_over_refusals
 from convopt.compiler.sample import checked_sample
 from convopt.errors import ConvoptError, ModelError, NeedsShapeError, OptionError, ShapeError
 from convopt.graph.decisions import Provenance
+from convopt.graph.importer import borrow_model
 from convopt.graph.interface import fix_inputs, freeze_overridable, make_nhwc
 from convopt.graph.nodes import constant_of, is_standard, name_of, permutation
 from convopt.graph.shapes import (
@@ -22,6 +23,7 @@ from convopt.graph.shapes import (
     is_static,
     sample_shapes,
 )
+from convopt.graph.snapshot import Snapshot
 from convopt.operators import Shape
 from convopt.program.layout import TO_NCHW, TO_NHWC
 
@@ -112,6 +114,17 @@ def _shapes_of(
                 f"but has {list(shapes[name])} in the sample"
             )
     return shapes
+
+
+def with_interface(source: Snapshot, options: Mapping[str, Any]) -> ir.Model:
+    """The source, with the inputs and outputs that it will have once it is compiled."""
+    model = borrow_model(source)
+    fix_inputs(model.graph, options.get("fix_input") or {})
+    if not options.get("keep_overridable"):
+        freeze_overridable(model.graph)
+    if options.get("io_layout") == "nhwc":
+        make_nhwc(model.graph, nchw_images(model.graph, Evaluation({})))
+    return model
 
 
 def nchw_images(graph: ir.Graph, evaluation: Evaluation) -> list[str]:

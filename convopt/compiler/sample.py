@@ -20,9 +20,8 @@ _MASKING = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Range")
 def checked_sample(model: ir.Model, sample: Mapping[str, Any]) -> dict[str, Any]:
     """A file's arrays that have no name go to the inputs in order."""
     names = [name_of(value) for value in model.graph.inputs]
-    unnamed = [
-        key for key in sample if key not in names and key in ("", f"arr_{[*sample].index(key)}")
-    ]
+    nameless = {"", *(f"arr_{index}" for index in range(len(sample)))}  # as NumPy saves them
+    unnamed = [key for key in sample if key in nameless and key not in names]
     places = dict(zip(unnamed, (name for name in names if name not in sample), strict=False))
     try:
         return signature_of(model).checked({places.get(key, key): x for key, x in sample.items()})
@@ -60,10 +59,8 @@ def _sequence_length(inputs: list[ir.Value], shapes: Mapping[str, Shape]) -> int
 
 def _bounds_a_mask(value: ir.Value) -> bool:
     """Whether it is compared with positions, as in `arange(size) < lengths`."""
-    return any(
-        is_standard(node, *_MASKING)
-        or (
-            index == 0 and is_standard(node, *_KEEPING_A_LENGTH) and _bounds_a_mask(node.outputs[0])
-        )
-        for node, index in value.uses()
-    )
+    uses = [*value.uses()]
+    for node, index in uses:
+        if index == 0 and is_standard(node, *_KEEPING_A_LENGTH):
+            uses += node.outputs[0].uses()
+    return any(is_standard(node, *_MASKING) for node, _ in uses)

@@ -165,9 +165,15 @@ def evaluate_further(
     samples: Samples,
     trial: Callable[[ir.Node, Evaluation], Samples],
 ) -> Evaluation:
-    """With a trial's help. The nodes that convopt could evaluate without it stay as they are."""
-    is_tolerant = graph.meta.get(_TOLERATES_REFUSALS, False)
-    return evaluate(earlier.foreign, earlier.facts, samples, is_tolerant, trial)
+    """With a trial's help. Only the foreign nodes, and what follows from them, can change."""
+    nodes, facts, stale = [], dict(earlier.facts), set[ir.Value]()
+    for node in graph:
+        if node in earlier.foreign or not stale.isdisjoint(node.inputs):
+            nodes.append(node)
+            stale.update(node.outputs)
+    for value in stale:
+        facts.pop(name_of(value), None)
+    return evaluate(nodes, facts, samples, graph.meta.get(_TOLERATES_REFUSALS, False), trial)
 
 
 def _evaluate_node(node: ir.Node, evaluation: Evaluation, is_tolerant: bool) -> Handover | None:
