@@ -20,7 +20,6 @@ from convopt.support.cache import (
     ENTRY_PREFIX,
     cache_limit,
     entry_path,
-    evict,
     mark_used,
     write_entry,
 )
@@ -87,12 +86,11 @@ class CacheKey:
 def keep(session: Session, path: Path, *aliases: Path) -> None:
     with suppress(NotSerialisable):
         sections = sections_of(Bundle.of(session))
-        if sum(map(len, sections)) <= cache_limit():
+        if sum(map(len, sections)) <= cache_limit() // 2:  # A larger one would evict all else.
             write_entry(path, partial(write_archive, sections))
             for alias in aliases:
                 with suppress(OSError):  # It exists, or the file system has no links.
                     alias.hardlink_to(path)
-            evict()
 
 
 def remembered(subject: str | bytes, make: Callable[[], Record]) -> Record:

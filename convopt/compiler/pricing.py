@@ -91,7 +91,7 @@ class Pricing:
         self._forms: dict[str, _Form] = {}  # by layer
         self._numbers: dict[object, int] = {}
         self._works: dict[object, list[Work]] = {}
-        self._layers: dict[tuple[str, type], Layer] = {}
+        self._layers: dict[tuple[str, str, str | None], Layer] = {}
         self._quotes: dict[object, Quote] = {}
         # A subclass may look at more than its base does, so the promise is not inherited.
         self._shares_quotes = vars(type(model)).get("reads_only_work") and not target.gates_zeros
@@ -190,7 +190,7 @@ class Pricing:
         )
 
     def _layer(self, group: Group, stage: Stage) -> Layer:
-        key = group.name, type(stage.kernel)
+        key = group.name, stage.kernel.name, getattr(stage.kernel, "variant", None)
         if key not in self._layers:
             layer, kernel = layer_record(group, stage, self._evaluation), stage.kernel
             self._layers[key] = (

@@ -2,9 +2,12 @@
 
 import numpy as np
 
-from convopt.arithmetic.primitives import Array, Lanes, Math
+from convopt.arithmetic.epilogue import Epilogue, Instruction, Operand, Result
+from convopt.arithmetic.primitives import Array
 from convopt.operators.array_steps import ArraySteps
 from convopt.operators.operation import Unsupported, composite, phantom
+
+FUSED_MATMUL = "MatMul+epilogue"
 
 
 def _product(a: Array, b: Array) -> Array:
@@ -23,6 +26,27 @@ def matmul(steps: ArraySteps, out: Array, a: Array, b: Array) -> None:
     steps.matmul(out, a, b)
 
 
+def _fused_rule(a: Array, b: Array, *operands: Array, epilogue: Epilogue, rank: int) -> Array:
+    product = _product(a, b)
+    shape = np.broadcast_shapes(product.shape, *(operand.shape for operand in operands))
+    if min(a.ndim, b.ndim) < 2 or product.ndim != rank or shape != product.shape:
+        raise Unsupported("its epilogue does not keep the shape of the product")
+    return product
+
+
+@composite(FUSED_MATMUL, _fused_rule)
+def fused_matmul(
+    steps: ArraySteps,
+    out: Array,
+    a: Array,
+    b: Array,
+    *operands: Array,
+    epilogue: Epilogue,
+    rank: int,
+) -> None:
+    steps.matmul(out, a, b, epilogue, operands)
+
+
 def _gemm_rule(
     a: Array, b: Array, c: Array | None = None, transA: int = 0, transB: int = 0, **_: float
 ) -> Array:
@@ -34,8 +58,14 @@ def _gemm_rule(
     return product
 
 
-def _blend(math: Math, product: Lanes, alpha: Lanes, c: Lanes, beta: Lanes) -> Lanes:
-    return product * alpha + c * beta
+def _blend(alpha: float, beta: float) -> Epilogue:
+    """product * alpha + c * beta. With a beta of zero there is no c."""
+    scaled = Instruction("Mul", (Result(0), alpha))
+    if not beta:
+        return Epilogue((scaled,))
+    c = Operand(0, per_pixel=True, per_channel=True)
+    addend = Instruction("Mul", (c, beta))
+    return Epilogue((scaled, addend, Instruction("Add", (Result(1), Result(2)))), (c,))
 
 
 @composite("Gemm", _gemm_rule, since=7)
@@ -50,5 +80,6 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> None:
-    steps.matmul(out, a.T if transA else a, b.T if transB else b)
-    steps.map(out, _blend, out, alpha, 0.0 if c is None or not beta else c, beta)
+    addends = [c] if c is not None and beta else []
+    epilogue = _blend(alpha, beta if addends else 0.0)
+    steps.matmul(out, a.T if transA else a, b.T if transB else b, epilogue, addends)
