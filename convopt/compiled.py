@@ -14,7 +14,8 @@ from convopt.compiler.audit import audit
 from convopt.compiler.records import Layer, layer_record
 from convopt.errors import ModelError, OptionError, naming
 from convopt.feeds import completed_feeds
-from convopt.graph.decisions import CONVOPT, Provenance, read_annotations, was_edited
+from convopt.graph.annotations import read_annotations, was_edited
+from convopt.graph.decisions import CONVOPT, Provenance
 from convopt.graph.fused_form import fuse
 from convopt.graph.groups import groups_of
 from convopt.graph.importer import HAD_EXTERNAL_DATA, import_model

@@ -16,7 +16,6 @@ from convopt.compiler.context import Context
 from convopt.compiler.pricing import Member
 from convopt.compiler.search import cheapest, fastest_within
 from convopt.errors import OptionError
-from convopt.graph.decisions import FORCED
 from convopt.graph.groups import Group, groups_of
 from convopt.lowering.stages import stage_for
 from convopt.support.progress import track
@@ -37,7 +36,9 @@ class SelectAlgorithms:
         _check_scratch(edges, context)
 
         if context.options.power_budget is None:
-            chosen = cheapest(edges, lambda choice: choice.costs, context.target.switch_margin)
+            chosen = cheapest(
+                edges, lambda choice: choice.quote.costs, context.target.switch_margin
+            )
         else:
             chosen = fastest_within(edges, context.options.power_budget)
         for number, choice in enumerate(chosen):
@@ -48,7 +49,9 @@ class SelectAlgorithms:
                     group.decision.variant = stage.kernel.variant
                     admitted = context.admitted.get(group.name)
                     group.decision.error = admitted.error if admitted else None
-                    group.decision.reason = _reason(group, group.name in forced, context)
+                    is_overruled = admitted or context.bans.get(group.name)
+                    group.decision.forced = group.name in forced and not is_overruled
+                    group.decision.reason = _reason(group, context)
         for (writer, _), (reader, _) in (pair for run in runs for pair in pairwise(run)):
             if writer.decision.step != reader.decision.step:
                 limit = (
@@ -79,17 +82,18 @@ def _runs(graph: ir.Graph, context: Context) -> list[list[Member]]:
 
 def _check_scratch(edges: Sequence[list[Choice]], context: Context) -> None:
     """Direct convolution needs none, so only a forced algorithm can be over the limit."""
-    stuck = [choices[0] for choices in edges if not any(choice.fits for choice in choices)]
+    stuck = [choices[0] for choices in edges if not any(choice.quote.fits for choice in choices)]
     if stuck:
-        worst = max(stuck, key=lambda choice: choice.scratch_bytes)
+        worst = max(stuck, key=lambda choice: choice.quote.scratch_bytes)
+        group, stage = worst.members[0]
         raise OptionError(
             f"no schedule fits an SRAM limit of {context.target.scratch_limit} bytes: the nearest "
-            f"that one does is {worst.scratch_bytes}, "
-            f"for {worst.candidates[0].algorithm} on {worst.candidates[0].layer.name!r}"
+            f"that one does is {worst.quote.scratch_bytes}, "
+            f"for {stage.kernel.name} on {group.name!r}"
         )
 
 
-def _reason(group: Group, is_forced: bool, context: Context) -> str:
+def _reason(group: Group, context: Context) -> str:
     if admitted := context.admitted.get(group.name):
         return (
             "within the error budget: alone, "
@@ -97,8 +101,8 @@ def _reason(group: Group, is_forced: bool, context: Context) -> str:
         )
     if bans := context.bans.get(group.name):
         return "; ".join(f"fell back from {name}: {why}" for name, why in bans.items())
-    if is_forced:
-        return FORCED
+    if group.decision.forced:
+        return "forced by the algorithm option"
     costs = {
         verdict.algorithm: verdict.cost
         for verdict in group.decision.candidates

@@ -52,6 +52,7 @@ _LIKENESSES, _MATCHED_DEVIATIONS = (0.4, 1.0), (2.5, 4.0)
 _LEAST_GAIN, _LEAST_NOISE, _LEAST_LOUDNESS_SHARE = 2.0**-100, 2.0**-45, 2.0**-24
 _SILENT_SHARE = 2.0**-12  # A window of zeros has a floor under this share of the noise.
 _LOSSY_SHARE = 2.0**-30  # A lossy variant keeps this much noise, so that it still finds a NaN.
+_MOST_VALUES_AT_ONCE = 1 << 16  # of weights: few enough for the cache, in few calls of NumPy
 
 
 class Gains(NamedTuple):
@@ -85,12 +86,14 @@ class TileCheck:
         chunk, chunks = self.summation.chunk, self.summation.count
         planes = matrices.reshape(len(matrices), transform.planes, depth, -1)
         largest, matched = np.empty(planes.shape[:3]), np.empty((*planes.shape[:2], 1))
-        for index in range(transform.planes):
-            sizes = np.abs(planes[:, index])
-            largest[:, index] = tops = sizes.max(-1)
+        count = max(1, _MOST_VALUES_AT_ONCE // planes[:, 0].size)
+        for first in range(0, transform.planes, count):
+            some = slice(first, first + count)
+            sizes = np.abs(planes[:, some])
+            largest[:, some] = tops = sizes.max(-1)
             sizes /= np.maximum(tops, np.float32(_LEAST_GAIN))[..., None]
             # By Cauchy-Schwarz, no sum's square exceeds this many times that of the noise.
-            matched[:, index, 0] = np.einsum("gco,gco->go", sizes, sizes).max(-1)
+            matched[:, some, 0] = np.einsum("gpco,gpco->gpo", sizes, sizes).max(-1)
         passes = log2(prod(transform.inputs))  # roundings on the way through one transform
         deviations = np.interp(matched / depth, _LIKENESSES, _MATCHED_DEVIATIONS)
         roundings = np.maximum(

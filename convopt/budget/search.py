@@ -23,7 +23,8 @@ from convopt.compiled import CompiledModel
 from convopt.compiler.context import Admission
 from convopt.compiler.options import Options
 from convopt.errors import InputError, OptionError
-from convopt.graph.decisions import Budget, write_annotations
+from convopt.graph.annotations import write_annotations
+from convopt.graph.decisions import Budget
 from convopt.graph.handover import OnnxRuntime
 from convopt.graph.nodes import is_quantised, name_of, squashed
 from convopt.graph.snapshot import ModelSource
@@ -57,7 +58,9 @@ def compile_within_budget(
     trials = feeds[: min(_MOST_TRIAL_INPUTS, len(feeds) // 2)]
     watched = _with_logits(exact)
     again = partial(
-        compile_with, watched or source, replace(options, fix_input=None) if watched else options
+        compile_with,
+        watched or source,
+        replace(options, fix_input=None, sample=None) if watched else options,
     )
     baseline = again({}) if watched else exact
     error_of = _judge(baseline, feeds)

@@ -20,6 +20,11 @@ class _Path(NamedTuple):
     choice: Choice | None
     before: "_Path | None"
 
+    def beats(self, other: "_Path") -> bool:
+        if abs(self.total - other.total) > 1e-10 * abs(self.total):
+            return self.total < other.total  # Only a near tie needs the slow rounding.
+        return self.rank < other.rank
+
     @property
     def rank(self) -> tuple[float, int]:
         """Rounding must not decide a tie: fewer steps do."""
@@ -45,7 +50,7 @@ def cheapest(edges: Edges, price: Price, margin: float) -> list[Choice]:
                         family, last_price = kernel.family(), own
                 path = _Path(total, before.steps + 1, last_price, choice, before)
                 rivals = paths[start + len(prices)]
-                if family not in rivals or path.rank < rivals[family].rank:
+                if family not in rivals or path.beats(rivals[family]):
                     rivals[family] = path
     path, chosen = min(paths[-1].values(), key=lambda path: path.rank), []
     while path.choice and path.before:
@@ -61,7 +66,7 @@ def fastest_within(edges: Edges, watts: float) -> list[Choice]:
         def price(choice: Choice) -> list[float]:
             return [
                 (1 - weight) * each.seconds + weight * ((each.joules or 0) / allowed - each.seconds)
-                for each in choice.estimates
+                for each in choice.quote.estimates
             ]
 
         return cheapest(edges, price, margin=0)
@@ -90,11 +95,11 @@ def fastest_within(edges: Edges, watts: float) -> list[Choice]:
 
 
 def _seconds(choices: Sequence[Choice]) -> float:
-    return sum(each.seconds for choice in choices for each in choice.estimates)
+    return sum(each.seconds for choice in choices for each in choice.quote.estimates)
 
 
 def _power(choices: Sequence[Choice]) -> float:
-    joules = sum(each.joules or 0 for choice in choices for each in choice.estimates)
+    joules = sum(each.joules or 0 for choice in choices for each in choice.quote.estimates)
     return joules / _seconds(choices) if _seconds(choices) else 0.0
 
 

@@ -42,8 +42,8 @@ class Lowering:
 
     def parts(self) -> tuple[OwnPart | HandedOverPart, ...]:
         return tuple(
-            self._own(index, part) if part.engine == CONVOPT else self._handed_over(part)
-            for index, part in enumerate(self._parts)
+            self._own(part) if part.engine == CONVOPT else self._handed_over(part)
+            for part in self._parts
         )
 
     def program(self, is_strict: bool = False) -> Program:
@@ -74,9 +74,10 @@ class Lowering:
             return OnnxRuntime(to_proto(self._model), threads, optimise=optimise)
         return session_for_part(self._model, self._parts[index], self._evaluation, arrays, threads)
 
-    def _own(self, index: int, part: Part) -> OwnPart:
+    def _own(self, part: Part) -> OwnPart:
         samples = tuple(self._evaluation.facts[name] for name in part.inputs)
-        return OwnPart(part.inputs, part.outputs, self.schedule(index, samples), samples)
+        schedule = lower(part.nodes, self._evaluation, part.inputs, part.outputs)
+        return OwnPart(part.inputs, part.outputs, schedule, samples)
 
     def _handed_over(self, part: Part) -> HandedOverPart:
         model, evaluation = self._model, self._evaluation
@@ -87,7 +88,7 @@ class Lowering:
             part.inputs,
             part.outputs,
             layers=tuple(map(name_of, part.nodes)),
-            reason=next(filter(None, reasons), ""),
+            reason=str(next(filter(None, reasons), "")),
             may_optimise=evaluation.may_optimise,
             model=proto.SerializeToString()
             if proto and not is_too_large_to_inline(proto)

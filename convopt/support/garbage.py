@@ -1,0 +1,29 @@
+"""Putting off Python's full garbage collections until a graph is compiled.
+
+Each walks every object of the process, and a growing graph sets off one after another, which would
+be a quarter of the time to compile it. Young objects are still collected meanwhile.
+"""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_NEVER = 2**31 - 2
+_MOST_PROMPTS = 10_000
+
+
+@contextmanager
+def without_full_collections() -> Iterator[None]:
+    """Of several threads, the first to enter restores the setting, unless the host changed it."""
+    before = gc.get_threshold()
+    paused = (*before[:2], _NEVER)
+    try:
+        if before != paused:
+            gc.set_threshold(*paused)
+        yield
+    finally:
+        if before != paused == gc.get_threshold():
+            gc.set_threshold(*before)
+            # Python decides whether to collect only as objects are made. Without these, a loop
+            # that does nothing but compile would never free the graphs that it has dropped.
+            [{index} for index in range(min(2 * before[0], _MOST_PROMPTS))]
