@@ -5,6 +5,7 @@ Times are the thread's own CPU time, on one thread, so a busy machine disturbs t
 python benchmarks/new_shapes.py
 """
 
+import gc
 import sys
 import time
 from collections.abc import Iterator
@@ -83,6 +84,7 @@ def pyramid(random: np.random.Generator) -> Iterator[np.ndarray]:
 
 def compare_pyramids(model: onnx.ModelProto, random: np.random.Generator) -> None:
     ours, theirs = convopt.InferenceSession(model, threads=1), OnnxRuntime(model, 1)
+    gc.collect()  # Compiling leaves a full collection due, which is a cost of opening a model.
     seconds = np.zeros(3)
     for _ in range(PHOTOGRAPHS):
         images = list(pyramid(random))
