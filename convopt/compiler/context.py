@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
+from convopt.compiler.call_forms import CallForm
 from convopt.compiler.options import Options
 from convopt.compiler.pricing import Pricing
 from convopt.compiler.probe import Trial, announce_failures, feeds_a_layer, seeded, unknown_tensors
@@ -44,6 +45,7 @@ class Context:
     samples: Samples = field(default_factory=dict)
     feed: Mapping[str, Any] | None = None  # the user's sample
     unprobed: Evaluation | None = None  # of the graph as it is, if one is at hand already
+    call_forms: Mapping[str, CallForm] = field(default_factory=dict)  # once the passes have run
     _probed: set[str] = field(default_factory=set)
     _probe_failures: dict[str, str] = field(default_factory=dict)  # by tensor, the cause
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from convopt.compiler.call_forms import CallForm
 from convopt.compiler.context import Context
 from convopt.compiler.records import Layer, layer_record
-from convopt.compiler.running_order import runs_in_numpy
 from convopt.graph.decisions import CONVOPT, Cause, Handover
 from convopt.graph.groups import Group, groups_of
 from convopt.graph.nodes import name_of, values_read
@@ -103,7 +103,7 @@ def _estimate(groups: Sequence[Group], is_mixed: bool, context: Context) -> _Run
         direct = layer.macs / (_ONNXRUNTIME_PEAK_SHARE * target.multiply_rate * context.threads)
         if layer.convolution and layer.convolution.integers and target.has_dot:
             direct /= 4
-        ours += seconds + _numpy_seconds(group, layer, context)
+        ours += seconds + _numpy_seconds(layer, context)
         theirs += max(1.1 * seconds, direct) + _ONNXRUNTIME_NODE_SECONDS * len(group.nodes)
     if is_mixed:
         nodes = {node for group in groups for node in group.nodes}
@@ -121,7 +121,7 @@ def _estimate(groups: Sequence[Group], is_mixed: bool, context: Context) -> _Run
     return _Run(list(groups), ours, theirs, any(layer.convolution for layer in layers))
 
 
-def _numpy_seconds(group: Group, layer: Layer, context: Context) -> float:
-    if layer.convolution or not runs_in_numpy(group, context.evaluation):
+def _numpy_seconds(layer: Layer, context: Context) -> float:
+    if context.call_forms.get(layer.name) is not CallForm.NUMPY:
         return 0
     return _NUMPY_CALL_SECONDS + _NUMPY_SECONDS_A_VALUE * prod(layer.output_shape or ())

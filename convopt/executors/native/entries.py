@@ -27,7 +27,7 @@ from convopt.operators.operation import phantom
 from convopt.program.layout import with_rank
 from convopt.program.plan import ARENA, Plan
 from convopt.program.rounds import Rounds
-from convopt.program.schedule import Call, Chain, Schedule, Stage, Tensor
+from convopt.program.schedule import Call, Chain, ChannelView, Schedule, Stage, Tensor
 from convopt.program.sizing import Sizing
 from convopt.program.tiling import TiledChain
 from convopt.targets import Target
@@ -75,7 +75,7 @@ class _ChainArguments(NamedTuple):
     tasks: int
 
 
-class _CallArguments(NamedTuple):
+class CallArguments(NamedTuple):
     noted: Sequence[Noted] | None  # None where the call runs in NumPy
     temporary_bytes: int = 0
 
@@ -167,9 +167,10 @@ class Entries:
         return self._constants.offset(stored)
 
     def _add_call(self, call: Call, sizing: Sizing) -> None:
-        if sizing.arguments is None:
-            sizing.arguments = self._note(call, sizing.facts)
-        noted, temporary_bytes = sizing.arguments
+        packed = self._packed
+        noted, temporary_bytes = note_call(
+            call, sizing, self._plan.facts, packed.schedule, packed.target, self._threads
+        )
         if noted is None:
             self.all.append(Entry(call, None))
             return
@@ -191,34 +192,56 @@ class Entries:
                 numbers[at] = self._constants.offset(table)
             self.all.append(Entry(call, loop, numbers, tasks))
 
-    def _note(self, call: Call, results: Sequence[Fact]) -> _CallArguments:
-        facts, views = self._plan.facts, self._packed.schedule.views
-        if any(
-            facts[call.inputs[index].name].value is None for index in call.operation.operator.tables
-        ):
-            return _CallArguments(None)
-        steps = NativeArraySteps(self._packed.target, self._threads)
-        regions: dict[Tensor, Array] = {}  # Never touched: operators only take views of them.
-        arrays: list[Any] = []
-        inputs = len(call.inputs)
-        for index, tensor in enumerate(call.inputs + call.outputs):
-            if not tensor.name:  # It was left out. An output still needs somewhere to go.
-                unused = results[index - inputs] if index >= inputs else None
-                arrays.append(unused and steps.temporary(phantom((), unused.dtype), unused.shape))
-                continue
-            if (fact := facts[tensor.name]).value is not None:
-                # Constants may be views of one array, but each needs an owner of its own here.
-                shown = np.asarray(fact.value.data)
-            else:
-                whole, first, _, pitch = views.get(tensor) or (tensor, 0, 0, None)
-                if whole not in regions:
-                    regions[whole] = np.empty(facts[whole.name].nbytes, np.uint8)
-                offset = first * fact.dtype.itemsize
-                shown = view_in(regions[whole], offset, pitch, tensor.layout, fact)
-            steps.know(shown, index)
-            arrays.append(shown)
-        try:
-            call.operation.run_into(steps, arrays[inputs:], arrays[:inputs], ahead=True)
-        except (ShapeError, Unsupported):
-            return _CallArguments(None)
-        return _CallArguments(steps.noted, steps.temporary_bytes)
+
+def note_call(
+    call: Call,
+    sizing: Sizing,
+    facts: Mapping[str, Fact],
+    schedule: Schedule,
+    target: Target,
+    threads: int,
+) -> CallArguments:
+    """The loops that carry a call out. They are kept with its sizing, for calls that are alike."""
+    if sizing.arguments is None:
+        sizing.arguments = _noted(call, sizing.facts, facts, schedule.views, target, threads)
+    arguments: CallArguments = sizing.arguments
+    return arguments
+
+
+def _noted(
+    call: Call,
+    results: Sequence[Fact],
+    facts: Mapping[str, Fact],
+    views: Mapping[Tensor, ChannelView],
+    target: Target,
+    threads: int,
+) -> CallArguments:
+    if any(
+        facts[call.inputs[index].name].value is None for index in call.operation.operator.tables
+    ):
+        return CallArguments(None)
+    steps = NativeArraySteps(target, threads)
+    regions: dict[Tensor, Array] = {}  # Never touched: operators only take views of them.
+    arrays: list[Any] = []
+    inputs = len(call.inputs)
+    for index, tensor in enumerate(call.inputs + call.outputs):
+        if not tensor.name:  # It was left out. An output still needs somewhere to go.
+            unused = results[index - inputs] if index >= inputs else None
+            arrays.append(unused and steps.temporary(phantom((), unused.dtype), unused.shape))
+            continue
+        if (fact := facts[tensor.name]).value is not None:
+            # Constants may be views of one array, but each needs an owner of its own here.
+            shown = np.asarray(fact.value.data)
+        else:
+            whole, first, _, pitch = views.get(tensor) or (tensor, 0, 0, None)
+            if whole not in regions:
+                regions[whole] = np.empty(facts[whole.name].nbytes, np.uint8)
+            offset = first * fact.dtype.itemsize
+            shown = view_in(regions[whole], offset, pitch, tensor.layout, fact)
+        steps.know(shown, index)
+        arrays.append(shown)
+    try:
+        call.operation.run_into(steps, arrays[inputs:], arrays[:inputs], ahead=True)
+    except (ShapeError, Unsupported):
+        return CallArguments(None)
+    return CallArguments(steps.noted, steps.temporary_bytes)

@@ -1,0 +1,58 @@
+"""How each layer that has no kernel runs, read from the program that a session would get."""
+
+from contextlib import suppress
+from enum import Enum
+
+import onnx_ir as ir
+
+from convopt.executors.native.entries import note_call
+from convopt.graph.decisions import CONVOPT
+from convopt.graph.parts import parts_of
+from convopt.graph.shapes import Evaluation
+from convopt.lowering.schedules import lower
+from convopt.operators import Fact
+from convopt.program.schedule import Call, Schedule
+from convopt.program.sizing import IS_KNOWN, IS_VIEW, Sizer, Sizing
+from convopt.targets import Target
+
+
+class CallForm(Enum):
+    """Each value is the reason that a report gives."""
+
+    KNOWN = "worked out once for each input shape"
+    VIEW = "a view of its input, which moves no data"
+    IN_PLACE = "its parts lie within the channels of the whole, so it needs no copy"
+    LOOPS = "runs as generated loops"
+    NUMPY = "runs as a NumPy function"
+
+    @property
+    def takes_time(self) -> bool:
+        return self in (CallForm.LOOPS, CallForm.NUMPY)
+
+
+def call_forms(graph: ir.Graph, evaluation: Evaluation, target: Target) -> dict[str, CallForm]:
+    """By layer, at the costing shapes. A layer whose result is a constant is left out."""
+    forms = {}
+    for part in parts_of(graph, graph.outputs, evaluation):
+        if part.engine == CONVOPT:
+            schedule = lower(part.nodes, evaluation, part.inputs, part.outputs)
+            samples = [evaluation.facts[name] for name in part.inputs]
+            sizings, facts = Sizer(schedule, target, threads=1).size(samples)
+            for step, sizing in zip(schedule.steps, sizings, strict=True):
+                if isinstance(step, Call):
+                    forms[step.layer] = _form(step, sizing, facts, schedule, target)
+    return forms
+
+
+def _form(
+    call: Call, sizing: Sizing, facts: dict[str, Fact], schedule: Schedule, target: Target
+) -> CallForm:
+    if sizing.role in (IS_KNOWN, IS_VIEW):
+        return CallForm.KNOWN if sizing.role == IS_KNOWN else CallForm.VIEW
+    with suppress(MemoryError):  # It is costed at a shape that only a larger machine could run.
+        loops = note_call(call, sizing, facts, schedule, target, threads=1).noted
+        if loops is None:
+            return CallForm.NUMPY
+        if not loops and schedule.views.keys() & {*call.inputs, *call.outputs}:
+            return CallForm.IN_PLACE
+    return CallForm.LOOPS
