@@ -1,6 +1,7 @@
 """Memory for a layer's weights, and for the arrays that they pass through on the way to packing."""
 
 import mmap
+import sys
 from contextlib import suppress
 from math import prod
 
@@ -22,3 +23,10 @@ def empty_weights(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         with suppress(OSError):  # If memory has run out, NumPy says so.
             return np.ndarray(shape, dtype, mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
     return np.empty(shape, dtype)
+
+
+def invite_huge_pages(weights: Array) -> None:
+    """Let Linux move `empty_weights` into huge pages at its leisure, which makes runs quicker."""
+    if sys.platform == "linux" and isinstance(weights.base, mmap.mmap):
+        with suppress(OSError):  # The kernel may have none.
+            weights.base.madvise(mmap.MADV_HUGEPAGE)

@@ -1,12 +1,10 @@
 """Which executor runs a session's schedules, and for what CPU."""
 
 from dataclasses import dataclass, field
-from weakref import WeakValueDictionary
 
 from convopt.errors import OptionError
 from convopt.executors.executor import Executor
-from convopt.executors.native.constants import SharedWeights
-from convopt.executors.native.executor import NativeExecutor
+from convopt.executors.native.executor import NativeExecutor, Shared
 from convopt.executors.numpy_executor import BitTrueExecutor, NumpyExecutor
 from convopt.program.schedule import Schedule
 from convopt.targets import Target
@@ -23,10 +21,7 @@ class Backend:
     name: str
     target: Target  # one that runs here
     threads: int
-    objects: dict[str, bytes] = field(default_factory=dict, repr=False, compare=False)  # by symbol
-    _weights: SharedWeights = field(
-        default_factory=WeakValueDictionary, init=False, repr=False, compare=False
-    )
+    shared: Shared = field(default_factory=Shared, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.name not in EXECUTORS:
@@ -34,5 +29,5 @@ class Backend:
 
     def executor(self, schedule: Schedule) -> Executor:
         if self.name == "native":
-            return NativeExecutor(schedule, self.target, self.threads, self._weights, self.objects)
+            return NativeExecutor(schedule, self.target, self.threads, self.shared)
         return EXECUTORS[self.name](schedule, self.target, self.threads)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from convopt.arithmetic.primitives import Array
 from convopt.errors import ModelError, naming
-from convopt.executors.native.executor import NativeExecutor
+from convopt.executors.native.executor import NativeExecutor, Shared
 from convopt.program.program import HandedOverPart, OwnPart, Program
 from convopt.runtime.archive import read_archive
 from convopt.runtime.backend import Backend
@@ -35,7 +35,7 @@ class Bundle:
     @classmethod
     def of(cls, session: Session) -> "Bundle":
         program = replace(session.program, parts=tuple(map(_packed, session.loaded.parts)))
-        return cls(program, session.backend.target, dict(session.backend.objects))
+        return cls(program, session.backend.target, dict(session.backend.shared.objects))
 
     def session(self, threads: int | None, compiled: Callable[[], "CompiledModel"]) -> Session:
         here = host_processor().features
@@ -45,7 +45,7 @@ class Bundle:
                 "make it again here, or with a --target that both can run"
             )
         count = checked_threads(threads, host_target())
-        backend = Backend("native", self.target, count, dict(self.objects))
+        backend = Backend("native", self.target, count, Shared(dict(self.objects)))
         return Session(self.program, backend, NoOrigin(), compiled, threads)
 
 

@@ -1,6 +1,6 @@
 """A program's parts made ready to run, in turn."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -31,6 +31,7 @@ class LoadedParts:
                 continue
             lower, last_resort = partial(origin.schedule, index), None if is_strict else handover
             self.parts.append(LoadedOwnPart(part, backend.executor, lower, last_resort))
+        self._last_readers = {name: part for part in self.parts for name in part.inputs}
 
     @delays_forks
     def warm_up(self) -> Self:
@@ -39,10 +40,16 @@ class LoadedParts:
                 part.warm_up()
         return self
 
-    def run(self, values: dict[str, Any]) -> dict[str, Any]:
-        """Add to `values`, which holds checked inputs, whatever the parts make."""
+    def run(self, values: dict[str, Any], kept: Container[str] | None = None) -> dict[str, Any]:
+        """Add to `values`, which holds checked inputs, whatever the parts make.
+
+        If `kept` names some values, the others are dropped after their last use.
+        """
         for part in self.parts:
             values.update(
                 zip(part.outputs, part.run([values[name] for name in part.inputs]), strict=True)
             )
+            for name in part.inputs:
+                if kept is not None and self._last_readers[name] is part and name not in kept:
+                    del values[name]
         return values

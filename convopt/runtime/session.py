@@ -37,9 +37,9 @@ class Session:
         """`threads` is the count that was asked for. `compiled` may be slow, and is called once."""
         self.program, self.backend, self._threads = program, backend, threads
         self._compile: Callable[[], CompiledModel] | None = compiled
-        self._with_graph: Session | None = None
         self._last: tuple[object, Runner] | None = None  # a feed's form, and what ran it
         self._output_names = [arg.name for arg in program.signature.outputs]
+        self._kept = {*program.signature.forms, *self._output_names}
         # An output that no part makes is a constant or an input, and is returned as a copy.
         made = {name for part in program.parts for name in part.outputs}
         self._copied = [name for name in self._output_names if name not in made]
@@ -82,10 +82,10 @@ class Session:
             raise out_of_memory(error) from None
         except NeedsGraph:
             pass
-        self._with_graph = self._with_graph or self.compiled.session(
-            self.backend.name, self._threads
-        )
-        return self._with_graph.run(output_names, input_feed)
+        # Later runs may need the graph too, so they use the parts that were lowered from it.
+        other = self.compiled.session(self.backend.name, self._threads)
+        self.program, self.backend, self.loaded = other.program, other.backend, other.loaded
+        return other.run(output_names, input_feed)
 
     def _run_checked(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]
@@ -103,7 +103,7 @@ class Session:
             except InputError:
                 signature.checked(input_feed)  # whose message is the clearer, if it has one
                 raise
-        values = self.loaded.run(signature.checked(input_feed))
+        values = self.loaded.run(signature.checked(input_feed), kept=self._kept)
         self._remember(input_feed, values)
         for name in self._copied:
             values[name] = _fresh(self.program.constant_outputs.get(name, values.get(name)))

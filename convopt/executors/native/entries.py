@@ -1,8 +1,8 @@
 """A plan as a list of calls to generated functions, each with the numbers that it reads."""
 
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,9 +44,16 @@ class Entry(NamedTuple):
 
 def generator_of(code: Chain | ArrayLoop, target: Target) -> tuple[str, Generator]:
     """A function's symbol, which code that is alike shares, and what writes it into a module."""
-    symbol = symbol_for(code.recipe if isinstance(code, Chain) else code, target)
+    description = code.recipe if isinstance(code, Chain) else code
+    symbol = _symbol(description, repr(description), target)
     emit = partial(emit_step, code.recipe) if isinstance(code, Chain) else code.emit
     return symbol, partial(emit, symbol, target)
+
+
+@lru_cache(1024)
+def _symbol(description: Hashable, spelling: str, target: Target) -> str:
+    """Layers repeat, and naming one is slow. `spelling` tells 0.0 from -0.0, which are equal."""
+    return symbol_for(description, target)
 
 
 def native_chains(schedule: Schedule) -> list[Chain]:

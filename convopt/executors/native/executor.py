@@ -1,8 +1,9 @@
 """What all the plans of a schedule share: code, packed weights and memory."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from convopt.arithmetic.primitives import Array, ArrayMath
 from convopt.codegen.machine_code import Library
@@ -28,24 +29,28 @@ class Workspace(NamedTuple):
     address: int
 
 
+@dataclass(frozen=True)
+class Shared:
+    """What the executors of one session have in common. They run in turn."""
+
+    objects: dict[str, bytes] = field(default_factory=dict)  # their code, by symbol
+    weights: SharedWeights = field(default_factory=WeakValueDictionary)
+    idle_workspaces: list[Workspace] = field(default_factory=list)
+
+
 class NativeExecutor(Executor):
     def __init__(
-        self,
-        schedule: Schedule,
-        target: Target,
-        threads: int,
-        shared: SharedWeights | None = None,
-        objects: dict[str, bytes] | None = None,
+        self, schedule: Schedule, target: Target, threads: int, shared: Shared | None = None
     ) -> None:
-        """Code is taken from `objects` if it is there, and added to them if it is not."""
-        self._objects = {} if objects is None else objects
+        shared = shared or Shared()
+        self._objects, self.idle_workspaces = shared.objects, shared.idle_workspaces
         super().__init__(schedule, target, threads)
         # The chains' code is generated while weights are packed, and the first plan waits for it.
         self._generators: dict[Chain | ArrayLoop, tuple[str, Generator]] = {
             chain: generator_of(chain, target) for chain in native_chains(schedule)
         }
         start_generating(dict(self._generators.values()), target, self._objects, threads)
-        self.packed = PackedSchedule(schedule, target, Constants(shared), threads)
+        self.packed = PackedSchedule(schedule, target, Constants(shared.weights), threads)
         self.in_numpy = NumpySteps(
             (
                 step
@@ -57,7 +62,6 @@ class NativeExecutor(Executor):
         self._libraries: list[Library] = []
         self.functions: dict[Chain | ArrayLoop, int] = {}
         self.pool = thread_pool(target, self._objects)
-        self.idle_workspaces: list[Workspace] = []
         self._planner = Planner(schedule, target, threads, in_rounds=True)
 
     def runner(self, inputs: Sequence[Fact]) -> Runner:
