@@ -127,7 +127,7 @@ def calls(folder: Path) -> Iterator[Figure]:
             "import gc, sys, time, onnxruntime, convopt.drop_in.opening;"
             "import convopt.verification.verify;"
             "from importlib.metadata import distribution;"
-            "[plugin.load() for plugin in distribution('convopt').entry_points];"
+            "[each.load() for each in distribution('convopt').entry_points if '.' in each.group];"
             f"path = sys.argv[1]; gc.collect(); start = time.perf_counter(); {statement};"
             "print(time.perf_counter() - start)"
         )
