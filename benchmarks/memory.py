@@ -7,8 +7,10 @@ aside, since they are larger by design. The exit status is 1 if a network misses
 """
 
 import importlib
+import os
 import re
 import sys
+import tempfile
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -23,8 +25,11 @@ def peak_mebibytes() -> int:
     return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) >> 10
 
 
-def measure(runtime: str, path: Path, size: int | None) -> tuple[int, int, dict[str, int]]:
+def measure(
+    runtime: str, path: Path, size: int | None, cache: str
+) -> tuple[int, int, dict[str, int]]:
     """The peak when open, the peak after runs at `size` if there is one, and the packed weights."""
+    os.environ["CONVOPT_CACHE_DIR"] = cache
     session = importlib.import_module(runtime).InferenceSession(path)
     when_open = peak_mebibytes()
     for _ in range(3 if size else 0):
@@ -58,9 +63,13 @@ def main() -> int:
     missed = 0
     with get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for path, size in models:
-            (ours, our_runs, packed), (theirs, their_runs, _) = (
-                pool.apply(measure, (runtime, path, size)) for runtime in ("convopt", "onnxruntime")
-            )
+            # A first session generates code and a later one reads its program. The larger counts.
+            with tempfile.TemporaryDirectory() as cache:
+                first, later, (theirs, their_runs, _) = (
+                    pool.apply(measure, (runtime, path, size, cache))
+                    for runtime in ("convopt", "convopt", "onnxruntime")
+                )
+            ours, our_runs, packed = max(first, later, key=lambda figures: figures[0])
             allowed = 2 * theirs + ALLOWANCE + packed["Winograd"]
             missed += ours > allowed
             print(

@@ -23,6 +23,7 @@ from convopt.program.schedule import Chain, Schedule, Stage, Tensor
 _BALLAST_CHANNELS = 128
 _MOST_BALLAST = 96 << 20  # beyond any last-level cache that one core can use
 _RUNS = 7
+_TICK = 1e-7  # seconds; Windows' clock is no finer, and callers divide by the time
 
 
 def time_step(step: SizedChain) -> float:
@@ -52,7 +53,7 @@ def time_step(step: SizedChain) -> float:
     schedule = Schedule((*steps, chain), tuple(arrays), (), {})
     facts = [Fact(array.shape, array.dtype) for array in arrays.values()]
     run = NativeExecutor(schedule, step.target, step.threads).runner(facts)
-    return profile(lambda: run(list(arrays.values())), _RUNS, min)[-1].seconds
+    return max(_TICK, profile(lambda: run(list(arrays.values())), _RUNS, min)[-1].seconds)
 
 
 def _twin(chain: Chain, source: Tensor) -> Chain:
