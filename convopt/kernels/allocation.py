@@ -1,5 +1,6 @@
 """Memory for a layer's weights, and for the arrays that they pass through on the way to packing."""
 
+import ctypes
 import mmap
 import sys
 from contextlib import suppress
@@ -30,3 +31,9 @@ def invite_huge_pages(weights: Array) -> None:
     if sys.platform == "linux" and isinstance(weights.base, mmap.mmap):
         with suppress(OSError):  # The kernel may have none.
             weights.base.madvise(mmap.MADV_HUGEPAGE)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what is freed in the middle of its heap, which packed weights cannot reuse."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

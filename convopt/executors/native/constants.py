@@ -9,12 +9,14 @@ import numpy as np
 from convopt.arithmetic.primitives import Array
 from convopt.codegen.values import round_up
 from convopt.executors.executor import address_of, aligned_bytes
+from convopt.kernels.allocation import return_freed_memory
 from convopt.kernels.kernel import Parameters, footprint
 from convopt.program.memory import ALIGNMENT
 from convopt.program.schedule import Stage
 from convopt.support.parallel import map_weights
 from convopt.targets import Target
 
+_FEWEST_TRIMMED_BYTES = 1 << 24
 _NONE = np.empty(0, np.float32)
 
 
@@ -88,6 +90,8 @@ def _pack_all(stages: Sequence[Stage], target: Target, threads: int) -> list[Pac
         round_up(footprint(kernel, target).packed_bytes + kernel.reserve_bytes(target), ALIGNMENT)
         for kernel in (stage.kernel for stage in stages)
     ]
+    if sum(sizes) >= _FEWEST_TRIMMED_BYTES:
+        return_freed_memory()
     block, starts = aligned_bytes(sum(sizes)), np.cumsum([0, *sizes]).tolist()
     layers = zip(stages, np.split(block, starts[1:-1]), strict=False)
     map_weights(lambda layer: _pack(*layer, target), layers, len(block), threads)
