@@ -120,8 +120,9 @@ def _traits(step: Step, schedule: Schedule) -> Hashable:
         return step.recipe.pitches, *map(_stage_traits, step.stages)
     tensors, operation = (*step.inputs, *step.outputs), step.operation
     wholes = [whole_of(tensor, schedule) for tensor in tensors]
+    # Whether each tensor is left out, its layout, and which of the others' memory it lies in.
     places = [
-        (tensor.layout, wholes.index(whole), schedule.views.get(tensor, ())[1:])
+        (not tensor.name, tensor.layout, wholes.index(whole), schedule.views.get(tensor, ())[1:])
         for tensor, whole in zip(tensors, wholes, strict=True)
     ]
     attributes = [(name, _spelled(value)) for name, value in operation.attributes.items()]

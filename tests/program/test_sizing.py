@@ -70,6 +70,18 @@ def test_outputs_that_are_left_out_may_differ_in_shape():
     check_lengths(graph, x, *results)
 
 
+@pytest.mark.parametrize("without_mean", [0, 1])
+def test_a_call_that_leaves_an_output_out_is_not_like_one_that_gives_it(without_mean):
+    graph = Graph()
+    x, results = graph.input("n", "length", WIDE), []
+    for index in range(2):
+        graph.LayerNormalization(x, graph.normal(WIDE), outputs=3)
+        if index == without_mean:
+            graph.nodes[-1].output[1] = ""
+        results += filter(None, graph.nodes[-1].output)
+    check_lengths(graph, *results)
+
+
 def test_a_large_constant_takes_the_shape_of_an_input():
     graph = Graph()
     x = graph.input("rows", "columns")
