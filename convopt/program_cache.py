@@ -84,6 +84,9 @@ class CacheKey:
 
 
 def keep(session: Session, path: Path, *aliases: Path) -> None:
+    """Write a session's program at `path`, and link each alias to it."""
+    if session.program.always_needs_graph:
+        return
     with suppress(NotSerialisable):
         sections = sections_of(Bundle.of(session))
         if sum(map(len, sections)) <= cache_limit() // 2:  # A larger one would evict all else.

@@ -46,12 +46,18 @@ class Program:
     is_strict: bool = False  # onnxruntime may not take over at a shape that convopt cannot plan
 
     @property
+    def always_needs_graph(self) -> bool:
+        """Whether a handed-over part has no model, so that one must be cut from the graph."""
+        return any(isinstance(part, HandedOverPart) and not part.model for part in self.parts)
+
+    @property
     def may_need_graph(self) -> bool:
-        """Whether some run could find a schedule stale, or a handed-over part without a model."""
-        return not all(
-            all(fact.fixed for fact in part.samples) if isinstance(part, OwnPart) else part.model
-            for part in self.parts
+        """Whether some run could need it. A scalar input counts, as it may be fed at any rank."""
+        samples = (
+            each for part in self.parts if isinstance(part, OwnPart) for each in part.samples
         )
+        has_scalar = any(shape == [] for _, shape in self.signature.forms.values())
+        return self.always_needs_graph or has_scalar or not all(fact.fixed for fact in samples)
 
     def __str__(self) -> str:
         return "\n".join(map(printable, self._lines()))

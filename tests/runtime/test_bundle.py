@@ -79,6 +79,14 @@ def test_a_shape_that_changes_more_than_sizes(tmp_path):
         session.run(None, noise(model, x=(1, 8, 7, 5), z=(1, 8, 3, 5)))
 
 
+def test_fixed_shapes_with_a_scalar_that_is_fed_at_another_rank(tmp_path):
+    graph = Graph()
+    graph.Mul(graph.conv(graph.input(1, 8, 9, 9), 8, 8), graph.input(name="gain"))
+    session = bundled(convopt.compile(model := graph.model()), tmp_path)
+    feed = noise(model, gain=(1,))
+    assert_close(session.run(None, feed), run_reference(model, feed))
+
+
 def test_any_damage_is_noticed(bundle, tmp_path):
     whole, path = bundle.read_bytes(), tmp_path / "damaged.bundle"
     places = [*range(0, 300, 7), *np.linspace(300, len(whole) - 1, 60, dtype=int)]
