@@ -66,8 +66,9 @@ class _Writer:
         if id(value) not in self._by_identity:
             kind, *row = self._row(value)
             text, number = json.dumps([kind, *map(self.field, row)]), len(self.rows)
-            # Equal values share a row, unless their class tells its objects apart by identity.
-            if getattr(getattr(value, "__dataclass_params__", None), "eq", True):
+            # Equal values share a row. Lists do not, since they may be changed, and nor do
+            # dataclasses that are compared by identity.
+            if kind != "list" and getattr(getattr(value, "__dataclass_params__", None), "eq", True):
                 number = self._by_text.setdefault(text, number)
             if number == len(self.rows):
                 self.rows.append(text)
