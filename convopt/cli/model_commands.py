@@ -75,6 +75,7 @@ def compile(
     """Write the annotated model, and print the decisions."""
     from convopt.api import cache_path_of, fill_cache
     from convopt.compiler.options import Options
+    from convopt.drop_in.survey import cache_survey
     from convopt.reports.decisions import labelled, layer_table, summary
     from convopt.reports.verification import verdict_text
 
@@ -87,6 +88,8 @@ def compile(
     fills_cache = not no_cache and compiled.provenance.target == "host"
     is_default = fills_cache and not (verify or Options.of(**options).any_given)
     alias = cache_path_of(source, compiled) if is_default else None
+    if alias:
+        cache_survey(source)
     del source  # The file's bytes make room for saving.
     report = compiled.verification
     output = output or model.with_name(re.sub(r"(?i)\.convopt$", "", model.stem) + ".convopt.onnx")
@@ -102,6 +105,7 @@ def compile(
     del compiled
     if fills_cache and not is_stream(output):
         fill_cache(output, alias)
+        cache_survey(output)
 
 
 @command

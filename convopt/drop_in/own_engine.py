@@ -4,17 +4,15 @@ import time
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from convopt.drop_in.options import has_adapter
 from convopt.drop_in.request import Request
-from convopt.drop_in.survey import inferred_outputs
+from convopt.drop_in.survey import cached_outputs
 from convopt.errors import InputError
 from convopt.graph.snapshot import Snapshot
 from convopt.program.program import HandedOverPart, OwnPart
 from convopt.program.signature import ModelMetadata, NodeArg, is_fixed
-from convopt.program_cache import remembered
 from convopt.runtime.real_session import RealSession
 from convopt.runtime.session import Session
 from convopt.support.forks import delays_forks
@@ -141,7 +139,7 @@ class OwnEngine:
     @delays_forks
     def get_outputs(self) -> list[NodeArg]:
         if self._outputs is None and (outline := self._request.survey.outline):
-            self._outputs = remembered(outline, partial(inferred_outputs, outline))
+            self._outputs = cached_outputs(outline)
         self._outputs = self._outputs or list(self._signature.outputs)
         return deepcopy(self._outputs)
 

@@ -5,11 +5,12 @@ It is cached, so that a session whose program is cached too never has to import 
 
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from convopt.errors import ModelError
-from convopt.graph.snapshot import Snapshot
+from convopt.errors import ConvoptError, ModelError
+from convopt.graph.snapshot import ModelSource, Snapshot, snapshot_of
 from convopt.program.signature import NodeArg
 from convopt.program_cache import remembered
 from convopt.runtime.real_session import session_on_cpu
@@ -20,7 +21,11 @@ DECOY_FILE = "decoy.data"
 
 @dataclass(frozen=True)
 class Survey:
-    """Its models are serialised. The decoys are for `options`."""
+    """Its models are serialised.
+
+    A decoy is a tiny model that `drop_in.options` opens in onnxruntime, to see what a caller's
+    session options would do to the real one.
+    """
 
     has_custom_operators: bool
     defaults: tuple[NodeArg, ...]  # the inputs that have one
@@ -38,6 +43,17 @@ def survey_of(source: Snapshot) -> Survey:
         return surveyed(source)
 
     return remembered(f"survey {source.digest}", make) if source.digest else make()
+
+
+def cache_survey(source: ModelSource) -> None:
+    """Keep all that a session will look up about a model, besides its program."""
+    with suppress(ConvoptError):  # Its sessions will report that themselves.
+        if outline := survey_of(snapshot_of(source)).outline:
+            cached_outputs(outline)
+
+
+def cached_outputs(outline: bytes) -> list[NodeArg] | None:
+    return remembered(outline, partial(inferred_outputs, outline))
 
 
 def inferred_outputs(outline: bytes) -> list[NodeArg] | None:

@@ -91,6 +91,23 @@ def test_a_cached_session_is_like_any_other():
         assert_close(*(each.run(None, noise(model)) for each in (session, first)), 0)
 
 
+def test_a_model_over_2_gb_that_is_handed_over_whole_opens_again(compiles, monkeypatch):
+    monkeypatch.setattr("convopt.lowering.programs.is_too_large_to_inline", lambda _: True)
+    graph = Graph()
+    graph.Det(graph.input(3, 3))
+    onnx.save(graph.model(), "model.onnx")
+    assert [compiles(), compiles()] == [True, True]
+
+
+def test_inputs_that_are_alike_do_not_share_a_list():
+    graph = Graph()
+    graph.Add(graph.input("n", 3), graph.input("n", 3, name="z"))
+    for _ in range(2):
+        x, z = convopt.InferenceSession(graph.model().SerializeToString()).get_inputs()
+        x.shape[0] = 1
+        assert z.shape == ["n", 3]
+
+
 def test_a_damaged_entry_is_replaced(compiles, cache):
     save()
     compiles()
@@ -113,6 +130,17 @@ def test_compile_fills_it_and_it_works_read_only(compiles, monkeypatch):
     for name in ("os.utime", "os.mkdir", "os.unlink"):
         monkeypatch.setattr(name, refuse)
     assert not any([compiles(), compiles("model.convopt.onnx", threads=5)])
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "model.convopt.onnx"])
+def test_compile_leaves_nothing_for_a_session_to_add(name, cache):
+    graph = Graph()
+    graph.conv(graph.input("n", 16, 9, 9), 16, 16)
+    onnx.save(graph.model(), "model.onnx")
+    assert CliRunner().invoke(main, "compile model.onnx").exit_code == 0
+    entries = set(cache.glob("*/*"))
+    convopt.InferenceSession(name).get_outputs()
+    assert set(cache.glob("*/*")) == entries
 
 
 def test_the_least_recently_used_programs_are_evicted(compiles, cache, monkeypatch):
