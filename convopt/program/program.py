@@ -52,12 +52,10 @@ class Program:
 
     @property
     def may_need_graph(self) -> bool:
-        """Whether some run could need it. A scalar input counts, as it may be fed at any rank."""
-        samples = (
-            each for part in self.parts if isinstance(part, OwnPart) for each in part.samples
-        )
-        has_scalar = any(shape == [] for _, shape in self.signature.forms.values())
-        return self.always_needs_graph or has_scalar or not all(fact.fixed for fact in samples)
+        """Whether some run could need it. A scalar counts, since it may be fed at any rank."""
+        own = (part for part in self.parts if isinstance(part, OwnPart))
+        may_vary = (not (fact.fixed and fact.shape) for part in own for fact in part.samples)
+        return self.always_needs_graph or any(may_vary)
 
     def __str__(self) -> str:
         return "\n".join(map(printable, self._lines()))
