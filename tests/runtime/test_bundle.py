@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -79,6 +80,18 @@ def test_a_shape_that_changes_more_than_sizes(tmp_path):
         session.run(None, noise(model, x=(1, 8, 7, 5), z=(1, 8, 3, 5)))
 
 
+def test_only_the_first_run_that_needs_the_graph_is_started_twice(tmp_path):
+    graph = Graph()
+    x = graph.conv(graph.input(1, 8, "h", "w"), 8, 8)
+    graph.Add(x, graph.input(1, 8, "rows", "w", name="z"))
+    session = bundled(convopt.compile(model := graph.model()), tmp_path)
+    feed = noise(model, x=(1, 8, 7, 5), z=(1, 8, 1, 5))
+    with patch.object(session.loaded, "run", wraps=session.loaded.run) as started:
+        for _ in range(3):
+            assert_close(session.run(None, feed), run_reference(model, feed))
+    assert started.call_count == 1
+
+
 def test_fixed_shapes_with_a_scalar_that_is_fed_at_another_rank(tmp_path):
     graph = Graph()
     graph.Mul(graph.conv(graph.input(1, 8, 9, 9), 8, 8), graph.input(name="gain"))
@@ -114,8 +127,8 @@ def test_another_version_or_cpu_is_named(bundle, monkeypatch):
         ("convopt.runtime.archive.host_processor", lambda: other, "but this is riscv64"),
         ("convopt.runtime.bundle.host_processor", lambda: older, "which this one lacks"),
     ):
-        with monkeypatch.context() as patch, pytest.raises(convopt.ConvoptError, match=message):
-            patch.setattr(name, value)
+        with monkeypatch.context() as scope, pytest.raises(convopt.ConvoptError, match=message):
+            scope.setattr(name, value)
             convopt.load_bundle(bundle)
 
 
