@@ -70,14 +70,18 @@ class CacheKey:
                     return cast(Bundle, _read(path))
         return None
 
-    def place(self, source: Snapshot, decisions_stood: bool) -> Path:
-        """Where to keep the program. Compiling has shown by now what other files it comes from."""
+    def place(self, source: Snapshot, suits_any_threads: bool) -> Path:
+        """Where to keep the program of `source`, which must have been compiled by now.
+
+        This also records which external data compiling read, so that `find` can hash the same.
+        """
         if ranges := source.external_ranges:
             write_cached("records", self.model, json.dumps(ranges).encode())
         for_any_threads, for_these = self._paths(source, ranges)
-        return for_any_threads if decisions_stood else for_these
+        return for_any_threads if suits_any_threads else for_these
 
     def _paths(self, source: Snapshot, ranges: Iterable[Sequence[Any]]) -> list[Path]:
+        """The entry that suits any thread count, and the one for this key's count."""
         weights = _digest(source.external_data(*each) for each in ranges)
         keys = (f"{self.model} {weights} {self.settings} {count}" for count in (0, self.threads))
         return [entry_path("programs", _digest([key.encode()])) for key in keys]
@@ -123,7 +127,7 @@ def _digest(pieces: Iterable[Any]) -> str:
 
 @cache
 def _versions() -> tuple[str, str]:
-    """Of the core, and of the built-in passes and cost models, which lie outside it."""
+    """Digests of convopt's source, and of its built-in passes and cost models."""
     specs = filter(None, map(find_spec, ("convopt_passes", "convopt_cost_models")))
     folders = [Path(folder) for spec in specs for folder in spec.submodule_search_locations or ()]
     files = (path for folder in folders for path in sorted(folder.glob("*.py")))

@@ -76,7 +76,7 @@ class Request:
         return session
 
     def signature(self) -> Signature:
-        """Of a model that is still waiting for its first shape."""
+        """The signature of a model that is still waiting for its first shape."""
         from convopt.compiler.preparation import with_interface
         from convopt.graph.signatures import signature_of
 

@@ -21,7 +21,7 @@ from convopt.runtime.real_session import RealSession
 
 
 class Lowering:
-    """It also answers the runtime, in the few cases that the program does not cover."""
+    """Makes a program, and is then its `Origin` for the few runs that it does not cover."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class Lowering:
         return Program(signature, self.parts(), constants, self._is_handed_over_whole, is_strict)
 
     def schedule(self, index: int, inputs: Sequence[Fact]) -> Schedule:
-        """Of one of convopt's parts, for these inputs."""
+        """Lower one of convopt's parts again, for these inputs."""
         part = self._parts[index]
         # An integer layer reads its weights through the nodes that dequantise them.
         read = [value for node in part.nodes for value in node.inputs if value is not None]
@@ -68,7 +68,7 @@ class Lowering:
         return lower(part.nodes, evaluation, part.inputs, part.outputs)
 
     def real_session(self, index: int, arrays: Sequence[Any], threads: int) -> RealSession:
-        """Of any part, whose inputs are of the types of these arrays."""
+        """Open any part in onnxruntime, taking its inputs' types from these arrays."""
         if self._is_handed_over_whole:
             optimise = self._evaluation.may_optimise
             return OnnxRuntime(to_proto(self._model), threads, optimise=optimise)

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 from convopt.codegen.values import round_up
 
 ALIGNMENT = 64
-_TOLERANCE = 1.02  # by which an old order may waste more than it did when it was found
+_TOLERANCE = 1.02  # the factor by which a kept order may be less tight than when it was found
 _NEGLIGIBLE = 4096  # bytes
 Key = TypeVar("Key", bound=Hashable)
 
@@ -22,7 +22,10 @@ class Lifetime:
 
 
 def assign_offsets(lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, int], int]:
-    """Largest first, each at the lowest offset that is free while it lives. Also the total."""
+    """Each buffer's offset, and the arena's size.
+
+    The largest is placed first, and each takes the lowest offset that is free while it lives.
+    """
     # Each block is listed once among those that begin at a step, and at every step of its life.
     # The blocks that a lifetime meets are then found once each, however long they live.
     beginning: dict[int, list[tuple[int, int]]] = defaultdict(list)
@@ -67,7 +70,7 @@ class Stacking(Generic[Key]):
         self._live = self._total = 0  # bytes, where the order was found
 
     def offsets(self, lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, int], int]:
-        """Also the total."""
+        """Each buffer's offset, and the arena's size."""
         if (live := live_bytes(lifetimes, self._steps)) < 2 * self._live:
             offsets, total = self._stack(lifetimes)
             if total <= _TOLERANCE * self._total * live / self._live + _NEGLIGIBLE:

@@ -24,7 +24,7 @@ from convopt.targets import Target
 
 # What becomes of a step: it runs, its output is its input's memory, or its values are known ahead.
 RUNS, IS_VIEW, IS_KNOWN = range(3)
-_MOST_REMEMBERED = 2048  # sizings, besides those of two plans
+_MOST_REMEMBERED = 2048  # the sizings that are kept, beyond those that two plans need
 
 
 @dataclass(eq=False, slots=True)

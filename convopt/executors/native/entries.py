@@ -105,7 +105,7 @@ class Entries:
         self.workspace_bytes = self.scratch_offset + self.scratch_stride * threads
 
     def _in_rounds(self, entries: Sequence[Entry], rounds: Rounds) -> Iterator[Entry]:
-        """From one entry for each of the steps, whose tasks go image by image."""
+        """Repeat the entries for each round, each time with only that round's images."""
         moves = list(map(self._moves, entries, map(self._plan.sizings.__getitem__, rounds.steps)))
         for first in range(0, rounds.batch, rounds.images):
             images = min(rounds.images, rounds.batch - first)
@@ -116,7 +116,7 @@ class Entries:
                 yield Entry(step, code, arguments, tasks // rounds.batch * images)
 
     def _moves(self, entry: Entry, sizing: Sizing) -> list[tuple[int, int]]:
-        """Where each offset stands that moves on from round to round, and its bytes an image."""
+        """The position of each offset that advances with the rounds, and its bytes per image."""
         assert isinstance(entry.code, Chain)
         moves, referents = [], self._packed.referents[entry.code]
         for at, (_, tensor) in zip(sizing.arguments.positions, referents, strict=True):
@@ -157,7 +157,7 @@ class Entries:
         return rows * columns * ((place and place.pitch) or channels) if images > 1 else 0
 
     def _operand_offset(self, tensor: Tensor) -> int:
-        """Of a value that is known ahead, in the tensor's layout."""
+        """Store a value that is known ahead in the tensor's layout, and return its offset."""
         if (stored := self._packed.operands.get(tensor)) is None:
             fact = self._plan.facts[tensor.name]
             stored = np.empty(tensor.layout.stored_shape(fact.shape), fact.dtype)
