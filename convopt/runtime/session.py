@@ -90,8 +90,6 @@ class Session:
     def _run_checked(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]
     ) -> list[Any]:
-        if self._with_graph:  # Trying here first could run the earlier parts twice.
-            return self._with_graph.run(output_names, input_feed)
         if isinstance(output_names, str):
             raise InputError(f"output names go in a list: [{output_names!r}]")
         for name in output_names or ():
