@@ -69,11 +69,14 @@ def rapidocr(folder: Path) -> Client:
     return request
 
 
-def kokoro(folder: Path) -> Client:
+def kokoro(folder: Path, optimise: bool = True) -> Client:
     import onnxruntime
     from kokoro_onnx import Kokoro
 
-    session = onnxruntime.InferenceSession(folder / "kokoro.onnx")
+    options = onnxruntime.SessionOptions()
+    if not optimise:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(folder / "kokoro.onnx", options)
     speaker = Kokoro.from_session(session, folder / "voices.npz")
     return lambda number: lambda: speaker.create(SENTENCES[number], "seeded", trim=False)[0]
 
@@ -86,11 +89,13 @@ CLIENTS = {
     "rapidocr": rapidocr,
     "kokoro": kokoro,
 }
+# These show how far onnxruntime is from itself, on a model that magnifies its rounding.
+CONTROLS = {"kokoro-unoptimised": partial(kokoro, optimise=False)}
 
 if __name__ == "__main__":
     name, folder, result = sys.argv[1:]
     answers, sys.stdout = sys.stdout, sys.stderr  # The libraries print too.
-    client = CLIENTS[name](Path(folder))
+    client = (CLIENTS | CONTROLS)[name](Path(folder))
     for line in sys.stdin:
         handle = client(int(line))
         start = time.perf_counter()

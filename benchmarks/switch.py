@@ -19,7 +19,7 @@ from subprocess import PIPE
 
 import numpy as np
 import platformdirs
-from clients import CLIENTS, SENTENCES
+from clients import CLIENTS, CONTROLS, SENTENCES
 
 FOLDER = platformdirs.user_cache_path("convopt") / "applications"
 OFFLINE = {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "0", "YOLO_CONFIG_DIR": str(FOLDER)}
@@ -73,10 +73,10 @@ def wave_difference(ours: np.ndarray, theirs: np.ndarray) -> float:
 
 
 def spectrum_difference(ours: np.ndarray, theirs: np.ndarray) -> float:
-    """Of magnitudes only, for a model whose phases turn on the last bit of a sum."""
+    """The median, in decibels. Kokoro's phases turn on the last bit of a sum, so are left out."""
     frames = np.lib.stride_tricks.sliding_window_view([ours, theirs], 1024, 1)[:, ::256]
     first, second = np.abs(np.fft.rfft(frames * np.hanning(1024)))
-    return float(np.linalg.norm(first - second) / np.linalg.norm(second))
+    return float(np.median(np.abs(20 * np.log10(first / second))))
 
 
 def lines_changed(ours: np.ndarray, theirs: np.ndarray) -> float:
@@ -85,41 +85,44 @@ def lines_changed(ours: np.ndarray, theirs: np.ndarray) -> float:
 
 
 # For each kind of application, how its results are compared, and the most that they may differ.
+# Where there is a control, the limit is that multiple of the control's own difference.
 DIFFERENCES: dict[str, tuple[Callable[[np.ndarray, np.ndarray], float], float]] = {
     "yolo": (box_difference, 0.1),
     "piper": (wave_difference, 1e-3),
     "rapidocr": (lines_changed, 0),
-    "kokoro": (spectrum_difference, 0.1),
+    "kokoro": (spectrum_difference, 1.2),
 }
 
 
 def measure(name: str) -> bool:
     compare, limit = DIFFERENCES[name.partition("-")[0]]
-    launchers = {"switched": ["-m", "convopt", "exec"], "plain": []}
-    results = {side: FOLDER / f"{side}.npy" for side in launchers}
-    seconds: dict[str, list[float]] = {side: [] for side in launchers}
-    worst = 0.0
+    script = Path(__file__).with_name("clients.py")
+    programs = {"plain": [script, name], "switched": ["-m", "convopt", "exec", script, name]}
+    if (control := f"{name}-unoptimised") in CONTROLS:
+        programs["control"] = [script, control]
+    seconds: dict[str, list[float]] = {side: [] for side in programs}
+    worst = dict.fromkeys(programs, 0.0)
     with ExitStack() as stack:
         processes = {}
-        for side, launcher in launchers.items():
-            program = [Path(__file__).with_name("clients.py"), name, FOLDER, results[side]]
-            process = subprocess.Popen(
-                [sys.executable, *launcher, *program], stdin=PIPE, stdout=PIPE, text=True
-            )
+        for side, program in programs.items():
+            command = [sys.executable, *program, FOLDER, FOLDER / f"{side}.npy"]
+            process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True)
             processes[side] = stack.enter_context(process)
         for number in range(len(SENTENCES)):
             for side, process in processes.items():
                 time.sleep(0.3)  # The other side's threads stop spinning.
                 print(number, file=process.stdin, flush=True)
                 seconds[side].append(float(process.stdout.readline()))
-            worst = max(worst, compare(*map(np.load, results.values())))
-    ours, theirs = (np.array(times[1:]) for times in seconds.values())
+                results = (np.load(FOLDER / f"{each}.npy") for each in (side, "plain"))
+                worst[side] = max(worst[side], compare(*results))
+    ours, theirs = (np.array(seconds[side][1:]) for side in ("switched", "plain"))
+    difference, limit = worst["switched"], limit * worst.get("control", 1)
     print(
         f"{name:14}{theirs.mean() * 1e3:8.0f}{ours.mean() * 1e3:10.0f}"
-        f"{np.median(theirs / ours):10.2f}{worst:12.2g}{limit:8g}",
+        f"{np.median(theirs / ours):10.2f}{difference:12.3g}{limit:8.3g}",
         flush=True,
     )
-    return worst <= limit
+    return difference <= limit
 
 
 if __name__ == "__main__":
