@@ -149,6 +149,8 @@ class _Runner:
             raise NotImplementedError("it changes an input or a buffer in place")
         if any(node.op_type.startswith(_RANDOM) for each in scopes_of(model) for node in each.node):
             raise NotImplementedError("it draws random numbers, which must be PyTorch's own")
+        if any(map(_is_masked_attention, program.exported_program.graph.nodes)):
+            raise NotImplementedError("its attention has a mask, which the exporter mistranslates")
         shapes = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
         options = {"threads": torch.get_num_threads(), "input_shapes": shapes, **self._options}
         return InferenceSession(model, **options)
@@ -218,6 +220,17 @@ def _is_float_of_module(node: torch.fx.Node) -> bool:
     return bool(
         argument.pass_arg_as_tensor and argument.source.guard_source.is_unspecialized_nn_module()
     )
+
+
+def _is_masked_attention(node: torch.fx.Node) -> bool:
+    """A row that is wholly masked gives zeros in PyTorch, but not once it is exported.
+
+    Comparing the first call would miss that, since any later mask may have such a row.
+    """
+    if node.target is not torch.ops.aten.scaled_dot_product_attention.default:
+        return False
+    mask = node.args[3] if len(node.args) > 3 else node.kwargs.get("attn_mask")
+    return mask is not None
 
 
 def _are_blank(inputs: Sequence[torch.Tensor]) -> bool:

@@ -189,3 +189,18 @@ def test_a_bad_option_is_an_error():
     compiled = torch.compile(network(), backend="convopt", options={"algorithm": "fastest"})
     with pytest.raises(convopt.ConvoptError, match="unknown algorithm"):
         compiled(torch.randn(1, 3, 8, 8))
+
+
+@pytest.mark.parametrize("is_additive", [False, True])
+@torch.no_grad()
+def test_a_row_that_only_a_later_mask_hides_is_right(is_additive, sessions):
+    def attend(x, mask=None):
+        return nn.functional.scaled_dot_product_attention(x, x, x, attn_mask=mask) + 1
+
+    compiled, x = torch.compile(attend, backend="convopt"), torch.randn(1, 2, 6, 8)
+    for visible_rows in (6, 4):
+        mask = (torch.arange(6) < visible_rows)[:, None].repeat(1, 6)
+        mask = mask.float().log() if is_additive else mask
+        assert_close(*([each(x, mask).numpy()] for each in (compiled, attend)))
+    compiled(x)
+    assert sessions  # Attention without a mask is still convopt's.
