@@ -28,9 +28,8 @@ def exec_program(is_module: bool, program: str, arguments: tuple[str, ...]) -> N
     command, environment = [*start, *arguments], switched_environment(os.environ)
     try:
         if os.name == "posix":
-            signal.signal(
-                signal.SIGPIPE, signal.SIG_DFL
-            )  # Python ignores it, and that is inherited.
+            # Python ignores SIGPIPE, and the program would inherit that.
+            signal.signal(signal.SIGPIPE, signal.SIG_DFL)
             os.execve(command[0], command, environment)
         # Windows cannot replace a process. Its console sends Ctrl+C to the child as well.
         signal.signal(signal.SIGINT, lambda *_: None)

@@ -13,14 +13,14 @@ import numpy as np
 from convopt.arithmetic.primitives import Array
 from convopt.drop_in.exceptions import make_catchable
 from convopt.errors import InputError
-from convopt.support.forks import delays_forks
+from convopt.runtime.real_session import real_classes
 
 
 class _AlsoOnnxRuntimes(type):
     """`isinstance(binding, IOBinding)` holds for whichever kind of binding the class returned."""
 
     def __instancecheck__(cls, instance: object) -> bool:
-        return super().__instancecheck__(instance) or isinstance(instance, _real().IOBinding)
+        return super().__instancecheck__(instance) or isinstance(instance, real_classes().IOBinding)
 
 
 class IOBinding(metaclass=_AlsoOnnxRuntimes):
@@ -29,7 +29,7 @@ class IOBinding(metaclass=_AlsoOnnxRuntimes):
     def __new__(cls, session: Any) -> Any:
         """A session that convopt cannot bind gets a binding of onnxruntime's."""
         is_bindable = getattr(session, "_takes_arrays", False)
-        return super().__new__(cls) if is_bindable else _real().IOBinding(session)
+        return super().__new__(cls) if is_bindable else real_classes().IOBinding(session)
 
     def __init__(self, session: Any) -> None:
         self._inputs: dict[str, Any] = {}
@@ -74,7 +74,7 @@ class IOBinding(metaclass=_AlsoOnnxRuntimes):
             raise _error(f"a buffer for {name!r} needs an element type and a shape", ValueError)
         else:
             buffer = _array_at(buffer_ptr, element_type, shape)
-            self.bind_ortvalue_output(name, _real().OrtValue.ortvalue_from_numpy(buffer))
+            self.bind_ortvalue_output(name, real_classes().OrtValue.ortvalue_from_numpy(buffer))
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
@@ -92,7 +92,7 @@ class IOBinding(metaclass=_AlsoOnnxRuntimes):
         return list(self._results.values())
 
     def get_outputs_as_ortvaluevector(self) -> Any:
-        vector = _real().C.OrtValueVector()
+        vector = real_classes().C.OrtValueVector()
         for value in self._results.values():
             vector.push_back(value._get_c_value())
         return vector
@@ -129,17 +129,9 @@ def as_ort_value(array: Array) -> Any:
     Programs keep `value.numpy()` and drop the value. If the value only wrapped the array, that view
     would be left pointing at freed memory.
     """
-    value = _real().OrtValue.ortvalue_from_shape_and_type(array.shape, array.dtype)
+    value = real_classes().OrtValue.ortvalue_from_shape_and_type(array.shape, array.dtype)
     np.copyto(_memory_of(value), array)
     return value
-
-
-@delays_forks
-def _real() -> Any:
-    """The module in which onnxruntime's classes stay its own."""
-    from onnxruntime.capi import onnxruntime_inference_collection
-
-    return onnxruntime_inference_collection
 
 
 def _memory_of(value: Any) -> Array:

@@ -3,7 +3,6 @@
 The compiler takes most of a second to import, so it is imported only where it is needed.
 """
 
-from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -49,8 +48,11 @@ class Request:
         key = CacheKey.of(source, self.threads, self.options) if self.backend == "native" else None
         compiled, cached = None, key.find(source) if key else None
         if not cached:
-            with suppress(*[NeedsShapeError] * may_wait):
+            try:
                 compiled = _compiled(source, self.threads, self.options)
+            except NeedsShapeError:
+                if not may_wait:
+                    raise
         path = key.place(source, not compiled.is_fresh) if key and compiled else None
         opened = replace(self, compiled=compiled, cached=cached, cache_path=path)
         if compiled and not self.defaults:

@@ -188,7 +188,7 @@ class InferenceSession:
 
     def __getattr__(self, name: str) -> Any:
         """What onnxruntime's class has and this one lacks comes from a real session."""
-        from convopt.runtime.real_session import real_session_class
+        from convopt.runtime.real_session import real_classes
 
         if name in _PRIVATE_ATTRIBUTES:
             return getattr(InferenceSession, _PRIVATE_ATTRIBUTES[name])(self)
@@ -196,7 +196,11 @@ class InferenceSession:
             engine = self.__engine
             if engine.is_own and name in ("compiled", "backend"):
                 return getattr(engine.session, name)
-            if not engine.is_own or name == "_sess" or hasattr(real_session_class(), name):
+            if (
+                not engine.is_own
+                or name == "_sess"
+                or hasattr(real_classes().InferenceSession, name)
+            ):
                 return getattr(engine.real_session(), name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 

@@ -35,7 +35,7 @@ class Lowering:
         self._parts = (
             parts_of(graph, graph.outputs, evaluation)
             if nodes is None
-            else (parts_of(nodes, outputs, evaluation))
+            else parts_of(nodes, outputs, evaluation)
         )
         engines = {part.engine for part in self._parts}
         self._is_handed_over_whole = nodes is None and bool(engines) and CONVOPT not in engines

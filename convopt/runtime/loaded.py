@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 from convopt.program.program import HandedOverPart, OwnPart
 from convopt.runtime.backend import Backend
@@ -34,11 +34,10 @@ class LoadedParts:
         self._last_readers = {name: part for part in self.parts for name in part.inputs}
 
     @delays_forks
-    def warm_up(self) -> Self:
+    def warm_up(self) -> None:
         for part in self.parts:
             if isinstance(part, LoadedOwnPart):
                 part.warm_up()
-        return self
 
     def run(self, values: dict[str, Any], kept: Container[str] | None = None) -> dict[str, Any]:
         """Add to `values`, which holds checked inputs, whatever the parts make.

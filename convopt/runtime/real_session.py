@@ -15,18 +15,18 @@ from convopt.support.providers import CPU
 
 
 @delays_forks
-def real_session_class() -> Any:
-    """`onnxruntime.InferenceSession` itself may be convopt's by now."""
-    from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
+def real_classes() -> Any:
+    """The module in which onnxruntime's classes stay its own, even after `install`."""
+    from onnxruntime.capi import onnxruntime_inference_collection
 
-    return InferenceSession
+    return onnxruntime_inference_collection
 
 
 class RealSession:
     """A session of onnxruntime's that survives a fork, and whose failures are convopt's errors."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        self._make = partial(real_session_class(), *arguments, **keywords)
+        self._make = partial(real_classes().InferenceSession, *arguments, **keywords)
         self._session: Any = None
         self._open()
 
