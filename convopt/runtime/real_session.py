@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import traceback
 import weakref
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -39,6 +40,8 @@ class RealSession:
         try:
             session = self._make()
         except Exception as error:  # Its exceptions share no base class.
+            # The frames hold a half-made session, whose threads a forked child could not join.
+            traceback.clear_frames(error.__traceback__)
             raise _reported(ModelError, "load", error) from error
         _open_sessions.add(self)
         self._session = session

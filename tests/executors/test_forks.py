@@ -8,8 +8,10 @@ import threading
 import time
 from itertools import count
 
+import numpy as np
+import onnxruntime
 import pytest
-from support.graphs import assert_close, noise, run_reference
+from support.graphs import Graph, assert_close, noise, run_reference
 from support.hosting import mixed_model, succeeds_in_child
 
 import convopt
@@ -90,6 +92,19 @@ def test_a_child_can_run_and_drop_what_was_handed_to_onnxruntime():
     sessions = [open_and_run()]
     time.sleep(0.05)  # onnxruntime's threads go to sleep
     assert succeeds_in_child(lambda: (run_new_shape(sessions[0]), sessions.clear(), gc.collect()))
+
+
+def test_a_child_can_drop_the_error_of_a_model_that_onnxruntime_refused():
+    graph = Graph()
+    graph.Erf(graph.input(4, dtype=np.float64))  # It has no kernel for this type.
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 2
+    with pytest.raises(convopt.ConvoptError) as caught:
+        convopt.InferenceSession(graph.model().SerializeToString(), options)
+    errors = [caught]
+    del caught
+    time.sleep(0.05)
+    assert succeeds_in_child(lambda: (errors.clear(), gc.collect()), seconds=5)
 
 
 def test_a_fork_hook_of_the_hosts_that_wants_the_callers_lock_does_not_deadlock():

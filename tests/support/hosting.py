@@ -1,6 +1,7 @@
 """What a host process does to a library: forking, interrupting, and awkward places to write."""
 
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -22,6 +23,8 @@ def mixed_model():
 
 
 def succeeds_in_child(function, seconds=20):
+    # Other tests leave sessions of onnxruntime's own as garbage, and a child that frees one crashes.
+    gc.collect()
     if not (child := os.fork()):
         try:
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
