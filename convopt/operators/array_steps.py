@@ -4,12 +4,12 @@ They act on strided views, so an operator is written once, for any layout. Here 
 out at once; the native executor has a subclass that notes them down for generated loops instead.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from convopt.arithmetic.epilogue import NO_EPILOGUE, Epilogue
 from convopt.arithmetic.primitives import Array, ArrayMath, Lanes
 
 Formula = Callable[..., Lanes]  # of a `Math`, and of values
@@ -25,6 +25,17 @@ def identity_of(reduction: str, dtype: np.dtype[Any]) -> Any:
     if dtype.kind in "iu":
         return getattr(np.iinfo(dtype), "min" if reduction == "max" else "max")
     return reduction == "min" if dtype.kind == "b" else -np.inf if reduction == "max" else np.inf
+
+
+class Routine(ABC):
+    """A step with loops of its own, such as a matrix product. Its fields are its settings.
+
+    Its generated form, if it has one, is in executors/native/routines/.
+    """
+
+    @abstractmethod
+    def compute(self, *arrays: Any, **_: Any) -> None:
+        """The NumPy form."""
 
 
 class ArraySteps:
@@ -77,17 +88,6 @@ class ArraySteps:
                 x.take(tap, axis) * column for tap, column in zip(indices.T, columns, strict=True)
             )
 
-    def matmul(
-        self,
-        out: Array,
-        a: Array,
-        b: Array,
-        epilogue: Epilogue = NO_EPILOGUE,
-        operands: Sequence[Array] = (),
-    ) -> None:
-        """Each matrix has at least two axes. The epilogue's operands broadcast to `out`."""
-        if a.dtype == np.float32 and a.shape[-1] > RUN:  # BLAS may sum it all in a few chains
-            a = a.astype(np.float64)
-        out[...] = a @ b
-        if epilogue.instructions:
-            out[...] = epilogue.apply(ArrayMath(), out, operands)
+    def run(self, routine: Routine, *arrays: Any) -> None:
+        """The arrays that it writes come first."""
+        routine.compute(*arrays)

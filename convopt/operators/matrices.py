@@ -1,13 +1,29 @@
 """Matrix products of two computed tensors. One with constant weights runs on the gemm kernel."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from convopt.arithmetic.epilogue import Epilogue, Instruction, Operand, Result
-from convopt.arithmetic.primitives import Array
-from convopt.operators.array_steps import ArraySteps
+from convopt.arithmetic.epilogue import NO_EPILOGUE, Epilogue, Instruction, Operand, Result
+from convopt.arithmetic.primitives import Array, ArrayMath
+from convopt.operators.array_steps import RUN, ArraySteps, Routine
 from convopt.operators.operation import Unsupported, composite, phantom
 
 FUSED_MATMUL = "MatMul+epilogue"
+
+
+@dataclass(frozen=True)
+class MatrixProduct(Routine):
+    """Each matrix has at least two axes. The epilogue's operands broadcast to the result."""
+
+    epilogue: Epilogue = NO_EPILOGUE
+
+    def compute(self, out: Array, a: Array, b: Array, *operands: Array) -> None:
+        if a.dtype == np.float32 and a.shape[-1] > RUN:  # BLAS may sum it all in a few chains
+            a = a.astype(np.float64)
+        out[...] = a @ b
+        if self.epilogue.instructions:
+            out[...] = self.epilogue.apply(ArrayMath(), out, operands)
 
 
 def _product(a: Array, b: Array) -> Array:
@@ -23,7 +39,7 @@ def matmul(steps: ArraySteps, out: Array, a: Array, b: Array) -> None:
         out, b = out[..., None], b[:, None]
     if a.ndim == 1:
         out, a = out[..., None, :], a[None]
-    steps.matmul(out, a, b)
+    steps.run(MatrixProduct(), out, a, b)
 
 
 def _fused_rule(a: Array, b: Array, *operands: Array, epilogue: Epilogue, rank: int) -> Array:
@@ -44,7 +60,7 @@ def fused_matmul(
     epilogue: Epilogue,
     rank: int,
 ) -> None:
-    steps.matmul(out, a, b, epilogue, operands)
+    steps.run(MatrixProduct(epilogue), out, a, b, *operands)
 
 
 def _gemm_rule(
@@ -82,4 +98,4 @@ def gemm(
 ) -> None:
     addends = [c] if c is not None and beta else []
     epilogue = _blend(alpha, beta if addends else 0.0)
-    steps.matmul(out, a.T if transA else a, b.T if transB else b, epilogue, addends)
+    steps.run(MatrixProduct(epilogue), out, a.T if transA else a, b.T if transB else b, *addends)

@@ -23,7 +23,7 @@ def mixed_model():
 
 
 def succeeds_in_child(function, seconds=20):
-    # Other tests leave sessions of onnxruntime's own as garbage, and a child that frees one crashes.
+    # Other tests leave onnxruntime's own sessions as garbage, and a child that frees one crashes.
     gc.collect()
     if not (child := os.fork()):
         try:

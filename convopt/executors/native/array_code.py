@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convopt.arithmetic.epilogue import Epilogue
 from convopt.arithmetic.primitives import Lanes
 from convopt.codegen import ir
 from convopt.codegen.code import Code
@@ -33,18 +32,12 @@ from convopt.codegen.values import (
 )
 from convopt.executors.native.step_code import CONSTANTS_SLOT, STEP_PARAMETERS
 from convopt.kernels.encoding import Encoding
-from convopt.kernels.panels import panels_in_place
 from convopt.kernels.passthrough import interleave
-from convopt.kernels.summation import Summation
-from convopt.kernels.task import Map as Matrix
-from convopt.kernels.task import Sink
-from convopt.kernels.window import Span
 from convopt.operators.array_steps import RUN, identity_of
 from convopt.targets import Target
 
 ROW_AXES = 5
 OWN_NUMBERS = 3
-MATMUL_BLOCK = 48  # rows of the result in one row of the loop
 _REDUCED_LANES = 16  # on every target, so that the order of summing is the same
 
 
@@ -257,30 +250,3 @@ class Mix(ArrayLoop):
             for value, factor in zip(others, factors[1:], strict=True):
                 total = code.fma(value, factor, total)
             self._at(row, 0, place).store(total, mask)
-
-
-@dataclass(frozen=True)
-class MatMul(ArrayLoop):
-    """A row is a block of a matrix's rows. Own numbers: m, k and n. Own strides: down and across.
-
-    The arrays are the result, both matrices, and the epilogue's operands. The matrices are read in
-    place, since neither is known ahead to be packed.
-    """
-
-    vectors: int  # of a panel; no more than n fills
-    is_long: bool  # k is more than one chunk
-    epilogue: Epilogue
-
-    def emit_row(self, code: Code, row: Row) -> None:
-        (m, k, n), (_, a, b, *_) = row.numbers, row.starts
-        _, (a_down, a_across), (b_down, _), *_ = row.strides
-        output, _, _, *operands = map(Matrix, row.starts, (down for down, _ in row.strides))
-        sink = Sink(code, output, self.epilogue, tuple(operands))
-        block = Span(row.index * MATMUL_BLOCK, least((row.index + 1) * MATMUL_BLOCK, m))
-        summation = Summation.of_any_length() if self.is_long else None
-        for panel in panels_in_place(code, Matrix(b, b_down), k, n, self.vectors, summation):
-            for top, height, multiply in panel.tiles(block):
-                multiply.stride = a_across
-                sums = multiply.start([code.vector(0.0)] * (height * self.vectors))
-                multiply(sums, [a + (top + y) * a_down for y in range(height)], 0, k)
-                sink.at(top, panel.channel).put_tile(multiply.finish(sums), height, panel.mask)

@@ -8,23 +8,21 @@ so the notes serve every call that is alike, wherever a plan puts its tensors.
 from array import array
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, singledispatch
 from math import prod
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from convopt.arithmetic.epilogue import NO_EPILOGUE, Epilogue, Operand
 from convopt.arithmetic.primitives import Array
 from convopt.codegen.values import ceil_div, round_up
 from convopt.executors.executor import address_of
 from convopt.executors.native import array_code
-from convopt.executors.native.array_code import MATMUL_BLOCK, OWN_NUMBERS, ROW_AXES, ArrayLoop
+from convopt.executors.native.array_code import OWN_NUMBERS, ROW_AXES, ArrayLoop
 from convopt.executors.native.step_code import CONSTANTS_SLOT
-from convopt.kernels.summation import LONGEST_CHUNK
 from convopt.operators import Unsupported
-from convopt.operators.array_steps import ArraySteps, Formula
+from convopt.operators.array_steps import ArraySteps, Formula, Routine
 from convopt.program.memory import ALIGNMENT
 from convopt.targets import Target
 
@@ -43,7 +41,7 @@ class Noted(NamedTuple):
     tables: list[tuple[int, Array]]  # where the offset of each of the loop's own constants goes
 
 
-class _Axis(NamedTuple):
+class LoopAxis(NamedTuple):
     size: int
     strides: tuple[int, ...]  # of each array, in elements
 
@@ -53,7 +51,7 @@ class NativeArraySteps(ArraySteps):
 
     def __init__(self, target: Target, threads: int) -> None:
         self.noted: list[Noted] = []
-        self.temporary_bytes, self._target, self._threads = 0, target, threads
+        self.temporary_bytes, self.target, self.threads = 0, target, threads
         # By an owning array's id: a view of it, and that view's tensor and offset from there.
         self._homes: dict[int, tuple[Array, int, int]] = {}
 
@@ -68,26 +66,26 @@ class NativeArraySteps(ArraySteps):
 
     def copy(self, out: Array, source: Array | float) -> None:
         if isinstance(source, float):
-            source = self._constant(np.array(source, out.dtype))
+            source = self.constant(np.array(source, out.dtype))
         is_same_shape = source.shape == out.shape
         if is_same_shape and address_of(out) == address_of(source):
             pairs = zip(out.shape, out.strides, source.strides, strict=True)
             if all(size < 2 or own == other for size, own, other in pairs):
                 return  # it was written in place
-        axes = _axes(out.shape, out, source)
+        axes = loop_axes(out.shape, out, source)
         if is_same_shape and len(axes) > 1 and axes[-1].size in (2, 4) and out.itemsize == 4:
             *rows, outer, inner = axes
             if inner.strides[0] == 1 and outer.strides == (inner.size, 1):
                 loop = array_code.Interleave(2, False, inner.size)
                 strides = [(0, 0), (inner.strides[1], 0)]
-                self._note(loop, [out, source], rows, strides, [outer.size], out.size)
+                self.note(loop, [out, source], rows, strides, [outer.size], out.size)
                 return
         self._note_map([out, source], axes, None, [source])
 
     def map(
         self, out: Array, formula: Formula, *arguments: Array | float | None, **attributes: Any
     ) -> None:
-        _require_floats(out, *arguments)
+        require_floats(out, *arguments)
         self._map(out, array_code.Formula(formula, tuple(sorted(attributes.items()))), arguments)
 
     def convert(self, out: Array, formula: Formula, *arguments: Array | float) -> None:
@@ -107,7 +105,7 @@ class NativeArraySteps(ArraySteps):
     def _reduce(
         self, reduction: str, x: Array, axes: tuple[int, ...], before: Formula | None, dtype: str
     ) -> Array:
-        _require_floats(x)
+        require_floats(x)
         if not x.size:
             raise Unsupported
         runs = _runs(x, axes)
@@ -136,13 +134,13 @@ class NativeArraySteps(ArraySteps):
             shape[axis] = 1
         blocked = [*shape[: run[0]], blocks, *shape[run[0] + 1 :]] if run else shape
         out = self.temporary(x, blocked, dtype)
-        kept = _axes(shape, out, x)
-        inner = _Axis(1, (1, 1)) if stride == 1 or not kept else kept.pop()
+        kept = loop_axes(shape, out, x)
+        inner = LoopAxis(1, (1, 1)) if stride == 1 or not kept else kept.pop()
         step = out.strides[run[0]] // out.itemsize if run else 0
-        self._note(
+        self.note(
             loop if inner.strides == (1, 1) else replace(loop, is_scalar=True),
             [out, x],
-            [*kept, _Axis(blocks, (step, loop.block * stride))],
+            [*kept, LoopAxis(blocks, (step, loop.block * stride))],
             [(0, inner.strides[0]), (stride, inner.strides[1])],
             [inner.size, extent],
             x.size,
@@ -150,14 +148,16 @@ class NativeArraySteps(ArraySteps):
         return out
 
     def mix(self, out: Array, x: Array, axis: int, indices: Array, weights: Array | None) -> None:
-        _require_floats(x)
-        others = _axes([1 if each == axis else size for each, size in enumerate(out.shape)], out, x)
+        require_floats(x)
+        others = loop_axes(
+            [1 if each == axis else size for each, size in enumerate(out.shape)], out, x
+        )
         along, across = (array.strides[axis] // array.itemsize for array in (out, x))
-        inner = others.pop() if others and others[-1].strides[0] < along else _Axis(1, (0, 0))
+        inner = others.pop() if others and others[-1].strides[0] < along else LoopAxis(1, (0, 0))
         tables = [np.ascontiguousarray(table) for table in (indices, weights) if table is not None]
         loop = array_code.Mix(2, inner.strides != (1, 1), indices.shape[1], weights is not None)
-        rows = [*others, _Axis(out.shape[axis], (along, 0))]
-        self._note(
+        rows = [*others, LoopAxis(out.shape[axis], (along, 0))]
+        self.note(
             loop,
             [out, x],
             rows,
@@ -167,42 +167,8 @@ class NativeArraySteps(ArraySteps):
             tables,
         )
 
-    def matmul(
-        self,
-        out: Array,
-        a: Array,
-        b: Array,
-        epilogue: Epilogue = NO_EPILOGUE,
-        operands: Sequence[Array] = (),
-    ) -> None:
-        _require_floats(a, b, *operands)
-        (m, k), n, lanes = a.shape[-2:], b.shape[-1], self._target.lanes
-        if not (k and out.size) or (n > 1 and out.strides[-1] != out.itemsize):
-            raise Unsupported
-        arrays = [out, a, *(self._matrices(each) for each in (b, *operands))]
-        strides = [
-            (array.strides[-2] // 4 * (array.shape[-2] > 1), array.strides[-1] // 4)
-            for array in arrays
-        ]
-        kinds = tuple(
-            Operand(index, per_pixel=True, per_channel=operand.shape[-1] > 1)
-            for index, operand in enumerate(arrays[3:])
-        )
-        vectors = min(ceil_div(n, lanes), 4 if self._target.registers >= 32 else 2)
-        loop = array_code.MatMul(
-            len(arrays), False, vectors, k > LONGEST_CHUNK, replace(epilogue, operands=kinds)
-        )
-        batches = _axes(out.shape[:-2], *(array[..., 0, 0] for array in arrays))
-        rows = [*batches, _Axis(ceil_div(m, MATMUL_BLOCK), (0,) * len(arrays))]
-        self._note(loop, arrays, rows, strides, [m, k, n], out.size * k // 8)
-
-    def _matrices(self, x: Array) -> Array:
-        """With at least two axes, and no gaps along the last. That may take a copy."""
-        x = np.atleast_2d(x)
-        if x.shape[-1] == 1 or x.strides[-1] == x.itemsize:
-            return x
-        self.copy(packed := self.temporary(np.empty(0, x.dtype), x.shape), x)
-        return packed
+    def run(self, routine: Routine, *arrays: Any) -> None:
+        note_routine(routine, self, *arrays)
 
     def _map(
         self, out: Array, formula: array_code.Formula, given: Sequence[Array | float | None]
@@ -211,15 +177,15 @@ class NativeArraySteps(ArraySteps):
         for each in given:
             if isinstance(each, float):
                 is_wide = isinstance(given[0], np.ndarray) and given[0].dtype == np.float64
-                arrays.append(self._constant(np.array(each, np.float64 if is_wide else _FLOAT32)))
+                arrays.append(self.constant(np.array(each, np.float64 if is_wide else _FLOAT32)))
             elif each is not None:
                 arrays.append(each)
-        self._note_map(arrays, _axes(out.shape, *arrays), formula, given)
+        self._note_map(arrays, loop_axes(out.shape, *arrays), formula, given)
 
     def _note_map(
         self,
         arrays: Sequence[Array],
-        axes: list[_Axis],
+        axes: list[LoopAxis],
         formula: array_code.Formula | None,
         given: Sequence[object],
     ) -> None:
@@ -231,13 +197,13 @@ class NativeArraySteps(ArraySteps):
         kinds = ["absent" if x is None else "along" if next(moving) else "broadcast" for x in given]
         dtypes = [_name(x.dtype) for x in arrays] if formula else [f"int{8 * out.itemsize}"] * 2
         loop = array_code.Map(len(arrays), is_scalar, formula, tuple(kinds), tuple(dtypes))
-        self._note(loop, arrays, axes, [(0, stride) for stride in strides], [length], out.size)
+        self.note(loop, arrays, axes, [(0, stride) for stride in strides], [length], out.size)
 
-    def _note(
+    def note(
         self,
         loop: ArrayLoop,
         arrays: Sequence[Array],
-        rows: Sequence[_Axis],
+        rows: Sequence[LoopAxis],
         strides: Sequence[tuple[int, int]],
         numbers: Sequence[int],
         effort: int,
@@ -251,7 +217,7 @@ class NativeArraySteps(ArraySteps):
         # One column holds the sizes of the axes, and the others each array's strides along them.
         table = [(1,) + (0,) * len(arrays)] * unused + [(size, *each) for size, each in rows]
         sizes, *row_strides = zip(*table)  # noqa: B905
-        tasks = min(self._threads, prod(sizes)) if effort >= _SMALLEST_SHARED_LOOP else 1
+        tasks = min(self.threads, prod(sizes)) if effort >= _SMALLEST_SHARED_LOOP else 1
         arguments = [tasks, *sizes, *numbers]
         references, tables = [], [*enumerate(own_tables, len(arguments))]
         arguments += [0] * (OWN_NUMBERS - len(numbers))
@@ -270,9 +236,15 @@ class NativeArraySteps(ArraySteps):
             arguments += strides[place]
         self.noted.append(Noted(loop, array("q", arguments), tasks, references, tables))
 
-    def _constant(self, array: Array) -> Array:
+    def constant(self, array: Array) -> Array:
         self.know(array, _OWN_CONSTANT)
         return array
+
+
+@singledispatch
+def note_routine(routine: Routine, steps: NativeArraySteps, *arrays: Any) -> None:
+    """Each module of routines/ registers the generated form of a routine here."""
+    raise Unsupported
 
 
 def _owner(array: Array) -> Array:
@@ -286,13 +258,13 @@ def _name(dtype: np.dtype[Any]) -> str:
     return dtype.name  # NumPy spells it out afresh each time, in Python.
 
 
-def _require_floats(*arguments: Array | float | None) -> None:
+def require_floats(*arguments: Array | float | None) -> None:
     for each in arguments:
         if isinstance(each, np.ndarray) and each.dtype != _FLOAT32:
             raise Unsupported
 
 
-def _axes(shape: Sequence[int], *arrays: Array) -> list[_Axis]:
+def loop_axes(shape: Sequence[int], *arrays: Array) -> list[LoopAxis]:
     """Outermost first for the first array, without axes of one, and joined wherever all allow."""
     views = [(each.shape, each.strides, each.itemsize) for each in arrays]
     axes = []
@@ -304,15 +276,15 @@ def _axes(shape: Sequence[int], *arrays: Array) -> list[_Axis]:
                 steps.append(strides[axis] // itemsize if moves else 0)
             axes.append((-steps[0], axis, size, steps))
     axes.sort()
-    joined: list[_Axis] = []
+    joined: list[LoopAxis] = []
     length, outer = 1, None
     for _, _, size, steps in axes:
         if outer and outer != [step * size for step in steps]:
-            joined.append(_Axis(length, tuple(outer)))
+            joined.append(LoopAxis(length, tuple(outer)))
             length = 1
         length, outer = length * size, steps
     if outer:
-        joined.append(_Axis(length, tuple(outer)))
+        joined.append(LoopAxis(length, tuple(outer)))
     return joined
 
 

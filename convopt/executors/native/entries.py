@@ -12,6 +12,7 @@ from convopt.codegen.object_cache import Generator, symbol_for
 from convopt.codegen.values import round_up
 from convopt.errors import ShapeError
 from convopt.executors.executor import view_in
+from convopt.executors.native import routines  # noqa: F401
 from convopt.executors.native.array_code import ArrayLoop
 from convopt.executors.native.array_steps import TEMPORARY, NativeArraySteps, Noted
 from convopt.executors.native.constants import Constants
