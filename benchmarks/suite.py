@@ -24,6 +24,11 @@ class Network:
         return FOLDER / f"{self.name}{'.int8' * self.is_quantised}.onnx"
 
     @property
+    def sample_path(self) -> Path:
+        """Only an application has one."""
+        return FOLDER / f"{self.name}.npz"
+
+    @property
     def ncnn_paths(self) -> tuple[Path, Path]:
         return FOLDER / f"{self.name}.ncnn.param", FOLDER / f"{self.name}.ncnn.bin"
 
@@ -65,6 +70,14 @@ VARIED = (
     Network("fastvit_t8", "timm", "fastvit_t8", size=256),
     Network("convnext_tiny", "torchvision", "convnext_tiny"),
     Network("poolformer_s12", "timm", "poolformer_s12"),
+)
+# Whole applications, which build_applications.py makes.
+APPLICATIONS = tuple(
+    Network(name, "application", name)
+    for name in (
+        "nnunet whisper_encoder silero_vad mobilevit_xs piper yolo11n kokoro text_reader esrgan "
+        "sd_decoder"
+    ).split()
 )
 QUANTISED = tuple(
     replace(network, is_quantised=True)
