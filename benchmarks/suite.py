@@ -74,10 +74,18 @@ VARIED = (
 # Whole applications, which build_applications.py makes.
 APPLICATIONS = tuple(
     Network(name, "application", name)
-    for name in (
-        "nnunet whisper_encoder silero_vad mobilevit_xs piper yolo11n kokoro text_reader esrgan "
-        "sd_decoder"
-    ).split()
+    for name in [
+        "nnunet",
+        "whisper_encoder",
+        "silero_vad",
+        "mobilevit_xs",
+        "piper",
+        "yolo11n",
+        "kokoro",
+        "text_reader",
+        "esrgan",
+        "sd_decoder",
+    ]
 )
 QUANTISED = tuple(
     replace(network, is_quantised=True)
