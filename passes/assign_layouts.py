@@ -51,7 +51,7 @@ class AssignLayouts:
                 is_nhwc = side in channels_last
             if is_nhwc:
                 group.decision.layout = NHWC
-            elif output and len(output.shape) == 4 and output.value is None:
+            elif output and len(output.shape) in (4, 5) and output.value is None:
                 group.decision.layout = NCHW
 
 

@@ -16,7 +16,7 @@ from convopt.algorithms.rewriting_loops import RewritingLoops
 from convopt.codegen.values import Flag, Index, Pointer, Vector, least
 from convopt.kernels.micro_kernel import Multiply
 from convopt.kernels.task import Task
-from convopt.kernels.window import Frame, Span
+from convopt.kernels.window import Frame, Place, Span
 from convopt.kernels.work import Work
 from convopt.targets import Target
 
@@ -47,7 +47,7 @@ class Direct(MatrixAlgorithm):
             work *= self._live_share(frame, panels.tallest(panels.vectors))
         lookups = pixels * self.window.taps * self.channel_units(target)
         if self._has_short_taps(self.in_channels, target):  # only the tiles at a row's ends look up
-            lookups *= min(1, 1.5 * panels.tallest(panels.vectors) / frame.out_columns)
+            lookups *= min(1, 1.5 * panels.tallest(panels.vectors) / frame.extents[-1].outputs)
         exposed = max(0.5, _LOCATING_SLOTS - panels.depth / self.window.taps * (panels.vectors - 1))
         return work + Work(idle_multiplies=lookups * exposed * target.lanes)
 
@@ -83,7 +83,7 @@ class Direct(MatrixAlgorithm):
 
     def emit_pixels(self, task: Task, pixels: Pointer, count: Index) -> None:
         """Compute only some pixels, whose numbers lie at `pixels`. The code is small, not tuned."""
-        code, inputs, width = task.code, self.convolution.group_inputs, task.frame.out_columns
+        code, inputs = task.code, self.convolution.group_inputs
         bias, weights = self.unpack(task)
         zeros = self.encoding.padding(code, inputs * self.window.is_padded)
         for panel in self.panels(code.target).each(code, weights, task.share):
@@ -92,7 +92,7 @@ class Direct(MatrixAlgorithm):
                 own = [
                     (pixels + least(first + row, count - 1)).read() for row in range(panel.tallest)
                 ]
-                places = [(pixel // width, pixel % width) for pixel in own]
+                places = list(map(task.frame.output_place, own))
                 locate = self._window_locator(task, places, panel.group * inputs, zeros)
                 multiply = panel.tile(first, panel.tallest, count)
                 start = multiply.start(panel.load(bias + panel.channel) * panel.tallest)
@@ -121,14 +121,11 @@ class Direct(MatrixAlgorithm):
 
     def _live_share(self, frame: Frame, height: int) -> float:
         """The taps that are not skipped. Along a row, any pixel of a tile keeps one."""
-        down, across = self.window.axes
-        live = (
-            np.clip(reached + spare * (reached > 0), 0, outputs).mean() / outputs
-            for reached, outputs, spare in (
-                (down.outputs_inside(frame.in_rows), frame.out_rows, 0),
-                (across.outputs_inside(frame.in_columns), frame.out_columns, height - 1),
-            )
-        )
+        live, spares = [], [*[0] * (len(self.window.axes) - 1), height - 1]
+        for axis, extent, spare in zip(self.window.axes, frame.extents, spares, strict=True):
+            reached = axis.outputs_inside(extent.inputs)
+            kept = np.clip(reached + spare * (reached > 0), 0, extent.outputs)
+            live.append(kept.mean() / extent.outputs)
         return float(prod(live))
 
     def _prefetch_beyond(self, task: Task, pixel: Pointer, count: int) -> None:
@@ -153,24 +150,19 @@ class Direct(MatrixAlgorithm):
 
     def _within_one_row(self, task: Task, first: Index, height: int) -> tuple[Flag, Pointer]:
         """Whether a tile lies in one row and needs no padding; and its first window corner."""
-        frame, (down, across) = task.frame, self.window.axes
-        row, column = first // frame.out_columns, first % frame.out_columns
-        top, left = row * down.stride - frame.pad_top, column * across.stride - frame.pad_left
-        inside = (
-            (top >= 0)
-            & (top + down.reach <= frame.in_rows)
-            & (column + height <= frame.out_columns)
-        )
-        inside &= (left >= 0) & (left + across.inputs_for(height) <= frame.in_columns)
-        return inside, task.source.at(top * frame.in_columns + left)
+        frame = task.frame
+        corner = self.window.corner(place := frame.output_place(first), frame)
+        is_one_row = place[-1] + height <= frame.extents[-1].outputs
+        inside = is_one_row & self.window.is_inside(corner, frame, height)
+        return inside, task.source.at(frame.input_pixel(corner))
 
     def _by_window_rows(
         self, task: Task, multiply: Multiply, corner: Pointer, sums: list[Vector], height: int
     ) -> list[Vector]:
-        down, across = self.window.axes
+        window, across = self.window, self.window.columns
         run = across.taps * self.in_channels
-        for tap_row in task.code.range(0, down.taps, carry=sums):
-            line = corner + tap_row * down.dilation * task.frame.in_columns * self.in_channels
+        for tap_row in task.code.range(0, window.lines, carry=sums):
+            line = corner + task.frame.input_pixel(window.line_offsets(tap_row)) * self.in_channels
             rows = [line + row * across.stride * self.in_channels for row in range(height)]
             multiply(sums, rows, tap_row, run, self.encoding)
         return multiply.finish(sums)
@@ -190,34 +182,27 @@ class Direct(MatrixAlgorithm):
             origin = task.source.at(first, channel)
             return lambda tap: [origin + row * task.source.pitch for row in range(height)]
 
-        width = task.frame.out_columns
-        places = [(first // width, first % width)]
+        places = [task.frame.output_place(first)]
         while len(places) < height:
-            row, column = places[-1]
-            wraps = column + 1 >= width
-            places.append((wraps.select(row + 1, row), wraps.select(0, column + 1)))
+            places.append(task.frame.output_after(places[-1]))
         return self._window_locator(task, places, channel, zeros)
 
     def _window_locator(
-        self, task: Task, places: Sequence[tuple[Index, Index]], channel: Index, zeros: Pointer
+        self, task: Task, places: Sequence[Place], channel: Index, zeros: Pointer
     ) -> Locator:
-        """For the windows of the outputs at these rows and columns."""
-        frame, source, (down, across) = task.frame, task.source, self.window.axes
-        corners = []
-        for row, column in places:
-            top, left = row * down.stride - frame.pad_top, column * across.stride - frame.pad_left
-            corners.append((top, left, source.at(top * frame.in_columns + left, channel)))
+        """For the windows of the outputs at these places."""
+        frame, source = task.frame, task.source
+        corners = [self.window.corner(place, frame) for place in places]
+        origins = [source.at(frame.input_pixel(corner), channel) for corner in corners]
 
         def locate(tap: Index) -> list[Pointer]:
-            y, x = tap // across.taps * down.dilation, tap % across.taps * across.dilation
-            offset = (y * frame.in_columns + x) * source.pitch
+            offsets = self.window.tap_offsets(tap)
+            distance = frame.input_pixel(offsets) * source.pitch
             if not self.window.is_padded:
-                return [corner + offset for _, _, corner in corners]
+                return [origin + distance for origin in origins]
             return [
-                ((top + y).within(frame.in_rows) & (left + x).within(frame.in_columns)).select(
-                    corner + offset, zeros
-                )
-                for top, left, corner in corners
+                frame.holds(corner, offsets).select(origin + distance, zeros)
+                for corner, origin in zip(corners, origins, strict=True)
             ]
 
         return locate

@@ -12,11 +12,11 @@ from convopt.algorithms.direct import Gemm
 from convopt.algorithms.matrix_algorithm import Blocks, MatrixAlgorithm
 from convopt.algorithms.product import Rewriting
 from convopt.algorithms.rewriting_loops import RewritingLoops
-from convopt.codegen.values import F32, Index, Pointer, ceil_div, least
+from convopt.codegen.values import F32, Index, Pointer, least
 from convopt.kernels.kernel import FLOAT_BYTES
 from convopt.kernels.packing import values_a_lane
 from convopt.kernels.task import Task
-from convopt.kernels.window import Frame, Span
+from convopt.kernels.window import Frame, Place, Span
 from convopt.kernels.work import Work
 from convopt.targets import Target
 
@@ -117,46 +117,42 @@ class Im2col(MatrixAlgorithm):
             self._copy(task, task.source.at(pixel), patch, self._patch)
 
     def _gather(self, task: Task, block: Span, patches: Pointer) -> None:
-        code, frame, (down, across) = task.code, task.frame, self.window.axes
+        code, frame, window = task.code, task.frame, self.window
         zeros = self.encoding.padding(code, self.convolution.group_inputs)
-        # Away from the border, a window's rows can be copied whole.
-        by_rows = self._run == across.taps * task.source.pitch and down.taps <= 16
-        for row in code.range(
-            block.begin // frame.out_columns, ceil_div(block.end, frame.out_columns)
-        ):
-            first = row * frame.out_columns
-            columns = Span(
-                block.begin - least(block.begin, first), least(block.end - first, frame.out_columns)
-            )
-            top = row * down.stride - frame.pad_top
-            rows_inside = (top >= 0) & (top + down.reach <= frame.in_rows)
+        # Away from the border, a window's lines can be copied whole.
+        by_lines = self._run == window.columns.taps * task.source.pitch and window.lines <= 16
+        width = frame.extents[-1].outputs
+        for first in code.range(block.begin // width * width, block.end, width):
+            columns = Span(block.begin - least(block.begin, first), least(block.end - first, width))
+            *row, _ = frame.output_place(first)
             for column in code.range(*columns):
-                left = column * across.stride - frame.pad_left
+                corner = window.corner((*row, column), frame)
+                origin = task.source.at(frame.input_pixel(corner))
                 patch = patches + (first + column - block.begin) * self._patch
-                inside = rows_inside & (left >= 0) & (left + across.reach <= frame.in_columns)
-                if by_rows:
+                inside = window.is_inside(corner, frame)
+                if by_lines:
                     with code.when(inside):
-                        for y in range(down.taps):
-                            start = task.source.at(
-                                (top + y * down.dilation) * frame.in_columns + left
-                            )
-                            self._copy(task, start, patch + y * self._run, self._run)
-                with code.when(~inside if by_rows else True):
-                    self._gather_taps(task, top, left, patch, zeros)
+                        for line in range(window.lines):
+                            skipped = frame.input_pixel(window.line_offsets(line))
+                            start = origin + skipped * task.source.pitch
+                            self._copy(task, start, patch + line * self._run, self._run)
+                with code.when(~inside if by_lines else True):
+                    self._gather_taps(task, corner, origin, patch, zeros)
 
     def _gather_taps(
-        self, task: Task, top: Index, left: Index, patch: Pointer, zeros: Pointer
+        self, task: Task, corner: Place, origin: Pointer, patch: Pointer, zeros: Pointer
     ) -> None:
-        code, frame, (down, across) = task.code, task.frame, self.window.axes
+        code, frame, across = task.code, task.frame, self.window.columns
         inputs = self.convolution.group_inputs
         for group in code.range(0, self.convolution.groups):
-            for tap_row in code.range(0, down.taps):
-                for tap_column in code.range(0, across.taps):
-                    y, x = top + tap_row * down.dilation, left + tap_column * across.dilation
-                    inside = y.within(frame.in_rows) & x.within(frame.in_columns)
-                    pixel = task.source.at(y * frame.in_columns + x, group * inputs)
-                    offset = group * self.depth + (tap_row * across.taps + tap_column) * inputs
-                    self._copy(task, inside.select(pixel, zeros), patch + offset, inputs)
+            for line in code.range(0, self.window.lines):
+                *row, _ = self.window.line_offsets(line)
+                for tap in code.range(0, across.taps):
+                    offsets = *row, tap * across.dilation
+                    pixel = origin + frame.input_pixel(offsets) * task.source.pitch + group * inputs
+                    source = frame.holds(corner, offsets).select(pixel, zeros)
+                    offset = group * self.depth + (line * across.taps + tap) * inputs
+                    self._copy(task, source, patch + offset, inputs)
 
     def _copy(self, task: Task, source: Pointer, destination: Pointer, count: int) -> None:
         """The last store is a whole vector: what it overwrites is filled next, or is spare."""

@@ -59,6 +59,11 @@ class MatrixAlgorithm(Algorithm):
         return self.depth
 
     @property
+    def row_values(self) -> int:
+        """The activations that a block holds for each of its rows."""
+        return self.depth
+
+    @property
     def _is_flat(self) -> bool:
         """Output pixel n reads input pixel n, and nothing else."""
         return self.convolution.is_pointwise and not self.window.is_strided
@@ -131,7 +136,7 @@ class MatrixAlgorithm(Algorithm):
     def gathered_work(self, blocks: Blocks, parts: int, target: Target) -> Work:
         """Weights too large for L2 are fetched for each block, and panels push rows out of it."""
         panels, weight_bytes = self.panels(target), self.packed_bytes(target)
-        row_bytes = self.depth * FLOAT_BYTES / values_a_lane(panels.packing)
+        row_bytes = self.row_values * FLOAT_BYTES / values_a_lane(panels.packing)
         held = (
             min(blocks.rows, blocks.size) * row_bytes
             + 2 * panels.depth * panels.width * FLOAT_BYTES

@@ -2,7 +2,7 @@
 
 Splitting by phase removes the stride: the taps at `offset`, `offset + stride`, ... read only every
 stride-th pixel. A phase with too many taps is cut into shifted runs. The pieces then act as more
-input channels, so they share one output transform.
+input channels, so they share one output transform. In a volume, each slice of the window is cut so.
 """
 
 from dataclasses import dataclass
@@ -18,8 +18,9 @@ from convopt.kernels.window import Axis, Window
 
 @dataclass(frozen=True)
 class Pieces:
-    window: Window
+    window: Window  # on one slice
     taps: tuple[int, int]  # of one piece
+    slices: int = 1  # of the whole window
 
     @cached_property
     def offsets(self) -> list[tuple[int, int]]:
@@ -31,7 +32,11 @@ class Pieces:
         return len(self.offsets)
 
     def split(self, weights: Array) -> Array:
-        """[out, in, rows, columns] as [out, (piece, in), rows of a piece, columns of a piece]."""
+        """[out, in, lines, columns] as [out, (slice, piece, in), rows, columns] of a piece."""
+        parts = list(map(self._split_slice, np.split(weights, self.slices, 2)))
+        return np.concatenate(parts, 1) if self.slices > 1 else parts[0]
+
+    def _split_slice(self, weights: Array) -> Array:
         down, across = self.window.axes
         if len(self) == 1 and weights.shape[2:] == self.taps and not self.window.is_dilated:
             return weights

@@ -15,6 +15,9 @@ that threads which share the output channels come to the same verdict.
   factor for the tap and a gain for the channel. So the floor is a small window over one number for
   each input pixel, its loudness.
 
+A slice of a volume is measured once, with gains that hold for every slice of the window, up to a
+factor for each. A tile's figures are then those of the slices that it reads, times their factors.
+
 A pixel is in doubt if its floor is under the noise, or if either is not finite. So it is if its
 window may be all zeros, where only a plain sum gives exactly the bias. A tile of zeros is exact.
 """
@@ -50,6 +53,7 @@ _DEVIATIONS = 4.5  # The noise allows for this many standard deviations of the e
 _LIKENESSES, _MATCHED_DEVIATIONS = (0.4, 1.0), (2.5, 4.0)
 # These keep values that are flushed to zero, or whose squares are, from going unnoticed.
 _LEAST_GAIN, _LEAST_NOISE, _LEAST_LOUDNESS_SHARE = 2.0**-100, 2.0**-45, 2.0**-24
+_LEAST_SLICE_SHARE = 2.0**-8
 _SILENT_SHARE = 2.0**-12  # A window of zeros has a floor under this share of the noise.
 _LOSSY_SHARE = 2.0**-30  # A lossy variant keeps this much noise, so that it still finds a NaN.
 _MOST_VALUES_AT_ONCE = 1 << 16  # of weights: few enough for the cache, in few calls of NumPy
@@ -60,6 +64,7 @@ class Gains(NamedTuple):
     noise: Array  # [plane, piece, in channel]
     taps: Array  # [rows of a piece, columns of a piece]
     biases: Array  # the weighted mean of their magnitudes, and the largest
+    slices: Array  # [slice of the window, 2]: the factors of its loudness and its squared noise
 
 
 @dataclass(frozen=True)
@@ -71,17 +76,33 @@ class TileCheck:
     is_lossy: bool
 
     def gains(self, weights: Array, bias: Array, matrices: Array) -> Gains:
-        """From the weights split into pieces, and as [groups, (plane, piece, channel), output]."""
+        """From the weights split into pieces, and as [groups, (plane, input), output]."""
         with np.errstate(all="ignore"):  # Weights that are not finite put every pixel in doubt.
             noise = np.maximum(self._noise_gains(matrices), _LEAST_GAIN)
             loudness, taps, biases = self._floor_gains(weights, bias)
+            loudness, loudness_factors = self._for_any_slice(loudness, np.min)
+            noise, noise_factors = self._for_any_slice(noise, np.max)
+            slices = np.column_stack([loudness_factors, noise_factors**2])
             loudness = np.fmax(loudness, noise.max(1) * _LEAST_LOUDNESS_SHARE)
             noise = noise.swapaxes(0, 1) * (_LOSSY_SHARE if self.is_lossy else 1)
-            arrays = self._by_piece(loudness), self._by_piece(noise), taps, biases
+            arrays = self._by_piece(loudness), self._by_piece(noise), taps, biases, slices
             return Gains(*(array.astype(np.float32) for array in arrays))
 
+    @property
+    def slices(self) -> int:
+        return self.convolution.window.through.taps
+
+    def _for_any_slice(self, gains: Array, bound: Callable[..., Array]) -> tuple[Array, Array]:
+        """[..., (slice, input)] as a `bound` for each input, and the factor of each slice."""
+        if self.slices == 1:
+            return gains, np.ones(1)
+        by_slice = np.moveaxis(gains.reshape(*gains.shape[:-1], self.slices, -1), -2, -1)
+        shares = np.nan_to_num(by_slice / by_slice.max(-1, keepdims=True), nan=1)
+        factors = np.maximum(np.median(shares.reshape(-1, self.slices), 0), _LEAST_SLICE_SHARE)
+        return bound(by_slice / factors, -1), factors
+
     def _noise_gains(self, matrices: Array) -> Array:
-        """[groups, plane, (piece, channel)]."""
+        """[groups, plane, (slice, piece, channel)]."""
         transform, depth = self.transform, self.summation.terms
         chunk, chunks = self.summation.chunk, self.summation.count
         planes = matrices.reshape(len(matrices), transform.planes, depth, -1)
@@ -192,11 +213,17 @@ class TileCheck:
         """[row, column, tile row, tile column], from the tiles before and after the transform."""
         rows, columns = self.transform.outputs
         tiles, planes = (
-            self._by_piece(each.reshape(*each.shape[:-1], self.convolution.groups, -1))
+            each.reshape(*each.shape[:-1], self.convolution.groups, self.slices, -1)
             for each in (tiles, planes)
         )
         measure = self._measure_in_lanes if isinstance(math, BitTrueMath) else self._measure
-        loudness, noises = measure(math, tiles, planes, gains)
+        loudness: Lanes = math.spread(0.0)
+        noises: Lanes = loudness
+        for index, (of_loudness, of_noises) in enumerate(gains.slices):
+            own = [self._by_piece(each[..., index, :]) for each in (tiles, planes)]
+            own_loudness, own_noises = measure(math, own[0], own[1], gains)
+            loudness = math.fma(own_loudness, of_loudness, loudness)
+            noises = math.fma(own_noises, of_noises, noises)
         is_trusted = self.is_trusted(
             math,
             lambda y, x: (loudness[y : y + rows, x : x + columns], gains.taps[y, x]),

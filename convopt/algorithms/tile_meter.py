@@ -52,10 +52,15 @@ class MeterLayout:
         return self.check.pieces * channels * self.vector_gains
 
     @property
-    def packed_size(self) -> int:
+    def slice_factors(self) -> int:
+        """Where they are packed. They come after the channels' gains, the biases and the taps."""
         return self.channel_gains + int(round_up(prod(self.check.transform.taps) + 2, LANES))
 
-    def operations(self, inputs: int, parts: int) -> float:
+    @property
+    def packed_size(self) -> int:
+        return self.slice_factors + self.check.slices * self.sums
+
+    def operations(self, inputs: float, parts: int) -> float:
         """For one tile, in `parts` that measure so many channels in all."""
         verdict = self.places * (prod(self.check.transform.taps) + self.check.cells)
         measuring = inputs * (self.pixels + 2 * self.check.transform.planes)
@@ -66,9 +71,11 @@ class MeterLayout:
         spare = self.target.padded(table.shape[-1]) - table.shape[-1]
         table = np.pad(table, ((0, 0), (0, 0), (0, spare)))
         others = np.append(gains.biases, gains.taps)
+        factors = gains.slices.repeat([self.pixels, self.sums - self.pixels], 1)
         return [
             table.reshape(len(table), -1, self.target.lanes).swapaxes(0, 1),
-            np.pad(others, (0, self.packed_size - self.channel_gains - len(others))),
+            np.pad(others, (0, self.slice_factors - self.channel_gains - len(others))),
+            factors,
         ]
 
     @cached_property
@@ -142,6 +149,20 @@ class TileMeter:
             vectors = [(origin + at).load(code.lanes) for at in places]
             rows = [_halves_added(vectors[at : at + parts]) for at in range(0, len(vectors), parts)]
             (sums + first).store(_each_lane_sum(rows))
+
+    def joined(self, sums: Pointer, step: Index) -> Pointer:
+        """The sums of a tile of a volume, from those of its slices, which lie `step` apart."""
+        code, layout = self.code, self.layout
+        if layout.check.slices == 1:
+            return sums
+        joined = code.stack(layout.sums + 2 * LANES)
+        for first in code.range(0, layout.sums, code.lanes):
+            total, factors = code.vector(0.0), self.gains + layout.slice_factors + first
+            for index in range(layout.check.slices):
+                own = (sums + index * step + first).load(code.lanes)
+                total = code.fma(own, (factors + index * layout.sums).load(code.lanes), total)
+            (joined + first).store(total)
+        return joined
 
     def doubts(self, sums: Pointer, carry: list[Any]) -> Iterator[tuple[Index, Index]]:
         """Loop over the row and the column of each of a tile's outputs that is in doubt.

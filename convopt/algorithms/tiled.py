@@ -5,13 +5,18 @@ Cut the input into overlapping tiles, transform each, take one matrix product fo
 pixels that `TileCheck` doubts are then repaired: computed again as plain sums, from a second copy
 of the weights.
 
+A volume is transformed a slice at a time. The window's slices then act as more input channels, and
+each transformed slice serves every output that reads it.
+
 A depthwise layer takes each channel through by itself, so it never has a whole pixel to check. It
 only repairs the tiles of a channel in which something is not finite.
 """
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import cycle
 from math import prod
 from typing import Any
 
@@ -29,6 +34,7 @@ from convopt.algorithms.tile_meter import MeterLayout
 from convopt.algorithms.tiled_loops import LARGEST_PRODUCT, TiledLoops
 from convopt.algorithms.transform import Transform
 from convopt.arithmetic.primitives import Array, ArrayMath
+from convopt.codegen.values import ceil_div
 from convopt.kernels.kernel import FLOAT_BYTES, Parameters
 from convopt.kernels.packing import Packing, Shorts, values_a_lane
 from convopt.kernels.panels import Panels
@@ -40,6 +46,7 @@ from convopt.kernels.work import Work
 from convopt.targets import Target
 
 _MOST_WEIGHTS = 1 << 28  # once transformed
+_MOST_SLICES = 17
 _LONGEST_CHUNK = 64  # The transform back magnifies the rounding of a plane's sums.
 
 
@@ -59,6 +66,11 @@ class Tiled(MatrixAlgorithm):
 
     @classmethod
     def refusal(cls, convolution: Convolution) -> str | None:
+        through = convolution.window.through
+        if convolution.window.middle and cls(convolution).is_by_channel:
+            return "needs a 1-D or 2-D window on a depthwise layer"
+        if through.taps > 1 and (through.stride > 1 or through.reach > _MOST_SLICES):
+            return f"needs a stride of 1 from slice to slice, and a reach of at most {_MOST_SLICES}"
         if cls(convolution).depth * convolution.out_channels > _MOST_WEIGHTS:
             return (
                 f"its transformed weights would take over {_MOST_WEIGHTS * FLOAT_BYTES >> 30} GiB"
@@ -67,7 +79,7 @@ class Tiled(MatrixAlgorithm):
 
     @cached_property
     def pieces(self) -> Pieces:
-        return Pieces(self.tile_window, self.transform.taps)
+        return Pieces(self.tile_window, self.transform.taps, self.window.through.taps)
 
     @property
     def spacing(self) -> tuple[int, ...]:
@@ -76,13 +88,14 @@ class Tiled(MatrixAlgorithm):
         That cannot be done on a strided axis, whose dilation becomes zero weights instead.
         """
         return tuple(
-            axis.dilation if axis.taps > 1 and axis.stride == 1 else 1 for axis in self.window.axes
+            axis.dilation if axis.taps > 1 and axis.stride == 1 else 1
+            for axis in self.window.plane.axes
         )
 
     @cached_property
     def tile_window(self) -> Window:
         """The window as it lies on the pixels of a tile."""
-        pairs = zip(self.window.axes, self.spacing, strict=True)
+        pairs = zip(self.window.plane.axes, self.spacing, strict=True)
         return Window(*(replace(axis, dilation=axis.dilation // step) for axis, step in pairs))
 
     @cached_property
@@ -124,7 +137,7 @@ class Tiled(MatrixAlgorithm):
 
     @property
     def row_multiple(self) -> int:
-        return self.grid[0].period
+        return 1 if self.window.middle else self.grid[0].period
 
     @cached_property
     def planes(self) -> int:
@@ -132,7 +145,7 @@ class Tiled(MatrixAlgorithm):
 
     @cached_property
     def depth(self) -> int:
-        return self.planes * len(self.pieces) * self.convolution.group_inputs
+        return self.planes * self.pieces.slices * len(self.pieces) * self.convolution.group_inputs
 
     @property
     def run(self) -> int:
@@ -159,14 +172,28 @@ class Tiled(MatrixAlgorithm):
     def scratch_bytes(self, target: Target) -> int:
         return self._loops(target).scratch_size * FLOAT_BYTES
 
+    @property
+    def row_values(self) -> int:
+        return self.depth // self.pieces.slices
+
     def blocks(self, frame: Frame, rows: int, target: Target) -> Blocks:
-        tiles = prod(map(TileAxis.count, self.grid, (rows, frame.out_columns)))
-        return Blocks(tiles, 1 if self.is_by_channel else self._loops(target).even_block(tiles))
+        return self._blocks(frame, rows, target)[0]
+
+    def _blocks(self, frame: Frame, rows: int, target: Target) -> tuple[Blocks, int]:
+        """The blocks, and how many tiles of the input they transform."""
+        if (plane := frame.plane) is None:
+            tiles = prod(map(TileAxis.count, self.grid, (rows, frame.out_columns)))
+            size = 1 if self.is_by_channel else self._loops(target).even_block(tiles)
+            return Blocks(tiles, size), tiles
+        tiles = prod(map(TileAxis.count, self.grid, (plane.out_rows, plane.out_columns)))
+        slices, each = self._loops(target).volume_block(rows, tiles)
+        halos = ceil_div(rows, slices) * (self.window.through.reach - 1)
+        return Blocks(rows * tiles, slices * each), (rows + halos) * tiles
 
     def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
-        transform, blocks = self.transform, self.blocks(frame, rows, target)
+        transform, (blocks, transformed) = self.transform, self._blocks(frame, rows, target)
         tiles = blocks.rows
-        inputs = len(self.pieces) * target.padded(self.in_channels)
+        inputs = len(self.pieces) * target.padded(self.in_channels) * transformed / tiles
         outputs = target.padded(self.out_channels)
         if self.is_by_channel:
             multiplies = tiles * self.depth * self.out_channels
@@ -206,7 +233,7 @@ class Tiled(MatrixAlgorithm):
         return arrays + (self.repair.pack(parameters, target) if self.repair else [])
 
     def plane_matrices(self, transform: Transform, weights: Array) -> Array:
-        """[groups, (plane, piece, in channel), out channel]."""
+        """[groups, (plane, slice, piece, in channel), out channel]."""
         planes = transform.kernel(self.pieces.split(weights))
         grouped = planes.reshape(
             transform.planes, -1, self.convolution.groups, self.convolution.group_outputs
@@ -214,11 +241,16 @@ class Tiled(MatrixAlgorithm):
         return grouped.reshape(-1, *grouped.shape[2:]).swapaxes(0, 1)
 
     def compute(self, math: ArrayMath, slab: Slab, prepared: Any) -> Array:
-        outputs, doubts = self.through_domain(math, self._tiles(slab), prepared)
-        pixels: Array = self._untiled(outputs, slab) + prepared.bias
-        if doubts is None or not doubts.any():
+        sums, verdicts = [], []
+        for planes in slab.planes(self.window):
+            outputs, in_doubt = self.through_domain(math, self._tiles(planes), prepared)
+            sums.append(self._untiled(outputs, planes[0]))
+            verdicts += [] if in_doubt is None else [self._untiled(in_doubt, planes[0])]
+        shape = slab.rows.size, slab.frame.out_columns
+        pixels: Array = np.reshape(sums, (*shape, -1)) + prepared.bias
+        if not np.any(verdicts):
             return pixels
-        doubts = self._untiled(doubts, slab)
+        doubts = np.reshape(verdicts, (*shape, *verdicts[0].shape[2:]))
         if isinstance(self.repair, Direct):
             pixels[doubts] = self.repair.sum_windows(math, slab, prepared.plain, doubts)
         elif self.repair:
@@ -230,7 +262,7 @@ class Tiled(MatrixAlgorithm):
     ) -> tuple[Array, Array | None]:
         """The outputs' tiles, and which of their pixels, or of their values, are in doubt.
 
-        `tiles` are [row, column, tile row, tile column, (group, piece, channel)].
+        `tiles` are [row, column, tile row, tile column, (group, slice, piece, channel)].
         """
         transform, groups = self.transform, self.convolution.groups
         planes = transform.forward(math, tiles)
@@ -262,8 +294,9 @@ class Tiled(MatrixAlgorithm):
         pairs = zip(self.grid, (slab.rows.size, slab.frame.out_columns), strict=True)
         return [axis.start(np.arange(axis.count(extent))) for axis, extent in pairs]
 
-    def _tiles(self, slab: Slab) -> Array:
-        axes, starts = self.pieces.window.axes, self._starts(slab)
+    def _tiles(self, slabs: Sequence[Slab]) -> Array:
+        """From the planes that one plane of the output reads."""
+        axes, starts = self.pieces.window.axes, self._starts(slabs[0])
         # For each axis, [piece, input of a tile]: its place from the corner of the first window.
         places = [
             offsets[:, None] + np.arange(inputs) * axis.stride
@@ -275,9 +308,11 @@ class Tiled(MatrixAlgorithm):
             own[..., None] * spacing + first * axis.stride
             for own, spacing, first, axis in zip(places, self.spacing, starts, axes, strict=True)
         )
-        padded = slab.padded(self.window, rows.max() + 1, columns.max() + 1)
-        pieces = [padded[_crossed(*piece)] for piece in zip(rows, columns, strict=True)]
-        for tiles, own in zip(pieces, places[0], strict=True):
+        sizes = rows.max() + 1, columns.max() + 1
+        planes = [slab.padded(self.window.plane, sizes) for slab in slabs]
+        crossings = list(map(_crossed, rows, columns))
+        pieces = [plane[crossing] for plane in planes for crossing in crossings]
+        for tiles, own in zip(pieces, cycle(places[0])):
             # Rows that meet only zero weights would change the rounding, and a strip may lack them.
             tiles[own >= axes[0].inputs_for(self.transform.outputs[0])] = 0
         shape = pieces[0].shape[:4]

@@ -4,12 +4,16 @@ Scratch holds one tile between the two passes of a transform, the meter's partia
 transformed tiles as [plane, tile, piece, channel], one panel's products as [tile, plane, channel],
 the meter's sums for each tile, and the numbers of the block's pixels that are in doubt. A depthwise
 layer shares nothing between channels, so it takes one vector of one tile all the way through.
+
+In a volume, a block is the same few tiles of several slices. Its transformed tiles include those of
+the further slices that its windows reach, so each slice of the window reads them at another offset.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,20 +25,75 @@ from convopt.algorithms.pieces import Pieces
 from convopt.algorithms.tile_grid import TileAxis
 from convopt.algorithms.tile_meter import MeterLayout, TileMeter
 from convopt.algorithms.transform import Transform
-from convopt.codegen.values import I64, Flag, Index, Pointer, Vector, ceil_div, least, round_up
+from convopt.codegen.values import (
+    I64,
+    Flag,
+    Index,
+    Pointer,
+    Vector,
+    ceil_div,
+    least,
+    most,
+    round_up,
+)
 from convopt.kernels.kernel import FLOAT_BYTES
 from convopt.kernels.micro_kernel import Panel
 from convopt.kernels.packing import values_a_lane
 from convopt.kernels.panels import Panels
 from convopt.kernels.sliding import Patch
 from convopt.kernels.task import Task
-from convopt.kernels.window import Span
+from convopt.kernels.window import Axis, Span
 from convopt.kernels.work import missed
 
 LARGEST_PRODUCT = 1e30  # The transform back could take a larger one to infinity.
 _LARGEST_BLOCK_BYTES = 8 << 20
 _MOST_TILES = 57
 _WRITE_PENALTY = 3  # a scattered write beyond L2, in sequential reads
+_FEWEST_SLICE_TILES = 2  # of a volume's block; neighbours share a third of their inputs
+_HALO_TILES = 4  # There is room for so many tiles of each further slice.
+
+
+class _Slot(NamedTuple):
+    number: Index  # in its block
+    task: Task  # of its slice alone
+    tile: Index
+    first_pixel: Index  # of its slice of the output
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Some tiles of some slices. A 2-D map is one slice."""
+
+    task: Task
+    through: Axis
+    slices: Span
+    tiles: Span
+
+    @property
+    def size(self) -> Index:
+        return self.slices.size * self.tiles.size
+
+    @property
+    def tap_step(self) -> Index:
+        """Slots from one slice of a window to the next."""
+        return self.through.dilation * self.tiles.size
+
+    def inputs(self) -> Iterator[_Slot]:
+        """Loop over the tiles to transform."""
+        return self._each(self.slices.size + self.through.reach - 1, None)
+
+    def outputs(self, carry: list[Any] | None = None) -> Iterator[_Slot]:
+        return self._each(self.slices.size, carry)
+
+    def _each(self, slices: Index, carry: list[Any] | None) -> Iterator[_Slot]:
+        task, code = self.task, self.task.code
+        for index in code.range(0, slices, carry=carry):
+            own, result = task, self.slices.begin + index
+            if task.frame.plane is not None:
+                own = task.on_slices(result * self.through.stride - task.frame.pad_top, result)
+            for tile in code.range(*self.tiles, carry=carry):
+                slot = tile - self.tiles.begin + index * self.tiles.size
+                yield _Slot(slot, own, tile, result * task.frame.out_columns)
 
 
 @dataclass(frozen=True)
@@ -56,12 +115,21 @@ class TiledLoops:
         target, height = self.panels.target, self.panels.tallest(self.panels.vectors)
         best = min(range(height, _MOST_TILES, height), key=self.spilled_bytes)
         room = target.scratch_room(_LARGEST_BLOCK_BYTES) // FLOAT_BYTES - self._fixed_size
+        room -= self._halo * self._tile_size
         return max(1, min(best, room // (self._tile_size + self.transform.planes * self._lanes)))
 
     def even_block(self, tiles: Index) -> Index:
         """Each block costs a pass over all the weights, so the last should not be a sliver."""
         size = ceil_div(tiles, ceil_div(tiles, self.block))
         return least(round_up(size, self.panels.tallest(self.panels.vectors)), self.block)
+
+    def volume_block(self, slices: Index, tiles: Index) -> tuple[Index, Index]:
+        """A block's slices, and its tiles of each. The more slices, the fewer are done twice."""
+        halo = self.convolution.window.through.reach - 1
+        deepest = most(self.block // (least(tiles, _FEWEST_SLICE_TILES) if halo else tiles), 1)
+        depth = ceil_div(slices, ceil_div(slices, deepest))
+        widest = least(self.block // depth, (self.block + self._halo) // (depth + halo))
+        return depth, ceil_div(tiles, ceil_div(tiles, widest))
 
     def spilled_bytes(self, block: int) -> float:
         """For one tile. A block passes once over the weights, and each panel over the block."""
@@ -78,7 +146,13 @@ class TiledLoops:
     @property
     def scratch_size(self) -> int:
         inputs = self.transform.planes * self._plane_pitch
-        return self._fixed_size + inputs + self.block * (self._product_pitch + self._check_size)
+        checks = (self.block + self._halo) * self._check_size
+        return self._fixed_size + inputs + self.block * self._product_pitch + checks
+
+    @property
+    def _halo(self) -> int:
+        """The slots for transformed tiles beyond those of the block's own outputs."""
+        return (self.convolution.window.through.reach - 1) * _HALO_TILES
 
     @property
     def _fixed_size(self) -> int:
@@ -113,7 +187,7 @@ class TiledLoops:
 
     @property
     def _plane_pitch(self) -> int:
-        return self.block * self._tile_pitch | self._lanes
+        return (self.block + self._halo) * self._tile_pitch | self._lanes
 
     @cached_property
     def _product_pitch(self) -> int:
@@ -128,13 +202,11 @@ class TiledLoops:
         products = inputs + self.transform.planes * self._plane_pitch
         sums = products + self.block * self._product_pitch
         inputs = inputs.to(self.panels.packing.element) if self.panels.packing else inputs
-        across = self._across(task)
-        tiles = Span(*map(self.grid[0].count, task.rows)).scaled(across)
         repairing = replace(task, weights=reserve)
 
         if self.is_by_channel:
             for panel in self.panels.each(code, weights, task.share):
-                for tile in code.range(*tiles):
+                for tile in code.range(*self._tiles(task)):
                     self._forward(task, tile, inputs, only=panel)
                     self._scale(panel, inputs, products)
                     self._backward(task, tile, products, panel, bias)
@@ -146,31 +218,46 @@ class TiledLoops:
             partials = self._staging(task) + self.transform.staged * self._lanes
             meter = TileMeter(code, self.meter, gains, partials)
             meter.clear()
-        size = self.even_block(tiles.size)
-        for start in code.range(*tiles, size):
-            block = Span(start, least(start + size, tiles.end))
-            for tile in code.range(*block):
-                self._forward(task, tile, inputs + (tile - start) * self._tile_pitch, meter)
+        for block in self._blocks(task):
+            for slot in block.inputs():
+                self._forward(slot.task, slot.tile, inputs + slot.number * self._tile_pitch, meter)
                 if meter:
-                    meter.end_tile(sums + (tile - start) * meter.layout.sums)
+                    meter.end_tile(sums + slot.number * meter.layout.sums)
             for panel in self.panels.each(code, weights, task.share):
-                self._multiply(task, panel, inputs, products, block.size)
-                for tile in code.range(*block):
-                    planes = products + (tile - start) * self._product_pitch
-                    self._backward(task, tile, planes, panel, bias)
+                self._multiply(block, panel, inputs, products)
+                for slot in block.outputs():
+                    planes = products + slot.number * self._product_pitch
+                    self._backward(slot.task, slot.tile, planes, panel, bias)
             if meter:
                 self._repair_pixels(repairing, block, meter, sums)
 
-    def _repair_pixels(self, task: Task, tiles: Span, meter: TileMeter, sums: Pointer) -> None:
+    def _tiles(self, task: Task) -> Span:
+        return Span(*map(self.grid[0].count, task.rows)).scaled(self._across(task))
+
+    def _blocks(self, task: Task) -> Iterator[_Block]:
+        if task.frame.plane is None:
+            slices, tiles = Span(0, 1), self._tiles(task)
+            depth, size = 1, self.even_block(tiles.size)
+        else:
+            slices, tiles = task.rows, self._tiles(task.on_slices(0, 0))
+            depth, size = self.volume_block(slices.size, tiles.size)
+        for first in task.code.range(*slices, depth):
+            some = Span(first, least(first + depth, slices.end))
+            for start in task.code.range(*tiles, size):
+                own = Span(start, least(start + size, tiles.end))
+                yield _Block(task, self.convolution.window.through, some, own)
+
+    def _repair_pixels(self, task: Task, block: _Block, meter: TileMeter, sums: Pointer) -> None:
         assert isinstance(self.repair, Direct)
-        code, (down, across), width = task.code, self.grid, task.frame.out_columns
-        pixels, count = (sums + self.block * meter.layout.sums).to(I64), [code.integer(0)]
-        for tile in code.range(*tiles, carry=count):
-            for y, x in meter.doubts(sums + (tile - tiles.begin) * meter.layout.sums, count):
-                top, left = self._corner(task, tile)
+        code, (down, across), size = task.code, self.grid, meter.layout.sums
+        pixels, count = (sums + (self.block + self._halo) * size).to(I64), [code.integer(0)]
+        for slot in block.outputs(count):
+            own = meter.joined(sums + slot.number * size, block.tap_step * size)
+            for y, x in meter.doubts(own, count):
+                (top, left), width = self._corner(slot.task, slot.tile), slot.task.frame.out_columns
                 row, column = top + y * down.spacing, left + x * across.spacing
-                for _ in code.once_if((row < task.rows.end) & (column < width), count):
-                    (pixels + count[0]).write(row * width + column)
+                for _ in code.once_if((row < slot.task.rows.end) & (column < width), count):
+                    (pixels + count[0]).write(row * width + column + slot.first_pixel)
                     count[0] += 1
         with code.when(count[0] > 0):
             self.repair.emit_pixels(task, pixels, count[0])
@@ -218,7 +305,7 @@ class TiledLoops:
         only: Panel | None = None,
     ) -> None:
         """Transform one tile: every channel, or `only` those of one depthwise panel."""
-        code, frame, window = task.code, task.frame, self.convolution.window
+        code, frame, window = task.code, task.frame, self.convolution.window.plane
         row, column = self._corner(task, tile)
         down, across = self.grid
         rows = Span(row, least(row + down.period - down.spacing + 1, frame.out_rows))
@@ -249,26 +336,24 @@ class TiledLoops:
                     meter.of_vector(piece, channel) if meter else None,
                 )
 
-    def _multiply(
-        self, task: Task, panel: Panel, inputs: Pointer, products: Pointer, tiles: Index
-    ) -> None:
-        code, planes = task.code, self.transform.planes
+    def _multiply(self, block: _Block, panel: Panel, inputs: Pointer, products: Pointer) -> None:
+        code, planes = panel.code, self.transform.planes
         for plane in code.range(0, planes):
             part = panel.part(plane, planes)
-            for first, sums in self._plane_products(task, part, plane, inputs, tiles):
+            for first, sums in self._plane_products(block, part, plane, inputs):
                 output = products + first * self._product_pitch + plane * self.panels.broadest
                 for index, total in enumerate(sums):
                     row, vector = divmod(index, panel.vectors)
                     (output + (row * self._product_pitch + vector * code.lanes)).store(total)
 
     def _plane_products(
-        self, task: Task, panel: Panel, plane: Index, inputs: Pointer, tiles: Index
+        self, block: _Block, panel: Panel, plane: Index, inputs: Pointer
     ) -> Iterator[tuple[Index, list[Vector]]]:
         """Loop over the register tiles of one plane's rows: the first row, and the sums."""
-        code, channels = task.code, self.convolution.group_inputs
+        code, channels = panel.code, self.convolution.group_inputs
         depth = len(self.pieces) * channels
         runs = 1 if self.convolution.groups == 1 else len(self.pieces)  # of adjacent values
-        for first, height, multiply in panel.tiles(Span(0, tiles)):
+        for first, height, multiply in panel.tiles(Span(0, block.size)):
             origin = (
                 inputs
                 + plane * self._plane_pitch
@@ -277,10 +362,12 @@ class TiledLoops:
             )
             zero = code.vector(0, self.convolution.encoding.accumulator)
             sums = multiply.start([zero] * (height * panel.vectors))
-            for run in code.range(0, runs, carry=sums):
-                start = origin + run * self._piece_pitch
-                starts = [start + row * self._tile_pitch for row in range(height)]
-                multiply(sums, starts, run, depth // runs)
+            for tap in code.range(0, self.pieces.slices, carry=sums):
+                shifted = origin + tap * self._tile_pitch * block.tap_step
+                for run in code.range(0, runs, carry=sums):
+                    start = shifted + run * self._piece_pitch
+                    starts = [start + row * self._tile_pitch for row in range(height)]
+                    multiply(sums, starts, tap * runs + run, depth // runs)
             yield first, multiply.finish(sums)
 
     def _scale(self, panel: Panel, inputs: Pointer, products: Pointer) -> None:
@@ -328,7 +415,7 @@ class _RowReader:
 
     def __call__(self, row: Index) -> list[Vector]:
         code, source, width = self.task.code, self.task.source, self.task.frame.in_columns
-        down, across = self.loops.convolution.window.axes
+        down, across = self.loops.convolution.window.plane.axes
         encoding = self.loops.convolution.encoding
         tall, wide = self.loops.grid
         y, padding = (

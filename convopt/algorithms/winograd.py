@@ -122,7 +122,9 @@ class Spaced(Tiled):
 
     @classmethod
     def refusal(cls, convolution: Convolution) -> str | None:
-        if any(axis.stride > 1 and axis.reach > axis.taps for axis in convolution.window.axes):
+        if any(
+            axis.stride > 1 and axis.reach > axis.taps for axis in convolution.window.plane.axes
+        ):
             return "needs a stride or a dilation of 1"
         return super().refusal(convolution)
 
@@ -133,7 +135,7 @@ class Winograd(Spaced):
 
     @classmethod
     def refusal(cls, convolution: Convolution) -> str | None:
-        window = convolution.window
+        window = convolution.window.plane
         if window.taps == 1 or any(axis.taps not in (1, 3) for axis in window.axes):
             return "needs a 3x3, 3x1 or 1x3 window"
         if window.is_strided:
@@ -147,7 +149,7 @@ class Winograd(Spaced):
 
     @property
     def transform(self) -> WinogradTransform:
-        taps = tuple(axis.taps for axis in self.window.axes)
+        taps = tuple(axis.taps for axis in self.window.plane.axes)
         return winograd_transform(self.tile_outputs, taps, self.encoding.is_integer)
 
 
@@ -182,7 +184,7 @@ class Decomposed(Spaced):
 
     @classmethod
     def refusal(cls, convolution: Convolution) -> str | None:
-        window = convolution.window
+        window = convolution.window.plane
         if convolution.integers is not None:
             return "is not exact on integers"
         if all(axis.taps <= axis.stride for axis in window.axes):
@@ -193,4 +195,4 @@ class Decomposed(Spaced):
 
     @property
     def transform(self) -> WinogradTransform:
-        return winograd_transform(4, tuple(map(_piece_taps, self.window.axes)))
+        return winograd_transform(4, tuple(map(_piece_taps, self.window.plane.axes)))

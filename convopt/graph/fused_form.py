@@ -14,6 +14,7 @@ from convopt.graph.decisions import PREFIX, damaged
 from convopt.graph.groups import Group, groups_of, steps_of
 from convopt.graph.nodes import Names, name_of, values_read
 from convopt.graph.protos import to_proto
+from convopt.operators.operation import MAP_RANKS
 
 DOMAIN = "convopt"
 _CONVERSION = PREFIX + "conversion"
@@ -133,7 +134,7 @@ class _Writer:
         return name
 
     def _is_map(self, name: str) -> bool:
-        return self._ranks.get(name) in (3, 4)
+        return self._ranks.get(name) in MAP_RANKS
 
     def _convert(self, name: str, to_channels_last: bool) -> onnx.NodeProto:
         if name not in self._channels_last:

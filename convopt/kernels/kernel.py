@@ -1,8 +1,10 @@
 """The contract of a row kernel: it computes any run of output rows of a channels-last map."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from math import prod
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -20,8 +22,13 @@ FLOAT_BYTES = 4
 
 @dataclass(frozen=True, eq=False)
 class Parameters:
-    weights: Array  # [out channels, in channels of a group, rows, columns]
+    weights: Array  # [out channels, in channels of a group, the window's lines, its columns]
     bias: Array  # [out channels]
+
+
+def by_lines(weights: Array) -> Array:
+    """A matrix, or the weights of a window of any rank, with the four axes of `Parameters`."""
+    return weights.reshape(*weights.shape[:2], -1, weights.shape[-1] if weights.ndim > 3 else 1)
 
 
 class Kernel(ABC):
@@ -67,6 +74,12 @@ class Kernel(ABC):
 
     def frame(self, rows: int, columns: int, channels: int) -> Frame:
         return self.window.frame(rows, columns, channels)
+
+    def frame_of(self, pixels: Sequence[int], channels: int) -> Frame:
+        """For a map of one to three axes."""
+        if self.window.middle:
+            return self.window.volume_frame(pixels, channels)
+        return self.frame(pixels[0], prod(pixels[1:]), channels)
 
     def input_rows(self, rows: Span, frame: Frame) -> Span:
         return self.window.input_rows(rows, frame)

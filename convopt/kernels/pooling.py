@@ -67,7 +67,7 @@ class Pool(Sliding):
             return super().totals(math, slab, parameter)
         down, across = self.window.axes
         width, count = across.inputs_for(slab.frame.out_columns), slab.frame.out_columns
-        padded = slab.padded(self.window, down.inputs_for(slab.rows.size), width, self.fill)
+        padded = slab.padded(self.window, (down.inputs_for(slab.rows.size), width), self.fill)
         columns = self.initial(parameter)
         for y in range(0, down.reach, down.dilation):
             pixels = padded[y :: down.stride][: slab.rows.size]

@@ -135,6 +135,19 @@ class Task:
     def pixels(self) -> Span:
         return self.rows.scaled(self.frame.out_columns)
 
+    def on_slices(self, source: Index, result: Index) -> "Task":
+        """A volume's task as a 2-D one. A slice beyond the input has no rows, so it is padding."""
+        frame, plane = self.frame, self.frame.plane
+        assert plane is not None
+        rows = self.code.integer(source).within(frame.in_rows).select(plane.in_rows, 0)
+        return replace(
+            self,
+            frame=plane._replace(in_rows=rows),
+            source=Map(self.source.at(source * frame.in_columns), self.source.pitch),
+            sink=self.sink.at(result * frame.out_columns),
+            rows=Span(0, plane.out_rows),
+        )
+
     def share(self, units: int) -> Span:
         """This task's share, when threads divide the output channels."""
         return Span(self.part * units // self.parts, (self.part + 1) * units // self.parts)

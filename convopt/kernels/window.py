@@ -1,13 +1,20 @@
-"""The geometry of a sliding window, shared by shape evaluation, planning and both executors."""
+"""The geometry of a sliding window, shared by shape evaluation, planning and both executors.
 
+Plans cut every map into runs of rows. A volume's rows are its slices, and its columns are all the
+pixels of one slice. Only a window of three axes looks at how those lie in their plane.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
+from math import prod
+from operator import and_
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from convopt.arithmetic.primitives import Array
-from convopt.codegen.values import Index, ceil_div, least, most
+from convopt.codegen.values import Flag, Index, ceil_div, least, most
 from convopt.errors import ShapeError
 
 
@@ -23,6 +30,18 @@ class Span(NamedTuple):
         return Span(self.begin * factor, self.end * factor)
 
 
+Place = Sequence[Index]  # a pixel's coordinates, with the column last
+
+
+class Extent(NamedTuple):
+    """A frame along one axis."""
+
+    inputs: Index
+    outputs: Index
+    pad_before: Index
+    pad_after: Index
+
+
 class Frame(NamedTuple):
     """The sizes that a kernel learns only when it runs."""
 
@@ -35,6 +54,59 @@ class Frame(NamedTuple):
     pad_bottom: Index = 0
     pad_left: Index = 0
     pad_right: Index = 0
+    plane: "Frame | None" = None  # of one slice, for a window of three axes
+
+    @property
+    def numbers(self) -> tuple[Index, ...]:
+        return self[:-1] if self.plane is None else self[:-1] + self.plane.numbers
+
+    @property
+    def extents(self) -> tuple[Extent, ...]:
+        rows = Extent(self.in_rows, self.out_rows, self.pad_top, self.pad_bottom)
+        if self.plane is not None:
+            return rows, *self.plane.extents
+        return rows, Extent(self.in_columns, self.out_columns, self.pad_left, self.pad_right)
+
+    def output_shape(self, pixels: Sequence[int]) -> tuple[int, ...]:
+        """For an input of these pixels. Without a plane, a volume's are all kept or all pooled."""
+        if len(pixels) <= len(self.extents):
+            return tuple(extent.outputs for extent in self.extents[: len(pixels)])
+        return tuple(pixels) if self.out_rows * self.out_columns == prod(pixels) else (1, 1, 1)
+
+    def output_place(self, pixel: Index) -> Place:
+        return _unravelled(pixel, [extent.outputs for extent in self.extents])
+
+    def output_after(self, place: Place) -> Place:
+        """The next pixel's place in generated code, which takes no division."""
+        following = [*place[:-1], place[-1] + 1]
+        for axis in range(len(place) - 1, 0, -1):
+            wraps = following[axis] >= self.extents[axis].outputs
+            following[axis - 1] = wraps.select(following[axis - 1] + 1, following[axis - 1])
+            following[axis] = wraps.select(0, following[axis])
+        return following
+
+    def input_pixel(self, place: Place) -> Index:
+        pixel = place[0]
+        for at, extent in zip(place[1:], self.extents[1:], strict=True):
+            pixel = pixel * extent.inputs + at
+        return pixel
+
+    def holds(self, corner: Place, offsets: Place) -> Flag:
+        """Whether the input so far from a window's corner is in the map, and not padding."""
+        triples = zip(corner, offsets, self.extents, strict=True)
+        return _all([(at + more).within(extent.inputs) for at, more, extent in triples])
+
+
+def _all(flags: Sequence[Flag]) -> Flag:
+    return reduce(and_, flags)
+
+
+def _unravelled(number: Index, sizes: Sequence[Index]) -> Place:
+    place = []
+    for size in sizes[:0:-1]:
+        number, at = number // size, number % size
+        place.append(at)
+    return number, *reversed(place)
 
 
 @dataclass(frozen=True)
@@ -115,14 +187,34 @@ class Window:
 
     rows: Axis = _ONE_TAP
     columns: Axis = _ONE_TAP
+    middle: Axis | None = None  # in a volume, down the rows of each slice
+
+    @classmethod
+    def of(cls, axes: Sequence[Axis]) -> "Window":
+        return cls(axes[0], axes[2], axes[1]) if len(axes) == 3 else cls(*axes)
 
     @property
-    def axes(self) -> tuple[Axis, Axis]:
-        return self.rows, self.columns
+    def axes(self) -> tuple[Axis, ...]:
+        return (self.rows, self.middle, self.columns) if self.middle else (self.rows, self.columns)
+
+    @property
+    def plane(self) -> "Window":
+        """Its last two axes."""
+        return Window(self.middle, self.columns) if self.middle else self
+
+    @property
+    def through(self) -> Axis:
+        """The axis that goes from plane to plane."""
+        return self.rows if self.middle else _ONE_TAP
 
     @property
     def taps(self) -> int:
-        return self.rows.taps * self.columns.taps
+        return self.lines * self.columns.taps
+
+    @property
+    def lines(self) -> int:
+        """Its runs of taps along the columns."""
+        return self.rows.taps * (self.middle.taps if self.middle else 1)
 
     @property
     def is_padded(self) -> bool:
@@ -141,6 +233,38 @@ class Window:
         out_columns, left, right = self.columns.sizes(columns)
         return Frame(rows, columns, channels, out_rows, out_columns, top, bottom, left, right)
 
+    def volume_frame(self, shape: Sequence[int], channels: int) -> Frame:
+        slices, rows, columns = shape
+        plane = self.plane.frame(rows, columns, channels)
+        out_slices, front, back = self.rows.sizes(slices)
+        pixels = plane.out_rows * plane.out_columns
+        return Frame(slices, rows * columns, channels, out_slices, pixels, front, back, plane=plane)
+
+    def corner(self, output: Place, frame: Frame) -> Place:
+        """Where an output's first tap lies in the input."""
+        triples = zip(output, self.axes, frame.extents, strict=True)
+        return [at * axis.stride - extent.pad_before for at, axis, extent in triples]
+
+    def tap_offsets(self, tap: Index) -> Place:
+        """From the corner."""
+        return self._dilated(tap, self.axes)
+
+    def line_offsets(self, line: Index) -> Place:
+        return *self._dilated(line, self.axes[:-1]), 0
+
+    @staticmethod
+    def _dilated(number: Index, axes: Sequence[Axis]) -> Place:
+        place = _unravelled(number, [axis.taps for axis in axes])
+        return [at * axis.dilation for at, axis in zip(place, axes, strict=True)]
+
+    def is_inside(self, corner: Place, frame: Frame, outputs: int = 1) -> Flag:
+        """Whether the windows of some outputs along a line need no padding."""
+        reaches = [*(axis.reach for axis in self.axes[:-1]), self.columns.inputs_for(outputs)]
+        triples = zip(corner, reaches, frame.extents, strict=True)
+        return reduce(
+            and_, [(at >= 0) & (at + reach <= size.inputs) for at, reach, size in triples]
+        )
+
     def input_rows(self, rows: Span, frame: Frame) -> Span:
         """The rows of the input map that output `rows` read."""
         top = rows.begin * self.rows.stride - frame.pad_top
@@ -148,13 +272,13 @@ class Window:
         return Span(*(least(most(row, 0), frame.in_rows) for row in (top, bottom)))
 
     def __str__(self) -> str:
-        text = f"{self.rows.taps}x{self.columns.taps}"
-        for mark, down, across in (
-            ("/", self.rows.stride, self.columns.stride),
-            ("d", self.rows.dilation, self.columns.dilation),
+        text = "x".join(str(axis.taps) for axis in self.axes)
+        for mark, steps in (
+            ("/", [axis.stride for axis in self.axes]),
+            ("d", [axis.dilation for axis in self.axes]),
         ):
-            if (down, across) != (1, 1):
-                text += f"{mark}{down}" if down == across else f"{mark}{down},{across}"
+            if max(steps) > 1:
+                text += mark + ",".join(map(str, steps if len({*steps}) > 1 else steps[:1]))
         return text
 
 

@@ -13,9 +13,10 @@ from convopt.arithmetic.epilogue import Epilogue
 from convopt.arithmetic.primitives import Array
 from convopt.graph.nodes import is_standard, name_of, operation_of
 from convopt.graph.shapes import Evaluation
-from convopt.kernels.kernel import Kernel, Parameters
+from convopt.kernels.kernel import Kernel, Parameters, by_lines
 from convopt.kernels.pooling import AveragePool, GlobalAveragePool, LpPool, MaxPool, Pool
 from convopt.operators import Fact, Operation, Shape
+from convopt.operators.operation import MAP_RANKS
 from convopt.operators.reductions import reduced_axes
 from convopt.operators.transposed import INTERLEAVE, Spread, phase_weights, phase_window, spreads_of
 from convopt.operators.windowed import window_of
@@ -120,8 +121,7 @@ def _parameters_of(node: ir.Node, evaluation: Evaluation) -> Parameters | None:
         weights = weights if attributes.get("transB") else weights.T
         beta = attributes.get("beta", 1.0)
         bias = [np.broadcast_to(array.ravel() * beta, len(weights)) for array in bias if beta]
-    weights = weights.reshape(*weights.shape, *[1] * (4 - weights.ndim))
-    return Parameters(weights, bias[0] if bias else np.zeros(len(weights), np.float32))
+    return Parameters(by_lines(weights), bias[0] if bias else np.zeros(len(weights), np.float32))
 
 
 def with_alpha(node: ir.Node, parameters: Parameters) -> tuple[Parameters, dict[str, Array]]:
@@ -151,7 +151,7 @@ def averages_pixels(node: ir.Node, facts: Mapping[str, Fact]) -> bool:
     x, *axes = (facts[name_of(value)] for value in node.inputs if value is not None)
     rank = len(x.shape)
     if (
-        rank not in (3, 4)
+        rank not in MAP_RANKS
         or x.dtype != np.float32
         or not all(x.shape[1:])
         or not all(fact.fixed for fact in axes)

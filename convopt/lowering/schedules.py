@@ -142,7 +142,7 @@ class _Lowering:
             and self._placed(names[0], True).layout.value
         ):
             leaves = order in TO_CHANNELS_LAST and (
-                len(order) == 4 or Layout.NWC in self._layouts[names[0]]
+                len(order) > 3 or Layout.NWC in self._layouts[names[0]]
             )
             is_view = leaves or order in TO_CHANNELS_FIRST
             inputs = [self._placed(names[0], leaves)]

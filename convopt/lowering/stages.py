@@ -24,6 +24,7 @@ from convopt.lowering.node_kernels import (
 )
 from convopt.lowering.quantised_layers import quantised_layer
 from convopt.operators import Fact, Operation
+from convopt.operators.operation import MAP_RANKS
 from convopt.operators.quantised import BYTES
 from convopt.program.layout import Layout
 from convopt.program.schedule import Stage, Tensor, view_of
@@ -144,7 +145,7 @@ def _rank(value: ir.Value | None, evaluation: Evaluation) -> int:
 
 
 def _elementwise_layout(rank: int, channels_last: bool) -> Layout:
-    return Layout(rank) if channels_last and rank in (3, 4) else Layout.PLAIN
+    return Layout(rank) if channels_last and rank in MAP_RANKS else Layout.PLAIN
 
 
 def with_algorithm(stage: Stage, name: str | None, variant: str | None = None) -> Stage:

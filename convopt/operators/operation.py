@@ -21,6 +21,7 @@ from convopt.operators.array_steps import ArraySteps
 Shape = tuple[int, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+MAP_RANKS = (3, 4, 5)  # a batch, channels, and one to three axes of pixels
 SMALL = 64  # elements; a tensor this small may be a shape, so its value is carried along
 LARGEST_GROWTH = 1 << 18  # elements by which a folded constant may outgrow its inputs
 _ZERO = bytes(16)  # of any type
@@ -50,7 +51,7 @@ class Fact(NamedTuple):
     def is_map(self) -> bool:
         """Whether it could be stored channels last."""
         return (
-            len(self.shape) in (3, 4)
+            len(self.shape) in MAP_RANKS
             and self.dtype in ("float32", "int8", "uint8")
             and self.value is None
         )

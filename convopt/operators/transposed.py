@@ -7,7 +7,7 @@ which lets any algorithm compute them, and are then interleaved.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product, starmap
+from itertools import chain, product, starmap
 from math import prod
 from operator import add
 from typing import Any
@@ -17,6 +17,7 @@ import numpy as np
 from convopt.arithmetic.primitives import Array
 from convopt.codegen.values import ceil_div
 from convopt.kernels.gaps import GAP
+from convopt.kernels.kernel import by_lines
 from convopt.kernels.window import Axis, Window
 from convopt.operators.array_steps import ArraySteps
 from convopt.operators.operation import Unsupported, composite, operator, phantom
@@ -72,32 +73,22 @@ def spreads_of(
 
 
 def phase_window(spreads: list[Spread]) -> Window:
-    return Window(*(spread.phase_axis for spread in spreads))
+    return Window.of([spread.phase_axis for spread in spreads])
 
 
 def phase_weights(
     weights: Array, bias: Array, groups: int, spreads: list[Spread]
 ) -> tuple[Array, Array]:
-    """[(group, in), out, ...] as [(group, phase, out), in, rows, columns], with its bias."""
-    down, across = (*spreads, Spread(Axis(), 0, None))[:2]
-    rows, columns = (spread.phase_axis.taps * spread.axis.stride for spread in (down, across))
-    dense = np.full((*weights.shape[:2], rows, columns), GAP, weights.dtype)
-    taps = dense[
-        :, :, : down.axis.reach : down.axis.dilation, : across.axis.reach : across.axis.dilation
-    ]
-    taps[...] = weights.reshape(taps.shape) + 0.0  # This turns a real -0.0 into +0.0.
-    split = dense.reshape(
-        groups,
-        -1,
-        weights.shape[1],
-        down.phase_axis.taps,
-        down.axis.stride,
-        across.phase_axis.taps,
-        across.axis.stride,
-    )
-    stacked = split[:, :, :, ::-1, :, ::-1].transpose(0, 4, 6, 2, 1, 3, 5)
-    biases = np.broadcast_to(bias.reshape(groups, 1, 1, -1), stacked.shape[:4])
-    return stacked.reshape(-1, *stacked.shape[4:]), biases.ravel()
+    """[(group, in), out, ...] as [(group, phase, out), in, lines, columns], with its bias."""
+    sizes = [(spread.phase_axis.taps, spread.axis.stride) for spread in spreads]
+    dense = np.full((*weights.shape[:2], *map(prod, sizes)), GAP, weights.dtype)
+    taps: Any = [slice(None, spread.axis.reach, spread.axis.dilation) for spread in spreads]
+    dense[:, :, *taps] = weights + 0.0  # This turns a real -0.0 into +0.0.
+    split = dense.reshape(groups, -1, weights.shape[1], *chain(*sizes))
+    tap_axes, phase_axes = (tuple(range(first, split.ndim, 2)) for first in (3, 4))
+    stacked = np.flip(split, tap_axes).transpose(0, *phase_axes, 2, 1, *tap_axes)
+    biases = np.tile(bias.reshape(groups, -1), prod(stride for _, stride in sizes))
+    return by_lines(stacked.reshape(-1, *stacked.shape[len(sizes) + 2 :])), biases.ravel()
 
 
 def _rule(

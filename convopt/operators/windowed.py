@@ -8,7 +8,7 @@ import numpy as np
 from convopt.arithmetic.primitives import Array
 from convopt.kernels.sliding import WIDEST_WINDOW
 from convopt.kernels.window import Axis, Window
-from convopt.operators.operation import Unsupported, operator, phantom
+from convopt.operators.operation import MAP_RANKS, Unsupported, operator, phantom
 
 Sizes = Sequence[int]
 _WINDOW_ATTRIBUTES = ("kernel_shape", "strides", "dilations", "pads", "auto_pad")
@@ -54,18 +54,9 @@ def window_of(
         paddings = [(0, 0)] * rank
     elif auto_pad not in ("NOTSET", ""):
         raise ValueError(f"auto_pad cannot be {auto_pad!r}")
-    return Window(
-        *map(
-            Axis,
-            kernel_shape,
-            strides,
-            dilations,
-            paddings,
-            [bool(ceil_mode)] * rank,
-            [is_pool] * rank,
-            [is_pool and (pads_overhang or not ceil_mode)] * rank,
-        )
-    )
+    rules = bool(ceil_mode), is_pool, is_pool and (pads_overhang or not ceil_mode)
+    axes = zip(kernel_shape, strides, dilations, paddings, strict=True)
+    return Window.of([Axis(*own, *rules) for own in axes])
 
 
 def check_map(x: Array, *parameters: Array | None) -> None:
@@ -73,8 +64,8 @@ def check_map(x: Array, *parameters: Array | None) -> None:
         raise Unsupported(f"convopt's kernels do not take {x.dtype}")
     if any(array is not None and array.dtype != x.dtype for array in parameters):
         raise ValueError(f"its weights and bias must be {x.dtype}, as its input is")
-    if x.ndim > 4:
-        raise Unsupported("convopt's kernels take 1-D and 2-D maps only")
+    if x.ndim > MAP_RANKS[-1]:
+        raise Unsupported("convopt's kernels take 1-D, 2-D and 3-D maps only")
     if x.ndim < 3 or not x.shape[1]:
         raise ValueError(f"needs a batch, channels and pixels, not {x.shape}")
 
@@ -109,6 +100,8 @@ def conv(
         raise ValueError(
             f"its weights {weights.shape} in {group} group(s) do not fit {x.shape[1]} channels"
         )
+    if group > 1 and x.ndim == 5:
+        raise Unsupported("convopt's 3-D layers have one group")
     if bias is not None and bias.shape != weights.shape[:1]:
         raise ValueError(f"its bias {bias.shape} does not fit its weights {weights.shape}")
     return _slide(x, len(weights), weights.shape[2:], **window)
@@ -120,7 +113,9 @@ def pool(x: Array, kernel_shape: Sizes, p: int = 2, **window: Any) -> Array:
     if not 0 < p <= 4:
         raise Unsupported("convopt's LpPool takes p from 1 to 4")
     check_map(x)
-    if x.ndim == 4 and kernel_shape[-1] > WIDEST_WINDOW:
+    if x.ndim == 5:
+        raise Unsupported("convopt's pools take 1-D and 2-D maps only")
+    if x.ndim > 3 and kernel_shape[-1] > WIDEST_WINDOW:
         raise Unsupported(f"its window is over {WIDEST_WINDOW} columns wide")
     return _slide(x, x.shape[1], kernel_shape, is_pool=True, **window)
 

@@ -9,9 +9,9 @@ from convopt.arithmetic.primitives import Array
 from convopt.operators import Shape
 
 TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
-# The Transposes that go between the layouts, for three axes and for four.
-TO_CHANNELS_LAST = ((0, 2, 1), TO_NHWC)
-TO_CHANNELS_FIRST = ((0, 2, 1), TO_NCHW)
+# The Transposes that go between the layouts, for each of the ranks that a map can have.
+TO_CHANNELS_LAST = ((0, 2, 1), TO_NHWC, (0, 2, 3, 4, 1))
+TO_CHANNELS_FIRST = ((0, 2, 1), TO_NCHW, (0, 4, 1, 2, 3))
 
 
 class MapShape(NamedTuple):
@@ -27,6 +27,7 @@ class Layout(Enum):
     PLAIN = 0  # row-major in ONNX's own order, which for a map is NCHW
     NWC = 3
     NHWC = 4
+    NDHWC = 5
     ROWS = -1  # of no tensor, but how a matrix product sees a plain one: its last axis as channels
 
     __hash__ = object.__hash__  # Enum's own is written in Python, and every Tensor is hashed by it
@@ -51,7 +52,9 @@ class Layout(Enum):
         if len(shape) == self.rank == 4:  # The usual case needs no padding and no products.
             return MapShape(shape[0], shape[2], shape[3], shape[1])
         images, pixels, channels = self.axes(shape)
-        rows, columns = (prod(pixels), 1) if self is Layout.ROWS else (*pixels, 1, 1)[:2]
+        rows, columns = (
+            (prod(pixels), 1) if self is Layout.ROWS else (prod(pixels[:1]), prod(pixels[1:]))
+        )
         return MapShape(prod(images), rows, columns, prod(channels))
 
     def map_view(self, logical: Array) -> Array:

@@ -67,9 +67,14 @@ class Stage:
         images, rows, columns, channels = view.map_shape(shape)
         if len(shape) != self.rank or in_channels not in (None, channels):
             raise StaleSchedule
-        frame = kernel.frame(rows, columns, channels)
+        if view is Layout.NDHWC:
+            frame = kernel.frame_of(shape[2:], channels)
+        else:
+            frame = kernel.frame(rows, columns, channels)
         if out_channels is None:
             result = shape
+        elif view is Layout.NDHWC:
+            result = (images, out_channels, *frame.output_shape(shape[2:]))
         elif view.is_channels_last:
             result = (images, out_channels, frame.out_rows, frame.out_columns)[: self.rank]
         else:

@@ -1,6 +1,8 @@
 """Nodes computed in float64, which is the truth that both sides are measured against."""
 
 from collections.abc import Mapping, Sequence
+from itertools import starmap
+from math import prod
 
 import numpy as np
 import onnx_ir as ir
@@ -14,9 +16,10 @@ from convopt.errors import ShapeError
 from convopt.graph.nodes import constant_of, is_standard, name_of, operation_of
 from convopt.kernels.kernel import Kernel
 from convopt.kernels.slab import Slab
-from convopt.kernels.window import Span
+from convopt.kernels.window import Axis, Span
 from convopt.lowering.node_kernels import convolution_of, pool_of
 from convopt.operators import Unsupported
+from convopt.operators.operation import MAP_RANKS
 from convopt.program.layout import Layout
 
 _DEEPEST = 100
@@ -65,7 +68,7 @@ def run_node(node: ir.Node, arrays: Sequence[Array | None]) -> list[Array]:
         return operation.run(arrays)
     x, weights, bias = [*arrays, None, None][:3]
     assert x is not None
-    if not x.size or x.ndim not in (3, 4):
+    if not x.size or x.ndim not in MAP_RANKS:
         raise Unsupported
     if is_standard(node, "Conv") and weights is not None:
         return [_convolve(convolution_of(node, weights.shape), x, weights, bias)]
@@ -76,29 +79,29 @@ def run_node(node: ir.Node, arrays: Sequence[Array | None]) -> list[Array]:
 
 def _convolve(convolution: Convolution, x: Array, weights: Array, bias: Array | None) -> Array:
     """From the definition, so that it shares no fault with the kernels."""
-    (down, across), groups = convolution.window.axes, convolution.groups
-    maps = x if x.ndim == 4 else x[..., None]
-    rows, columns = down.outputs(maps.shape[2]), across.outputs(maps.shape[3])
+    axes, groups = convolution.window.axes[: x.ndim - 2], convolution.groups
+    rank, pairs = len(axes), list(zip(axes, x.shape[2:], strict=True))
+    y = np.empty((len(x), len(weights), *starmap(Axis.outputs, pairs)), x.dtype)
     if convolution.window.is_padded:
-        maps = np.pad(maps, [(0, 0), (0, 0), down.pads(maps.shape[2]), across.pads(maps.shape[3])])
-    windows = sliding_window_view(maps, (down.reach, across.reach), (2, 3))
-    windows = windows[:, :, :: down.stride, :: across.stride, :: down.dilation, :: across.dilation]
+        x = np.pad(x, [(0, 0), (0, 0), *starmap(Axis.pads, pairs)])
+    windows = sliding_window_view(x, tuple(axis.reach for axis in axes), tuple(range(2, x.ndim)))
+    steps = [1, 1, *(axis.stride for axis in axes), *(axis.dilation for axis in axes)]
+    windows = windows[tuple(slice(None, None, step) for step in steps)]
     matrices = weights.reshape(groups, len(weights) // groups, -1)
-    y = np.empty((len(x), len(weights), rows, columns), x.dtype)
-    height = ceil_div(_STRIP_VALUES, groups * matrices.shape[2] * columns)
+    height = ceil_div(_STRIP_VALUES, groups * matrices.shape[2] * prod(y.shape[3:]))
     for image, result in zip(windows, y, strict=True):
-        for top in range(0, rows, height):
-            strip = np.ascontiguousarray(image[:, top : top + height].transpose(0, 3, 4, 1, 2))
-            products = matrices @ strip.reshape(groups, matrices.shape[2], -1)
-            result[:, top : top + height] = products.reshape(len(weights), -1, columns)
+        for top in range(0, y.shape[2], height):
+            strip = np.moveaxis(image[:, top : top + height], range(-rank, 0), range(1, 1 + rank))
+            products = matrices @ np.ascontiguousarray(strip).reshape(groups, matrices.shape[2], -1)
+            result[:, top : top + height] = products.reshape(len(weights), -1, *y.shape[3:])
     if bias is not None:
-        y += bias[:, None, None]
-    return y if x.ndim == 4 else y[..., 0]
+        y += bias.reshape(-1, *[1] * rank)
+    return y
 
 
 def _pool(kernel: Kernel, x: Array) -> Array:
     images = Layout(x.ndim).map_view(x)
-    frame = kernel.frame(*images.shape[1:])
+    frame = kernel.frame_of(x.shape[2:], x.shape[1])
     height = ceil_div(_STRIP_PIXELS, frame.out_columns) if kernel.writes_strips else frame.out_rows
     tops = range(0, frame.out_rows, height)
     strips = [Span(top, min(top + height, frame.out_rows)) for top in tops]
@@ -109,4 +112,4 @@ def _pool(kernel: Kernel, x: Array) -> Array:
 
     maps = [np.concatenate([compute(image, rows) for rows in strips]) for image in images]
     result = np.moveaxis(np.array(maps), -1, 1)
-    return result if x.ndim == 4 else result[..., 0]
+    return result.reshape(*x.shape[:2], *frame.output_shape(x.shape[2:]))

@@ -12,7 +12,7 @@ _UNDERFLOW = 1e-34
 
 def one_layer(case, weights, bias=None):
     graph = Graph()
-    x = graph.input("n", case.groups * case.inputs, *"hw"[: len(case.kernel)])
+    x = graph.input("n", case.groups * case.inputs, *"hwd"[: len(case.kernel)])
     graph.Conv(x, weights, "" if bias is None else bias, **case.attributes)
     return graph.model()
 

@@ -57,8 +57,8 @@ class Case:
 
 
 @st.composite
-def cases(draw, algorithm):
-    rank = draw(st.sampled_from([2, 2, 2, 1]))
+def cases(draw, algorithm, ranks=(2, 2, 2, 1)):
+    rank = draw(st.sampled_from(ranks))
 
     def each_axis(*choices):
         return tuple(draw(st.sampled_from(choices)) for _ in range(rank))

@@ -49,7 +49,7 @@ def step_arguments(step: TiledChain) -> tuple[list[int], list[int], int]:
     for index, stage in enumerate(chain.stages):
         if index:
             scratch += tiling.buffer_bytes[index - 1]
-        numbers += frames[index]
+        numbers += frames[index].numbers
         numbers.append(scratch)
         first = len(numbers)
         numbers += _BLANK * (1 + len(stage.operands))
@@ -134,7 +134,10 @@ def _reference(numbers: Iterator[Index]) -> Reference:
 def _stage_arguments(
     numbers: Iterator[Index], kernel: Kernel, epilogue: Epilogue, scratch: Pointer
 ) -> _StageArguments:
-    frame = Frame(*islice(numbers, len(Frame._fields)))
+    count = len(Frame._fields) - 1
+    frame = Frame(*islice(numbers, count))
+    if kernel.window.middle:
+        frame = frame._replace(plane=Frame(*islice(numbers, count)))
     frame = frame._replace(in_channels=kernel.in_channels or frame.in_channels)
     buffer = (scratch + next(numbers)).to(Encoding(epilogue.dtype).element)
     weights = _reference(numbers)
