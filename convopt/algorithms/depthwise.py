@@ -60,16 +60,15 @@ class Depthwise(Algorithm, Sliding):
 
     @classmethod
     def integer_packing(cls, convolution: Convolution) -> Packing | None:
-        down, across = convolution.window.axes
-        is_compact = max(across.inputs_for(2), down.taps) <= _LARGEST_DOT_WINDOW
-        return super().integer_packing(convolution) if is_compact else None
+        window = convolution.window
+        is_compact = max(window.columns.inputs_for(2), window.lines) <= _LARGEST_DOT_WINDOW
+        return super().integer_packing(convolution) if is_compact and not window.middle else None
 
     @property
     def _words(self) -> int:
         """Of weights, for one channel."""
-        packing, (down, across) = self.product.packing, self.window.axes
-        rows = ceil_div(down.taps, values_a_lane(packing))
-        return int(rows * across.taps * self.convolution.group_inputs)
+        rows = ceil_div(self.window.lines, values_a_lane(self.product.packing))
+        return int(rows * self.window.columns.taps * self.convolution.group_inputs)
 
     def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
         multiplies = rows * frame.out_columns * self.window.taps * self.in_channels
@@ -92,9 +91,9 @@ class Depthwise(Algorithm, Sliding):
         return [table.reshape(len(table), -1, target.lanes).swapaxes(0, 1)]
 
     def slide(self, task: Task, patch: Patch) -> list[Vector]:
-        code, frame, (down, across) = task.code, task.frame, self.window.axes
         if not (packing := self.product.packing):
             return super().slide(task, patch)
+        code, frame, (down, across) = task.code, task.frame, self.window.axes
         # The bias counts on every tap, so a row beyond the map is read too, as a row of padding.
         reach = (across.inputs_for(patch.outputs) - 1) * task.source.pitch + code.lanes
         padding, rows = self.encoding.padding(code, reach), []

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from math import inf
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from convopt.kernels.slab import Slab
 from convopt.kernels.sliding import Lookup, Patch, Sliding
 from convopt.kernels.summation import Summation
 from convopt.kernels.task import Task
-from convopt.kernels.window import Frame, Span, Window
+from convopt.kernels.window import Frame, Place, Span, Window
 from convopt.kernels.work import Work
 from convopt.targets import Target
 
@@ -58,6 +59,8 @@ class Pool(Sliding):
     @property
     def _by_columns(self) -> bool:
         """Windows that overlap much share their columns, so each of those is pooled only once."""
+        if self.window.middle:
+            return False
         down, across = self.window.axes
         overlaps = across.dilation == 1 and across.taps > 2 * across.stride and down.taps > 1
         return overlaps and across.inputs_for(7) <= _MOST_COLUMNS and not self.summation.is_chunked
@@ -113,19 +116,17 @@ class AveragePool(Pool):
     name = "average_pool"
     counts_padding: bool
 
-    def finish(self, math: Math, total: Lanes, frame: Frame, row: Index, column: Index) -> Lanes:
-        down, across = self.window.axes
-        if self.counts_padding and down.pads_overhang:
-            return total / float(self.window.taps)
-        # What ceil_mode adds beyond the stated padding does not count.
-        rows, columns = Span(0, frame.in_rows), Span(0, frame.in_columns)
-        if self.counts_padding:
-            rows = Span(-frame.pad_top, rows.end + frame.pad_bottom)
-            columns = Span(-frame.pad_left, columns.end + frame.pad_right)
-        height = down.taps_within(row * down.stride - frame.pad_top, rows).size
-        return total / math.to_float(
-            height * across.taps_within(column * across.stride - frame.pad_left, columns).size
-        )
+    def finish(self, math: Math, total: Lanes, frame: Frame, place: Place) -> Lanes:
+        window, counts = self.window, []
+        if self.counts_padding and window.rows.pads_overhang:
+            return total / float(window.taps)
+        corner = window.corner(place, frame)
+        for axis, first, extent in zip(window.axes, corner, frame.extents, strict=True):
+            # What ceil_mode adds beyond the stated padding does not count.
+            padded = Span(-extent.pad_before, extent.inputs + extent.pad_after)
+            counted = padded if self.counts_padding else Span(0, extent.inputs)
+            counts.append(axis.taps_within(first, counted).size)
+        return total / math.to_float(reduce(mul, counts))
 
 
 @dataclass(frozen=True)
@@ -136,7 +137,7 @@ class LpPool(Pool):
     def term(self, math: Math, pixel: Lanes) -> Lanes:
         return power(math, math.absolute(pixel), float(self.p))
 
-    def finish(self, math: Math, total: Lanes, frame: Frame, row: Index, column: Index) -> Lanes:
+    def finish(self, math: Math, total: Lanes, frame: Frame, place: Place) -> Lanes:
         return power(math, total, 1 / self.p)
 
 

@@ -19,7 +19,7 @@ from convopt.kernels.kernel import Kernel
 from convopt.kernels.slab import Slab
 from convopt.kernels.summation import Summation, Totals
 from convopt.kernels.task import Task
-from convopt.kernels.window import Frame, Span
+from convopt.kernels.window import Frame, Place, Span
 from convopt.targets import Target
 
 # Reads one of a channel's parameters: 0 is the bias, and the taps' weights follow.
@@ -37,6 +37,7 @@ class Patch(NamedTuple):
     outputs: int
     channel: Index
     mask: Flag | None
+    middle: Index = None  # in a volume, the first row within a slice; `top` is then the first slice
 
 
 class Sliding(Kernel):
@@ -79,7 +80,7 @@ class Sliding(Kernel):
     def take(self, math: Math, total: Lanes, pixel: Lanes, parameter: Lookup, tap: Index) -> Lanes:
         """`total` with one more tap."""
 
-    def finish(self, math: Math, total: Lanes, frame: Frame, row: Index, column: Index) -> Lanes:
+    def finish(self, math: Math, total: Lanes, frame: Frame, place: Place) -> Lanes:
         return total
 
     def channel_units(self, target: Target) -> int:
@@ -87,13 +88,14 @@ class Sliding(Kernel):
 
     def slots(self, frame: Frame, rows: int, target: Target) -> int:
         """Multiply slots taken: by the taps, or by loading them if that is slower."""
-        across, left, slots = self.window.columns, frame.out_columns, 0
+        across, left, slots = self.window.columns, frame.extents[-1].outputs, 0
+        rows *= frame.out_columns // left
         for width in tile_sizes(_widest_tile(target)):
             tiles, left = divmod(left, width)
             loads = min(across.inputs_for(width), width * across.taps) + across.taps
             row = max(width * across.taps, _LOAD_SLOTS * loads, _LATENCY_SLOTS * across.taps)
-            slots += tiles * (self.window.rows.taps * row + _STORE_SLOTS * width)
-        return slots * rows * target.padded(self.in_channels)
+            slots += tiles * (self.window.lines * row + _STORE_SLOTS * width)
+        return int(slots * rows * target.padded(self.in_channels))
 
     def compute(self, math: ArrayMath, slab: Slab, prepared: Any) -> Array:
         if prepared is not None:  # repeated along a row, which is then NumPy's inner loop
@@ -103,10 +105,9 @@ class Sliding(Kernel):
             return prepared[index]
 
         total = self.totals(math, slab, parameter)
-        rows, columns = np.arange(*slab.rows), np.arange(slab.frame.out_columns)
-        return np.asarray(
-            self.finish(math, total, slab.frame, rows[:, None, None], columns[:, None])
-        )
+        width = slab.frame.out_columns
+        pixels = np.arange(*slab.rows.scaled(width)).reshape(-1, width, 1)
+        return np.asarray(self.finish(math, total, slab.frame, slab.frame.output_place(pixels)))
 
     def totals(self, math: ArrayMath, slab: Slab, parameter: Lookup) -> Lanes:
         taps = list(slab.taps(self.window, self.fill))
@@ -119,29 +120,33 @@ class Sliding(Kernel):
         return self.summation.total(self.initial(parameter), add_up)
 
     def emit(self, task: Task) -> None:
-        code, frame, (down, across) = task.code, task.frame, self.window.axes
+        code, frame = task.code, task.frame
         mine = task.share(self.channel_units(code.target)).scaled(code.lanes)
         block = self._channel_block(code.target)
         end, whole = least(mine.end, self.out_channels), self.out_channels % code.lanes == 0
         for start in code.range(mine.begin, end, block):
-            for row, column, width in self._tiles(task):
-                top, left = (
-                    row * down.stride - frame.pad_top,
-                    column * across.stride - frame.pad_left,
-                )
-                sink = task.sink.at(row * frame.out_columns + column)
+            for (*line, column), width in self._tiles(task):
+                top, *middle, left = corner = self.window.corner((*line, column), frame)
+                sink = task.sink.at(frame.output_pixel((*line, column)))
                 for channel, mask in code.vectors(start, least(start + block, end), whole=whole):
-                    totals = self.slide(task, Patch(top, left, width, channel, mask))
-                    self._prefetch(
-                        task, top + down.stride, column, width, self.first_input(channel)
-                    )
+                    totals = self.slide(task, Patch(top, left, width, channel, mask, *middle))
+                    self._prefetch(task, corner, width, self.first_input(channel))
                     totals = [
-                        self.finish(code, total, frame, row, column + index)
+                        self.finish(code, total, frame, (*line, column + index))
                         for index, total in enumerate(totals)
                     ]
                     sink.at(0, channel).put_tile(totals, width, mask)
 
-    def _tiles(self, task: Task) -> Iterator[tuple[Index, Index, int]]:
+    def _tiles(self, task: Task) -> Iterator[tuple[Place, int]]:
+        """The first output of each tile, and its width."""
+        if task.frame.plane is None:
+            yield from self._plane_tiles(task)
+            return
+        for index in task.code.range(*task.rows):
+            for place, width in self._plane_tiles(task.on_slices(0, index)):
+                yield (index, *place), width
+
+    def _plane_tiles(self, task: Task) -> Iterator[tuple[Place, int]]:
         """Down a column of tiles, so that the rows shared with the next output are in L1."""
         code, frame = task.code, task.frame
         bands: Iterable[Span] = [task.rows]
@@ -154,24 +159,27 @@ class Sliding(Kernel):
         for band in bands:
             for column, width in code.tiles(0, frame.out_columns, _widest_tile(code.target)):
                 for row in code.range(*band):
-                    yield row, column, width
+                    yield (row, column), width
 
     def _channel_block(self, target: Target) -> int:
-        down, across = self.window.axes
+        down, across = self.window.plane.axes
         width = _widest_tile(target)
         units = self.channel_units(target)
-        pixels = (down.reach + down.stride) * across.inputs_for(width) + 2 * width
+        pixels = (down.reach + down.stride) * across.inputs_for(width) * self.window.through.taps
+        pixels += 2 * width
         fitting = max(
             1, target.l1_bytes * 5 // 6 // (pixels * target.lanes * self.encoding.itemsize)
         )
         return int(ceil_div(units, ceil_div(units, fitting)) * target.lanes)
 
-    def _prefetch(self, task: Task, top: Index, column: Index, width: int, channel: Index) -> None:
-        """The pixels that a tile is the first to read. Hardware loses track of so many streams."""
-        frame, (down, across) = task.frame, self.window.axes
-        left = column * across.stride - frame.pad_left + (across.reach - across.stride)
+    def _prefetch(self, task: Task, corner: Place, width: int, channel: Index) -> None:
+        """What the tile below is the first to read. Hardware loses track of so many streams."""
+        (*slices, top, left), (down, across) = corner, self.window.plane.axes
+        slices = [first + self.window.through.reach - 1 for first in slices]
+        left += across.reach - across.stride
         for row in range(max(0, down.reach - min(down.stride, 4)), down.reach):
-            first = task.source.at((top + row) * frame.in_columns + left, channel)
+            pixel = task.frame.input_pixel((*slices, top + (down.stride + row), left))
+            first = task.source.at(pixel, channel)
             for offset in range(width * min(across.stride, 4)):
                 (first + offset * task.source.pitch).prefetch()
 
@@ -201,13 +209,18 @@ class Sliding(Kernel):
     def rows_inside(
         self, task: Task, patch: Patch, carry: list[Vector]
     ) -> Iterator[tuple[Index, Pointer]]:
-        """Loop over the patch's rows that are no padding: the tap, and the row's first pixel."""
-        frame, down, channel = task.frame, self.window.rows, self.first_input(patch.channel)
-        inside = down.taps_within(patch.top, Span(0, frame.in_rows))
-        for taps in self._chunks_of_rows(task.code, inside, carry):
-            for tap in task.code.range(*taps, carry=carry):
-                row = patch.top + tap * down.dilation
-                yield tap, task.source.at(row * frame.in_columns + patch.left, channel)
+        """Loop over the patch's lines that are no padding: the number, and the first pixel."""
+        code, frame, window = task.code, task.frame, self.window
+        inside = window.rows.taps_within(patch.top, Span(0, frame.in_rows))
+        inside = inside.scaled(window.middle.taps) if window.middle else inside
+        for lines in self._chunks_of_rows(code, inside, carry):
+            for line in code.range(*lines, carry=carry):
+                down, *offsets, _ = window.line_offsets(line)
+                middle = [patch.middle + offset for offset in offsets]
+                is_inside = middle[0].within(frame.extents[1].inputs) if middle else None
+                for _ in code.once_if(is_inside, carry):
+                    pixel = frame.input_pixel((patch.top + down, *middle, patch.left))
+                    yield line, task.source.at(pixel, self.first_input(patch.channel))
 
     def _chunks_of_rows(self, code: Code, rows: Span, sums: list[Vector]) -> Iterator[Span]:
         """Loop over the parts of `rows` that are summed apart. In the end `sums` hold them all."""
@@ -233,7 +246,8 @@ class Sliding(Kernel):
         address: Pointer = row + offset * task.source.pitch
         # Every output of the tile exists, so only its outermost columns can be padding.
         if not across.overhang[0] <= offset < across.inputs_for(patch.outputs) - across.overhang[1]:
-            address = (patch.left + offset).within(task.frame.in_columns).select(address, padding)
+            is_inside = (patch.left + offset).within(task.frame.extents[-1].inputs)
+            address = is_inside.select(address, padding)
         return address
 
 

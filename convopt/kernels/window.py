@@ -86,10 +86,10 @@ class Frame(NamedTuple):
         return following
 
     def input_pixel(self, place: Place) -> Index:
-        pixel = place[0]
-        for at, extent in zip(place[1:], self.extents[1:], strict=True):
-            pixel = pixel * extent.inputs + at
-        return pixel
+        return _ravelled(place, [extent.inputs for extent in self.extents])
+
+    def output_pixel(self, place: Place) -> Index:
+        return _ravelled(place, [extent.outputs for extent in self.extents])
 
     def holds(self, corner: Place, offsets: Place) -> Flag:
         """Whether the input so far from a window's corner is in the map, and not padding."""
@@ -99,6 +99,13 @@ class Frame(NamedTuple):
 
 def _all(flags: Sequence[Flag]) -> Flag:
     return reduce(and_, flags)
+
+
+def _ravelled(place: Place, sizes: Sequence[Index]) -> Index:
+    number = place[0]
+    for at, size in zip(place[1:], sizes[1:], strict=True):
+        number = number * size + at
+    return number
 
 
 def _unravelled(number: Index, sizes: Sequence[Index]) -> Place:
@@ -261,9 +268,7 @@ class Window:
         """Whether the windows of some outputs along a line need no padding."""
         reaches = [*(axis.reach for axis in self.axes[:-1]), self.columns.inputs_for(outputs)]
         triples = zip(corner, reaches, frame.extents, strict=True)
-        return reduce(
-            and_, [(at >= 0) & (at + reach <= size.inputs) for at, reach, size in triples]
-        )
+        return _all([(at >= 0) & (at + reach <= size.inputs) for at, reach, size in triples])
 
     def input_rows(self, rows: Span, frame: Frame) -> Span:
         """The rows of the input map that output `rows` read."""

@@ -100,8 +100,6 @@ def conv(
         raise ValueError(
             f"its weights {weights.shape} in {group} group(s) do not fit {x.shape[1]} channels"
         )
-    if group > 1 and x.ndim == 5:
-        raise Unsupported("convopt's 3-D layers have one group")
     if bias is not None and bias.shape != weights.shape[:1]:
         raise ValueError(f"its bias {bias.shape} does not fit its weights {weights.shape}")
     return _slide(x, len(weights), weights.shape[2:], **window)
@@ -113,8 +111,6 @@ def pool(x: Array, kernel_shape: Sizes, p: int = 2, **window: Any) -> Array:
     if not 0 < p <= 4:
         raise Unsupported("convopt's LpPool takes p from 1 to 4")
     check_map(x)
-    if x.ndim == 5:
-        raise Unsupported("convopt's pools take 1-D and 2-D maps only")
     if x.ndim > 3 and kernel_shape[-1] > WIDEST_WINDOW:
         raise Unsupported(f"its window is over {WIDEST_WINDOW} columns wide")
     return _slide(x, x.shape[1], kernel_shape, is_pool=True, **window)

@@ -24,7 +24,7 @@ import convopt
 TARGETS = [replace(target, variants=("paired",)) for target in WIDTHS[:3]]
 KINDS = [
     *((name, None) for name in ("gemm", "direct", "im2col", "winograd_f2", "winograd_f4")),
-    *((name, None) for name in ("decomposed", "fft")),
+    *((name, None) for name in ("decomposed", "fft", "depthwise", "grouped")),
     ("im2col", "paired"),
 ]
 
@@ -43,7 +43,6 @@ def volume_cases(draw, algorithm):
     )
     return replace(
         case,
-        groups=1,
         kernel=(taps, *case.kernel),
         strides=(stride, *case.strides),
         dilations=(dilation, *case.dilations),
@@ -56,7 +55,8 @@ def volume_cases(draw, algorithm):
 def test_any_layer_keeps_the_contract_at_any_size(algorithm, variant, data, target, seed):
     case, random = data.draw(volume_cases(algorithm)), np.random.default_rng(seed)
     case = replace(case, inputs=case.inputs % 41 + 24 * bool(variant), outputs=case.outputs % 41)
-    case = replace(case, groups=1) if variant else case
+    is_by_channel = case.inputs == case.outputs == 1 and algorithm not in ("depthwise", "direct")
+    case = replace(case, groups=1) if variant or is_by_channel else case
     weights = weights_of(random.choice(list(DENSE_WEIGHTS)), random, case.weight_shape)
     bias = np.float32(random.standard_normal(len(weights)) * random.choice([0, 1e-3]))
     shapes = [case.input_shape(batch, random.integers(0, 9, 3)) for batch in (1, 2, 1)]
@@ -117,7 +117,7 @@ def check_natively(graph, *sizes):
     ]
     feeds = [noise(model, x=shape) for shape in shapes]
     compiled = check(model, *feeds, input_shapes={"x": shapes[0]}, strict=True)
-    assert convopt.verify(compiled, model).passed
+    assert convopt.verify(compiled, against=model).passed
     return compiled
 
 
@@ -163,3 +163,33 @@ def test_a_transposed_convolution(kernel, attributes):
     x = graph.input("n", 6, *"dhw")
     graph.Relu(graph.ConvTranspose(x, graph.normal(6, 5, *kernel), graph.normal(5), **attributes))
     check_natively(graph, (3, 4, 5), (1, 6, 2))
+
+
+@pytest.mark.parametrize("op_type", ["MaxPool", "AveragePool", "LpPool"])
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"kernel_shape": [2, 2, 2], "strides": [2, 2, 2]},
+        {"kernel_shape": [3, 3, 3], "strides": [1, 2, 2], "pads": [1, 0, 1, 1, 1, 0]},
+        {"kernel_shape": [2, 3, 4], "strides": [2, 2, 3], "auto_pad": "SAME_UPPER"},
+    ],
+)
+def test_a_pool(op_type, attributes):
+    graph = Graph()
+    graph.Tanh(getattr(graph, op_type)(graph.input("n", 19, *"dhw"), **attributes))
+    check_natively(graph, (5, 6, 18), (3, 9, 5))
+
+
+def test_a_large_depthwise_window_is_summed_in_chunks():
+    random, case = np.random.default_rng(0), Case(19, 1, 1, (7,) * 3, (1,) * 3, (1,) * 3, (3,) * 6)
+    weights = weights_of("normal", random, case.weight_shape)
+    x = hurtful("offset", random, (1, 19, 9, 8, 10))
+    compiled = convopt.compile(one_layer(case, weights), {"x": x.shape}, algorithm="depthwise")
+    check_layer({name: compiled.session(name) for name in ALL_BACKENDS}, case.convolve, x, weights)
+
+
+def test_an_average_does_not_count_what_ceil_mode_adds():
+    graph, settings = Graph(opset=19), {"ceil_mode": 1, "count_include_pad": 1}
+    x = graph.input("n", 3, *"dhw")
+    graph.AveragePool(x, kernel_shape=[3] * 3, strides=[3] * 3, dilations=[2] * 3, **settings)
+    check_natively(graph, (9, 10, 12))

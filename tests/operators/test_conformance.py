@@ -18,17 +18,13 @@ CLAIMED = sorted(op_type for op_type in OPERATORS if onnx.defs.has(op_type))
 DISPUTED = (
     "test_resize_downsample_scales_linear_align_corners",
     "test_resize_downsample_scales_cubic_align_corners",
+    # It counts what ceil_mode adds as padding. onnxruntime, PyTorch and convopt do not.
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
 )
 
 
-# onnxruntime counts padding differently in one 3-D pool, and returns float8 as bytes and
-# sequences as lists.
-UNLIKE_IN_ONNXRUNTIME = (
-    "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
-    "FLOAT8",
-    "identity_sequence",
-    "identity_opt",
-)
+# onnxruntime returns float8 as bytes, and sequences as lists.
+UNLIKE_IN_ONNXRUNTIME = ("FLOAT8", "identity_sequence", "identity_opt")
 
 
 @cache
