@@ -130,7 +130,8 @@ class SizedChain:
 
         weights = self._weight_bytes
         held = self._buffers + sum(weights) / self.tiling.parts
-        maps = (read, index == 0), (written, stage is stages[-1]), (residuals, True)
+        maps = [(read, index == 0), (written, stage is stages[-1]), (residuals, True)]
+        maps += [(read, True)] * bool(stage.statistics)
         exchanged = sum(size for size, is_stored in maps if is_stored) * (1 - 1 / self.threads)
         if self.tiling.parts == 1 and self.tiling.tasks >= self.threads:
             exchanged *= _EXCHANGED_BY_ROWS

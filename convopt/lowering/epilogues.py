@@ -86,17 +86,25 @@ class EpilogueWriter:
         return True
 
     def by_channel(self, node: ir.Node, name: str, constants: Mapping[str, Array]) -> bool:
-        """Append operators that each take the last one's result and a constant for each channel."""
+        """`in_turn`, with a constant for each channel."""
+        rank = len(self._shape)
+        operands = {
+            op_type: derived_constant(node, op_type, array, rank, self._evaluation)
+            for op_type, array in constants.items()
+        }
+        return self.in_turn(name, node.outputs[0], operands)
+
+    def in_turn(
+        self, name: str, result: ir.Value, operands: Mapping[str, tuple[str, Fact]]
+    ) -> bool:
+        """Append operators that each take the last one's result and an operand of their own."""
         value = self._argument(name)
-        for op_type, array in constants.items():
-            constant, fact = derived_constant(
-                node, op_type, array, len(self._shape), self._evaluation
-            )
+        for op_type, (operand, fact) in operands.items():
             if self._layout.variation(fact.shape, self._shape) is None:
                 return False
-            self.constants[constant] = fact
-            value = self.append(op_type, (value, self._argument(constant)))
-            self._results[name_of(node.outputs[0])] = value
+            self.constants[operand] = fact
+            value = self.append(op_type, (value, self._argument(operand)))
+            self._results[name_of(result)] = value
         return True
 
     def append(

@@ -116,6 +116,10 @@ class _Lowering:
         chain = Chain(tuple(stage for _, stage in members))
         for stage in chain.stages:
             self.facts |= stage.constants
+        if statistics := chain.stages[0].statistics:
+            for tensor in statistics.inputs:
+                self.read(tensor)
+            self._append(statistics)
         for tensor in chain.inputs:
             self.read(tensor)
         self._append(chain)

@@ -22,6 +22,7 @@ from convopt.lowering.node_kernels import (
     kernel_of,
     with_alpha,
 )
+from convopt.lowering.normalisations import normalisation_from, write_normalisation
 from convopt.lowering.quantised_layers import quantised_layer
 from convopt.operators import Fact, Operation
 from convopt.operators.operation import MAP_RANKS
@@ -70,8 +71,9 @@ def _undecided_stage(group: Group, channels_last: bool, evaluation: Evaluation) 
         return None
 
     parameters, epilogue_nodes, finish = None, group.epilogue, None
-    if is_elementwise(head):
-        source = _whole_input(head, evaluation)
+    normalisation = normalisation_from(head, evaluation)
+    if normalisation or is_elementwise(head):
+        source = normalisation.inputs[0] if normalisation else _whole_input(head, evaluation)
         layout = _elementwise_layout(len(output.shape), channels_last)
         kernel: Kernel | None = Elementwise(None if layout is Layout.PLAIN else output.shape[1])
         start, epilogue_nodes = source, group.nodes
@@ -85,6 +87,13 @@ def _undecided_stage(group: Group, channels_last: bool, evaluation: Evaluation) 
         return None
 
     writer = EpilogueWriter(start, view_of(layout, parameters), evaluation)
+    statistics = None
+    if normalisation:
+        own = normalisation.group.nodes
+        statistics = write_normalisation(normalisation, writer, layout, evaluation)
+        if statistics is None or group.nodes[: len(own)] != own:
+            return None
+        epilogue_nodes = group.nodes[len(own) :]
     if parameters:
         parameters, scaling = with_alpha(head, parameters)
         writer.by_channel(head, name_of(start), scaling)
@@ -94,7 +103,7 @@ def _undecided_stage(group: Group, channels_last: bool, evaluation: Evaluation) 
     layer = Computation(
         kernel, source, writer.epilogue, writer.operands, parameters, writer.constants
     )
-    return _stage(group, layer, layout, evaluation, finish)
+    return replace(_stage(group, layer, layout, evaluation, finish), statistics=statistics)
 
 
 def quantised_stage(
@@ -178,7 +187,7 @@ def link_refusal(writer: Group, first: Stage, reader: Group, second: Stage) -> s
     ):
         return "its output has a second reader"
     if first.layout is Layout.PLAIN or not (
-        first.kernel.writes_strips and second.kernel.reads_strips
+        first.kernel.writes_strips and second.kernel.reads_strips and not second.statistics
     ):
         return "one of the two layers needs whole maps"
     return None

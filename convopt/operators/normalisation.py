@@ -1,6 +1,7 @@
 """Batch, layer, instance and group normalisation."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -8,9 +9,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from convopt.arithmetic.elementwise import divide, square, unchanged
-from convopt.arithmetic.primitives import Array, Lanes, Math
-from convopt.operators.array_steps import ArraySteps
-from convopt.operators.operation import Shape, Unsupported, composite, phantom, same_shape
+from convopt.arithmetic.primitives import Array, ArrayMath, Lanes, Math
+from convopt.operators.array_steps import ArraySteps, Routine
+from convopt.operators.operation import Unsupported, composite, phantom, same_shape
+
+STATISTICS = "A normalisation's statistics"
 
 
 def scale_and_shift(
@@ -79,27 +82,18 @@ def _normalise(
     gain: Array | float,
     offset: Array | float,
     epsilon: float,
-    by_channel: Shape | None = None,
 ) -> tuple[Array, Array]:
     """Centred first, in float64, so a large mean costs no precision.
 
     Returns the mean, which is still float64, and 1 / deviation.
-    Repeated to the shape `by_channel`, a group's statistics make whole vectors in NHWC.
     """
-
-    def spread(statistic: Array) -> Array:
-        if by_channel is None:
-            return statistic
-        steps.copy(repeated := steps.temporary(x, by_channel, statistic.dtype), statistic)
-        return repeated
-
     count, mean = float(prod(x.shape[axis] for axis in axes)), steps.wide_sum(x, axes)
     steps.convert(mean, divide, mean, count)
-    steps.convert(out, _centre, x, spread(mean))
+    steps.convert(out, _centre, x, mean)
     squares = steps.wide_sum(out, axes, square)
     inverse = steps.temporary(squares, squares.shape, x.dtype)
     steps.convert(inverse, _inverse_deviation, squares, count, epsilon)
-    steps.map(out, _rescale, out, spread(inverse), gain, offset)
+    steps.map(out, _rescale, out, inverse, gain, offset)
     return mean, inverse
 
 
@@ -139,19 +133,66 @@ def layer_norm(
         steps.convert(out, unchanged, statistic)
 
 
-@composite("InstanceNormalization", _fitting, since=6, any_layout=True)
-def instance_norm(
-    steps: ArraySteps, out: Array, x: Array, gain: Array, offset: Array, epsilon: float = 1e-5
+@dataclass(frozen=True)
+class Statistics(Routine):
+    """Normalising x is (x - centre) * scale + shift, each of which is [images, groups, channels].
+
+    x is [images, groups, channels, pixels]. The centre is its mean in x's own precision, and the
+    shift has what that leaves out. So a large mean costs no digits.
+    """
+
+    epsilon: float
+
+    def compute(
+        self, centre: Array, scale: Array, shift: Array, x: Array, gain: Array, offset: Array
+    ) -> None:
+        count, wide = prod(x.shape[2:]), x.astype(np.float64)
+        centre[...] = mean = wide.sum((2, 3))[..., None] / count
+        wide -= mean[..., None]
+        variance = np.einsum("ngcp,ngcp->ng", wide, wide)[..., None] / count
+        given = mean - centre, variance, gain, offset
+        scale[...], shift[...] = self.scale_and_shift(ArrayMath(), *given)
+
+    def scale_and_shift(
+        self, math: Math, left_out: Lanes, variance: Lanes, gain: Lanes, offset: Lanes
+    ) -> tuple[Lanes, Lanes]:
+        scale = gain / math.sqrt(variance + self.epsilon)
+        return scale, offset - left_out * scale
+
+
+def _statistics_rule(
+    x: Array, *parameters: Array, outputs: int, num_groups: int | None = None, **_: Any
+) -> list[Array]:
+    if num_groups is None:
+        _fitting(x, *parameters)
+    else:
+        _group_norm_rule(x, *parameters, num_groups=num_groups)
+    return [phantom((*x.shape[:2], *[1] * (x.ndim - 2)), x.dtype)] * outputs
+
+
+@composite(STATISTICS, _statistics_rule, outputs=None, any_layout=True)
+def statistics(
+    steps: ArraySteps,
+    outs: list[Array],
+    x: Array,
+    gain: Array,
+    offset: Array,
+    num_groups: int | None = None,
+    epsilon: float = 1e-5,
 ) -> None:
-    _normalise(
-        steps,
-        out,
-        x,
-        tuple(range(2, x.ndim)),
-        _by_channel(x, gain),
-        _by_channel(x, offset),
-        epsilon,
+    """Opset 18 has parameters by group, and 21 by channel. Both broadcast to groups of channels."""
+    groups = num_groups or x.shape[1]
+    shape = len(x), groups, x.shape[1] // max(1, groups)
+    steps.run(
+        Statistics(epsilon),
+        *(out.reshape(shape, copy=False) for out in outs),
+        x.reshape(*shape, prod(x.shape[2:])),
+        *(each.reshape(groups, each.size // max(1, groups)) for each in (gain, offset)),
     )
+
+
+def _standardise(math: Math, x: Lanes, centre: Lanes, scale: Lanes, shift: Lanes) -> Lanes:
+    return (x - centre) * scale + shift
 
 
 def _group_norm_rule(x: Array, *parameters: Array, num_groups: int, **_: Any) -> Array:
@@ -166,6 +207,7 @@ def _group_norm_rule(x: Array, *parameters: Array, num_groups: int, **_: Any) ->
     return same_shape(x)
 
 
+@composite("InstanceNormalization", _fitting, since=6, any_layout=True)
 @composite("GroupNormalization", _group_norm_rule, any_layout=True)
 def group_norm(
     steps: ArraySteps,
@@ -173,20 +215,10 @@ def group_norm(
     x: Array,
     gain: Array,
     offset: Array,
-    num_groups: int,
+    num_groups: int | None = None,
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> None:
-    """Opset 18 has parameters by group, and 21 by channel. Both broadcast to groups of channels."""
-    grouped = (len(x), num_groups, x.shape[1] // num_groups, *x.shape[2:])
-    gain, offset = (each.reshape(num_groups, -1, *[1] * (x.ndim - 2)) for each in (gain, offset))
-    _normalise(
-        steps,
-        out.reshape(grouped, copy=False),
-        x.reshape(grouped),
-        tuple(range(2, x.ndim + 1)),
-        gain,
-        offset,
-        epsilon,
-        (*grouped[:3], *[1] * (x.ndim - 2)),
-    )
+    terms = [steps.temporary(x, (*x.shape[:2], *[1] * (x.ndim - 2))) for _ in range(3)]
+    statistics(steps, terms, x, gain, offset, num_groups, epsilon)
+    steps.map(out, _standardise, x, *terms)

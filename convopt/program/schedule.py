@@ -54,6 +54,7 @@ class Stage:
     strip_bytes: int | None = None  # on a chain's last stage: the most that its strips may take
     finish: Operation | None = None  # what makes the layer's result of the kernel's, if they differ
     constants: dict[str, Fact] = field(default_factory=dict)  # its operands that the graph lacks
+    statistics: "Call | None" = None  # what makes some of those from its whole source
 
     @cached_property
     def view(self) -> Layout:
