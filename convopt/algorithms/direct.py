@@ -25,7 +25,7 @@ Locator = Callable[[Index], list[Pointer]]
 # Finding one pixel of one tap takes as long as this many multiplies. It runs beside them, except in
 # a panel of one vector, which is short of loads already.
 _LOCATING_SLOTS = 6
-_LINE_BYTES, _LINES_AHEAD, _MOST_UNROLLED_LINES = 64, 128, 8
+LINE_BYTES, _LINES_AHEAD, _MOST_UNROLLED_LINES = 64, 128, 8
 _FEWEST_SKIPPED_PRODUCTS = 16  # of a tap, to repay the test
 _TILE_MULTIPLE = 120  # every height of a full register tile divides it
 
@@ -130,7 +130,7 @@ class Direct(MatrixAlgorithm):
 
     def _prefetch_beyond(self, task: Task, pixel: Pointer, count: int) -> None:
         """For a 1x1 window. Hardware follows pixels of one line, but not several read together."""
-        line, step = _LINE_BYTES // self.encoding.itemsize, self.window.columns.stride
+        line, step = LINE_BYTES // self.encoding.itemsize, self.window.columns.stride
         ahead = max(count, _LINES_AHEAD * line // self.in_channels)
         for index in range(ahead, ahead + count * (self.in_channels > line)):
             first = pixel + index * step * task.source.pitch

@@ -6,9 +6,11 @@ taps. It sums in the same order as direct convolution.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
+from math import prod
 
 from convopt.algorithms.convolution import Convolution
-from convopt.algorithms.direct import Gemm
+from convopt.algorithms.direct import LINE_BYTES, Gemm
 from convopt.algorithms.matrix_algorithm import Blocks, MatrixAlgorithm
 from convopt.algorithms.product import Rewriting
 from convopt.algorithms.rewriting_loops import RewritingLoops
@@ -21,6 +23,7 @@ from convopt.kernels.work import Work
 from convopt.targets import Target
 
 _TILE_MULTIPLE = 24  # the usual heights of a register tile divide it
+_WINDOWS_AHEAD, _MOST_PREFETCHES = 4, 64
 _WAITING_BYTES = 8192  # of windows at a time, which wait in L1 for a product to rewrite them
 
 
@@ -130,6 +133,7 @@ class Im2col(MatrixAlgorithm):
                 origin = task.source.at(frame.input_pixel(corner))
                 patch = patches + (first + column - block.begin) * self._patch
                 inside = window.is_inside(corner, frame)
+                self._prefetch(task, origin)
                 if by_lines:
                     with code.when(inside):
                         for line in range(window.lines):
@@ -138,6 +142,18 @@ class Im2col(MatrixAlgorithm):
                             self._copy(task, start, patch + line * self._run, self._run)
                 with code.when(~inside if by_lines else True):
                     self._gather_taps(task, corner, origin, patch, zeros)
+
+    def _prefetch(self, task: Task, origin: Pointer) -> None:
+        """The pixels that a later window is the first to read. Hardware loses track of them."""
+        window, line = self.window, LINE_BYTES // self.encoding.itemsize
+        fresh = [range(0, axis.reach, axis.dilation)[-axis.stride :] for axis in window.axes]
+        lines = range(0, self.in_channels, line)
+        if self.in_channels >= line and prod(map(len, fresh)) * len(lines) <= _MOST_PREFETCHES:
+            ahead = origin + _WINDOWS_AHEAD * window.columns.stride * task.source.pitch
+            for offsets in product(*fresh):
+                pixel = ahead + task.frame.input_pixel(offsets) * task.source.pitch
+                for channel in lines:
+                    (pixel + channel).prefetch()
 
     def _gather_taps(
         self, task: Task, corner: Place, origin: Pointer, patch: Pointer, zeros: Pointer
