@@ -2,6 +2,7 @@
 
 In NHWC, some channels of a map are a map themselves, with a wider pitch from pixel to pixel. So a
 Concat's inputs are written straight into its output, and a Slice's output is read where it lies.
+A Concat whose inputs are the first of a later one's, as in a dense block, lies within that one.
 The operators stay in the schedule: a copy onto itself is skipped.
 """
 
@@ -36,8 +37,9 @@ def share_channels(
         for tensor in step.outputs
     }
     parents: dict[Tensor, tuple[Tensor, int]] = {}
+    concats: dict[tuple[Tensor, ...], Tensor] = {}  # by their inputs
     for step in steps:
-        for part, whole, first in _parts(step, facts) if isinstance(step, Call) else ():
+        for part, whole, first in _parts(step, facts, concats) if isinstance(step, Call) else ():
             if (
                 {part, whole} <= made
                 and part not in dense
@@ -74,15 +76,20 @@ def _needs_dense_maps(step: Step) -> bool:
     )
 
 
-def _parts(call: Call, facts: Mapping[str, Fact]) -> Iterator[tuple[Tensor, Tensor, int]]:
+def _parts(
+    call: Call, facts: Mapping[str, Fact], concats: dict[tuple[Tensor, ...], Tensor]
+) -> Iterator[tuple[Tensor, Tensor, int]]:
     """Each tensor that is a run of another's channels, that other, and the run's first channel."""
     operation = call.operation
     if (
         operation.op_type == "Concat"
         and operation.attributes["axis"] % len(facts[call.outputs[0].name].shape) == 1
     ):
-        first = 0
-        for part in call.inputs:
+        first, parts = 0, call.inputs
+        if earlier := concats.get(parts[:-1]):
+            parts = earlier, parts[-1]
+        concats[call.inputs] = call.outputs[0]
+        for part in parts:
             yield part, call.outputs[0], first
             first += facts[part.name].shape[1]
     elif operation.op_type in ("Slice", "Split") and call.inputs[0].layout is not Layout.PLAIN:

@@ -192,6 +192,19 @@ def test_concat_and_split_on_channels_copy_nothing(groups):
     assert not {"Concat", "Split"} & {step.what for step in steps}
 
 
+def test_the_concats_of_a_dense_block_copy_nothing():
+    graph = Graph()
+    maps = [graph.conv(graph.input("n", 3, "h", "w"), 3, 9)]
+    for count in range(1, 5):
+        joined = graph.Concat(*maps, axis=1) if count > 1 else maps[0]
+        maps.append(graph.Relu(graph.conv(joined, 9 * count, 9)))
+    graph.Add(maps[0], maps[-1])
+    model = graph.model()
+    feeds = [noise(model, x=shape) for shape in ((2, 3, 9, 7), (1, 3, 1, 1))]
+    session = check(model, *feeds, strict=True).session()
+    assert "Concat" not in {step.what for step in profile(lambda: session.run(None, feeds[0]), 1)}
+
+
 @pytest.mark.parametrize("rows", [(2, 5, 7), (2, 3, 4, 5)])
 def test_a_product_over_many_axes_is_a_gemm_with_an_epilogue(rows):
     graph = Graph()
