@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from convopt.arithmetic.epilogue import Epilogue
 from convopt.kernels.kernel import Kernel, Parameters
-from convopt.kernels.passthrough import Conversion
+from convopt.kernels.passthrough import Conversion, Elementwise
 from convopt.kernels.window import Frame
 from convopt.operators import Fact, Operation, Shape
-from convopt.program.layout import Layout
+from convopt.program.layout import Layout, with_rank
 
 
 class Recipe(NamedTuple):
@@ -65,6 +65,10 @@ class Stage:
         """The number of images, the sizes of one, and the result's shape."""
         shape, kernel, view = facts[self.source.name].shape, self.kernel, self.view
         in_channels, out_channels = self._channels
+        if self.operands and len(shape) > 2 and shape[0] == 1 and isinstance(kernel, Elementwise):
+            # One image is broadcast to its operands' batch, as a detector's anchors are.
+            shapes = (with_rank(facts[name].shape, len(shape)) for name, _ in self.operands)
+            shape = max(own[0] for own in shapes), *shape[1:]
         images, rows, columns, channels = view.map_shape(shape)
         if len(shape) != self.rank or in_channels not in (None, channels):
             raise StaleSchedule

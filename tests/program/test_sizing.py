@@ -130,3 +130,17 @@ def test_what_is_remembered_does_not_grow_without_end():
         (y,) = session.run(None, {"x": np.zeros(length, np.float32)})
         np.testing.assert_allclose(y, 1 / length, rtol=1e-6)
     assert count_sizings() - before < 300
+
+
+@pytest.mark.parametrize("is_convolved", [False, True])
+def test_a_batch_that_broadcasts_the_first_input_needs_no_new_schedule(is_convolved):
+    graph = Graph()
+    grid, x = graph.input(1, 20, 6, 7, name="grid"), graph.input("n", 20, 6, 7)
+    y = graph.Sub(grid, x)
+    graph.conv(y, 20, 20, group=20) if is_convolved else y
+    model = graph.model()
+    feeds = [noise(model, x=(batch, 20, 6, 7)) for batch in (1, 3, 700)]
+    session = check(model, *feeds, strict=True).session()
+    for feed in feeds:
+        session.run(None, feed)
+    assert [len(part.executors) for part in session.loaded.parts] == [1]
