@@ -24,12 +24,7 @@ def share_channels(
     made = {
         tensor for step in steps for tensor in step.outputs if tensor.layout is not Layout.PLAIN
     }
-    dense = {
-        tensor
-        for step in steps
-        if _needs_dense_maps(step)
-        for tensor in (*step.inputs, *step.outputs)
-    }
+    dense = {tensor for step in steps for tensor in _without_gaps(step)}
     aliased = {
         tensor
         for step in steps
@@ -68,12 +63,12 @@ def share_channels(
     return [pitched(step) if isinstance(step, Chain) else step for step in steps], views
 
 
-def _needs_dense_maps(step: Step) -> bool:
-    return (
-        step.is_view
-        if isinstance(step, Call)
-        else any(isinstance(stage.kernel, Conversion) for stage in step.stages)
-    )
+def _without_gaps(step: Step) -> tuple[Tensor, ...]:
+    """Those of its tensors whose pixels must lie side by side."""
+    if isinstance(step, Call):
+        return (*step.inputs, *step.outputs) if step.is_view else ()
+    conversions = [stage for stage in step.stages if isinstance(stage.kernel, Conversion)]
+    return tuple(tensor for stage in conversions for tensor in (stage.source, stage.result))
 
 
 def _parts(
