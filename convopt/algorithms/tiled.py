@@ -108,6 +108,11 @@ class Tiled(MatrixAlgorithm):
         return self.convolution.is_depthwise and self.convolution.groups > 1
 
     @cached_property
+    def live(self) -> Array | None:
+        """[plane, piece]: zero where the weights always are, if it pays to skip those products."""
+        return None
+
+    @cached_property
     def repair(self) -> Algorithm | None:
         if self.encoding.is_integer:
             return None
@@ -149,7 +154,7 @@ class Tiled(MatrixAlgorithm):
 
     @property
     def run(self) -> int:
-        pieces = len(self.pieces) if self.convolution.groups == 1 else 1
+        pieces = len(self.pieces) if self.convolution.groups == 1 and self.live is None else 1
         return pieces * self.convolution.group_inputs
 
     @classmethod
@@ -202,6 +207,10 @@ class Tiled(MatrixAlgorithm):
             )
         else:
             products, inputs = self.gathered_work(blocks, parts, target), inputs * parts
+            if self.live is not None:
+                # Their weights are still fetched, so skipping them saves about half their time.
+                skipped = products.multiplies * (1 - self.live.mean())
+                products += Work(-skipped, idle_multiplies=skipped / 2)
         adds, multiplies = (
             tiles * (inputs * transform.forward_cost + outputs * transform.backward_cost)
         ).tolist()
@@ -328,7 +337,9 @@ class Tiled(MatrixAlgorithm):
     def _loops(self, target: Target) -> TiledLoops:
         meter = MeterLayout(self.check, target) if self.check else None
         parts = self.transform, self.pieces, self.grid, self.panels(target)
-        return TiledLoops(self.convolution, *parts, self.is_by_channel, meter, self.repair)
+        return TiledLoops(
+            self.convolution, *parts, self.is_by_channel, meter, self.repair, self.live
+        )
 
 
 def _crossed(rows: Array, columns: Array) -> tuple[Array, Array]:

@@ -25,6 +25,7 @@ from convopt.algorithms.pieces import Pieces
 from convopt.algorithms.tile_grid import TileAxis
 from convopt.algorithms.tile_meter import MeterLayout, TileMeter
 from convopt.algorithms.transform import Transform
+from convopt.arithmetic.primitives import Array
 from convopt.codegen.values import (
     I64,
     Flag,
@@ -48,6 +49,7 @@ from convopt.kernels.work import missed
 LARGEST_PRODUCT = 1e30  # The transform back could take a larger one to infinity.
 _LARGEST_BLOCK_BYTES = 8 << 20
 _MOST_TILES = 57
+_NARROW_LOOKAHEAD = 48
 _WRITE_PENALTY = 3  # a scattered write beyond L2, in sequential reads
 _FEWEST_SLICE_TILES = 2  # of a volume's block; neighbours share a third of their inputs
 _HALO_TILES = 4  # There is room for so many tiles of each further slice.
@@ -106,6 +108,9 @@ class TiledLoops:
     is_by_channel: bool
     meter: MeterLayout | None
     repair: Algorithm | None
+    live: (
+        Array | None
+    )  # [plane, piece]: where weights can be other than zero, if others are skipped
 
     @cached_property
     def block(self) -> int:
@@ -117,6 +122,11 @@ class TiledLoops:
         room = target.scratch_room(_LARGEST_BLOCK_BYTES) // FLOAT_BYTES - self._fixed_size
         room -= self._halo * self._tile_size
         return max(1, min(best, room // (self._tile_size + self.transform.planes * self._lanes)))
+
+    @property
+    def lookahead(self) -> int:
+        """Outputs from a tile to the one that is fetched meanwhile. A 1-D tile is soon done."""
+        return _NARROW_LOOKAHEAD if self.transform.inputs[1] == 1 else int(self.grid[1].start(1))
 
     def even_block(self, tiles: Index) -> Index:
         """Each block costs a pass over all the weights, so the last should not be a sliver."""
@@ -352,7 +362,8 @@ class TiledLoops:
         """Loop over the register tiles of one plane's rows: the first row, and the sums."""
         code, channels = panel.code, self.convolution.group_inputs
         depth = len(self.pieces) * channels
-        runs = 1 if self.convolution.groups == 1 else len(self.pieces)  # of adjacent values
+        is_one_run = self.convolution.groups == 1 and self.live is None
+        runs = 1 if is_one_run else len(self.pieces)
         for first, height, multiply in panel.tiles(Span(0, block.size)):
             origin = (
                 inputs
@@ -367,7 +378,10 @@ class TiledLoops:
                 for run in code.range(0, runs, carry=sums):
                     start = shifted + run * self._piece_pitch
                     starts = [start + row * self._tile_pitch for row in range(height)]
-                    multiply(sums, starts, tap * runs + run, depth // runs)
+                    wanted = None
+                    if self.live is not None:
+                        wanted = (code.table(self.live, I64) + plane * runs + run).read() > 0
+                    multiply(sums, starts, tap * runs + run, depth // runs, wanted=wanted)
             yield first, multiply.finish(sums)
 
     def _scale(self, panel: Panel, inputs: Pointer, products: Pointer) -> None:
@@ -395,7 +409,7 @@ class TiledLoops:
                 code, planes + offset, self.panels.broadest, self._staging(task), rows
             ):
                 first = y * down.spacing * frame.out_columns
-                sink.at(first + across.start(1)).spaced(across.spacing).prefetch(width)
+                sink.at(first + self.lookahead).spaced(across.spacing).prefetch(width)
                 sink.at(first).spaced(across.spacing).put_tile(
                     [value + shift for value in values], width, mask, columns
                 )
@@ -425,7 +439,7 @@ class _RowReader:
         first = source.at(y * width + self.left, self.channel)
         columns = y.within(self.bottom).select(width, 0)
         offsets = [x * across.stride * wide.spacing for x in range(self.loops.transform.inputs[1])]
-        for x in sorted({x + wide.start(1) * across.stride for x in offsets} - {*offsets}):
+        for x in sorted({x + self.loops.lookahead * across.stride for x in offsets} - {*offsets}):
             (first + x * source.pitch).prefetch()  # what the next tile adds
         addresses = [
             (self.left + x).within(columns).select(first + x * source.pitch, padding)

@@ -27,6 +27,7 @@ _POINTS = {
     7: "3/8 -3/8 7/8 -7/8 7/4 -7/4",
     8: "0 1 -1 2 -2 1/2 -1/2",
 }
+_FEWEST_SKIPPED_INPUTS, _LARGEST_LIVE_SHARE = 16, 0.9
 # With these, transformed bytes still fit 16 bits.
 _WHOLE_POINTS = _POINTS | {6: "0 1 -1 2 -2"}
 
@@ -196,3 +197,15 @@ class Decomposed(Spaced):
     @property
     def transform(self) -> WinogradTransform:
         return winograd_transform(4, tuple(map(_piece_taps, self.window.plane.axes)))
+
+    @cached_property
+    def live(self) -> Array | None:
+        """A piece that lacks its last tap is zero at infinity: a 3x3/2 needs 81 planes of 100."""
+        window, transform = self.pieces.window, self.transform
+        if self.convolution.group_inputs < _FEWEST_SKIPPED_INPUTS:
+            return None
+        ones = np.ones((1, 1, window.lines * self.pieces.slices, window.columns.taps))
+        held = self.pieces.split(ones)[0, : len(self.pieces)]
+        down, across = (np.array(axis.kernel) != 0 for axis in (transform.down, transform.across))
+        live = np.einsum("ay,bx,pyx->bap", down, across, held).reshape(transform.planes, -1) > 0
+        return live.astype(np.int64) if live.mean() <= _LARGEST_LIVE_SHARE else None

@@ -135,3 +135,14 @@ def test_packing_takes_no_large_array_from_the_c_allocator(algorithm):
         assert tracemalloc.get_traced_memory()[1] < stage.parameters.weights.nbytes
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("target", WIDTHS[:3])
+@pytest.mark.parametrize(("kernel", "inputs"), [((3, 3), 16), ((3, 3), 83), ((7, 2), 40)])
+def test_skipping_planes_of_zero_weights_changes_no_bit(kernel, inputs, target):
+    case, shape = Case(1, inputs, 20, kernel, (2, 2), (1, 1), (1,) * 4), (1, inputs, 19, 22)
+    compiled, truth = layer(case, "decomposed", shape, target=target)
+    x = np.random.default_rng(0).standard_normal(shape, np.float32)
+    (y,) = compiled.session().run(None, {"x": x})
+    assert_close([y], [truth(x)])
+    assert y.tobytes() == compiled.session("bit-true").run(None, {"x": x})[0].tobytes()
