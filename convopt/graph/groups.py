@@ -27,7 +27,9 @@ class Group:
 
     @property
     def result(self) -> ir.Value:
-        return self.nodes[-1].outputs[0]
+        """The first output that is not left out."""
+        outputs = self.nodes[-1].outputs
+        return next((value for value in outputs if value.name), outputs[0])
 
     @property
     def decision(self) -> Decision:

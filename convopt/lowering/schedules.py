@@ -17,6 +17,7 @@ from convopt.graph.shapes import Evaluation
 from convopt.kernels.passthrough import ToChannelsFirst, ToChannelsLast
 from convopt.lowering.channel_views import share_channels
 from convopt.lowering.patterns import pattern_of
+from convopt.lowering.recurrent_layers import recurrent_layer
 from convopt.lowering.stages import link_refusal, stage_for
 from convopt.operators import Fact, Operation
 from convopt.program.layout import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Layout, with_rank
@@ -60,6 +61,10 @@ class _Lowering:
                 chain.append((group, stage))
             elif pattern := pattern_of(group, self._evaluation):
                 self._add_call(group, pattern.operation, list(map(name_of, pattern.inputs)))
+            elif layer := recurrent_layer(group.head, self._evaluation):
+                self.facts |= layer.facts
+                self._add_chain([(group, layer.projection)])
+                self._add_call(group, layer.recurrence, layer.inputs)
             elif len(group.nodes) > 1:
                 for node in group.nodes:
                     self.add_step([Group(node)])
@@ -128,7 +133,7 @@ class _Lowering:
 
     def _add_call(self, group: Group, operation: Operation, names: Sequence[str]) -> None:
         results = [name_of(value) for value in group.nodes[-1].outputs]
-        if all(map(self.is_constant, results)):
+        if all(map(self.is_constant, filter(None, results))):
             return
         operator, is_nhwc = operation.operator, group.decision.layout == "NHWC"
         inputs = [self._placed(name, is_nhwc and operator.any_layout) for name in names]

@@ -36,6 +36,8 @@ def stage_for(group: Group, evaluation: Evaluation, *, channels_last: bool = Fal
     """
     if not group.head.inputs or any(node in evaluation.foreign for node in group.nodes):
         return None
+    if len(group.head.outputs) > 1 or is_standard(group.head, "If"):
+        return None
     decision, memo = group.decision, evaluation.memo
     undecided = group, channels_last or decision.layout == "NHWC"
     if undecided not in memo:

@@ -8,6 +8,7 @@ from convopt.operators import (  # noqa: F401
     qlinear,
     quantised,
     rearranging,
+    recurrent,
     reductions,
     resampling,
     transposed,
