@@ -11,6 +11,7 @@ from onnx_ir.passes.common import InlinePass, RemoveUnusedNodesPass, RemoveUnuse
 
 from convopt.arithmetic.primitives import Array
 from convopt.compiler.context import Context
+from convopt.graph.branches import name_subgraphs_apart
 from convopt.graph.handover import run_on_constants
 from convopt.graph.nodes import (
     Names,
@@ -38,6 +39,7 @@ class Simplify:
                 )
             )(context.model)
             RemoveUnusedOpsetsPass()(context.model)
+            name_subgraphs_apart(graph)
             context.graph_changed()
         learnt_more = True
         while learnt_more:
@@ -46,14 +48,14 @@ class Simplify:
                 context.graph_changed()
             evaluation, learnt_more = context.evaluation, False
             for node in list(graph):
-                if _fold(graph, node, context):
-                    learnt_more |= node in evaluation.foreign
-                elif (
+                if (
                     is_standard(node, "If")
                     and (condition := constant_of(node.inputs[0])) is not None
                 ):
                     _take_branch(graph, node, "then_branch" if condition.all() else "else_branch")
                     learnt_more = True
+                elif _fold(graph, node, context):
+                    learnt_more |= node in evaluation.foreign
                 elif _does_nothing(node):
                     _remove(graph, node)
             if learnt_more:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import accumulate, groupby
 
 import numpy as np
 import onnx
@@ -32,11 +32,15 @@ def parts_of(
             fact is not None and fact.constant is not None
         )
 
-    def engine_of(node: ir.Node) -> str | None:
-        return decision_of(node).engine or CONVOPT  # a fused node has none of its own
+    def place_of(node: ir.Node) -> tuple[str, int]:
+        engine = decision_of(node).engine or CONVOPT  # a fused node has none of its own
+        return engine, stretches[node] if engine == CONVOPT else 0
 
     active = [node for node in nodes if not all(map(is_constant, node.outputs))]
-    runs = [(engine, tuple(run)) for engine, run in groupby(active, engine_of)]
+    # A part is planned for one branch of an If, so a condition has to come from an earlier part.
+    ends = (any(value.name in evaluation.assumed for value in node.outputs) for node in active)
+    stretches = dict(zip(active, accumulate(ends, initial=0), strict=False))
+    runs = [(engine, tuple(run)) for (engine, _), run in groupby(active, place_of)]
     wanted, parts = set(outputs), []
     for engine, run in reversed(runs):
         made = dict.fromkeys(value for node in run for value in node.outputs)

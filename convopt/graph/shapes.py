@@ -3,9 +3,10 @@
 Carrying values is what resolves a Reshape or a Slice that is steered by Shape, Gather and Concat.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import repeat
+from math import prod
 from numbers import Integral
 from typing import Any
 
@@ -15,11 +16,12 @@ import onnx_ir as ir
 
 from convopt.arithmetic.primitives import Array
 from convopt.errors import OptionError, ShapeError
+from convopt.graph.branches import branch_of, conditions_read, inner_nodes
 from convopt.graph.decisions import CONVOPT, Cause, ElementType, Handover, decision_of
-from convopt.graph.nodes import constant_of, name_of, operation_of, values_read
+from convopt.graph.nodes import constant_of, is_standard, name_of, operation_of, values_read
 from convopt.graph.opsets import opset_refusal
 from convopt.graph.protos import declared_type
-from convopt.operators import OPERATORS, Fact, Shape, Unsupported
+from convopt.operators import OPERATORS, Fact, Operation, Shape, Unsupported
 from convopt.operators.operation import SMALL
 from convopt.program.signature import fits, is_fixed
 
@@ -35,6 +37,8 @@ class Evaluation:
     foreign: dict[ir.Node, Handover] = field(default_factory=dict)  # what onnxruntime must run
     types: dict[str, onnx.TypeProto] = field(default_factory=dict)  # of those nodes' outputs
     refused: list[ir.Node] = field(default_factory=list)  # those whose shapes convopt refuses
+    # The value that costing gives to each If's condition that only a run can tell.
+    assumed: dict[str, Fact] = field(default_factory=dict)
     memo: dict[Hashable, Any] = field(default_factory=dict)  # of what is slow to derive from these
 
     @property
@@ -44,6 +48,16 @@ class Evaluation:
 
     def of(self, value: ir.Value | None) -> Fact:
         return self.facts[name_of(value)]
+
+    def sample(self, name: str) -> Fact:
+        """The fact of a part's input. If that has a value, the part is planned for each value."""
+        return self.assumed.get(name) or self.facts[name]
+
+    def is_taken(self, node: ir.Node) -> bool:
+        """Whether an If's condition holds."""
+        condition = self.sample(name_of(node.inputs[0])).value
+        assert condition is not None
+        return bool(condition.item())
 
     def unused_name(self, node: ir.Node, role: str) -> str:
         """For a tensor that only lowering has. No two nodes or roles get the same."""
@@ -143,9 +157,10 @@ def evaluate(
     samples: Samples | None = None,
     is_tolerant: bool = False,
     trial: Callable[[ir.Node, Evaluation], Samples] | None = None,
+    assumed: Mapping[str, Fact] | None = None,
 ) -> Evaluation:
     """`trial` is asked about each node whose shapes neither inference nor `samples` give."""
-    evaluation = Evaluation(dict(known))
+    evaluation = Evaluation(dict(known), assumed=dict(assumed or {}))
     facts = evaluation.facts
     for node in nodes:
         if handover := _evaluate_node(node, evaluation, is_tolerant):
@@ -173,19 +188,103 @@ def evaluate_further(
             stale.update(node.outputs)
     for value in stale:
         facts.pop(name_of(value), None)
-    return evaluate(nodes, facts, samples, graph.meta.get(_TOLERATES_REFUSALS, False), trial)
+    is_tolerant = graph.meta.get(_TOLERATES_REFUSALS, False)
+    return evaluate(nodes, facts, samples, is_tolerant, trial, earlier.assumed)
 
 
-def _evaluate_node(node: ir.Node, evaluation: Evaluation, is_tolerant: bool) -> Handover | None:
+def evaluate_branch(branch: ir.Graph, outer: Evaluation) -> Evaluation:
+    """An If within it is foreign if its condition is computed there, from the data."""
+    read = (name_of(value) for node in branch for value in values_read(node))
+    made = {name_of(value) for node in branch.all_nodes() for value in node.outputs}
+    known = {name: outer.facts[name] for name in read if name in outer.facts and name not in made}
+    evaluation = Evaluation(known | constant_facts(branch), assumed=outer.assumed)
+    for node in branch:
+        if handover := _evaluate_node(node, evaluation, is_tolerant=False, is_nested=True):
+            evaluation.foreign[node] = handover
+            break
+    return evaluation
+
+
+def runnable_branches(
+    node: ir.Node, evaluation: Evaluation
+) -> Iterator[tuple[ir.Graph, Evaluation]]:
+    """Those of an If of convopt's that it could run at the shapes in hand."""
+    if is_standard(node, "If") and node not in evaluation.foreign:
+        for branch in (branch_of(node, True), branch_of(node, False)):
+            try:
+                inner = evaluate_branch(branch, evaluation)
+            except ShapeError:
+                continue
+            if not inner.foreign:
+                yield branch, inner
+
+
+def passing_on(taken: bool) -> Operation:
+    """What makes one of an If's outputs, of the branch's result and the condition."""
+    return Operation("If", 1, {"taken": taken})
+
+
+def _evaluate_if(node: ir.Node, evaluation: Evaluation, is_nested: bool) -> list[Fact]:
+    """The facts within the branch that is taken join those of the graph."""
+    handover = decision_of(node).handover
+    if handover and handover.cause is Cause.NO_OPERATOR:  # An earlier release compiled the file.
+        raise Unsupported(handover.detail)
+    for inner in inner_nodes(node):
+        if inner.domain or inner.op_type not in OPERATORS:
+            raise Unsupported(f"one of its branches needs {inner.op_type}, which convopt lacks")
+    name, trial = name_of(node.inputs[0]), replace(evaluation, assumed=dict(evaluation.assumed))
+    for condition in () if is_nested else map(name_of, conditions_read(node)):
+        if trial.sample(condition).value is None:
+            trial.assumed[condition] = _assuming(trial.facts[condition], True)
+    if trial.sample(name).value is None:
+        raise Unsupported("its condition is computed from the data, within another If")
+
+    is_open = evaluation.sample(name).value is None
+    if prod(shape := trial.facts[name].shape) != 1:
+        raise Unsupported(f"its condition has the shape {list(shape)}")
+    taken, outcomes, errors = trial.is_taken(node), {}, []
+    for side in (taken, not taken) if name in trial.assumed else (taken,):
+        try:
+            outcomes[side] = evaluate_branch(branch_of(node, side), trial)
+        except ShapeError as error:
+            errors.append(error)
+    if is_open and outcomes and taken not in outcomes:  # These shapes are for the other branch.
+        taken = not taken
+        trial.assumed[name] = _assuming(trial.facts[name], taken)
+    if taken not in outcomes:
+        raise errors[0]
+    for outcome in outcomes.values():
+        for inner, why in outcome.foreign.items():
+            raise Unsupported(f"one of its branches has {inner.name!r} ({inner.op_type}): {why}")
+
+    results = list(map(outcomes[taken].of, branch_of(node, taken).outputs))
+    if len(results) != len(node.outputs):
+        raise ShapeError(f"its branch has {len(results)} output(s), not {len(node.outputs)}")
+    passed = [passing_on(taken).evaluate([each, trial.sample(name)])[0] for each in results]
+    evaluation.facts.update(outcomes[taken].facts)
+    evaluation.assumed.update(trial.assumed)
+    return passed
+
+
+def _assuming(condition: Fact, value: bool) -> Fact:
+    return Fact(condition.shape, condition.dtype, np.full(condition.shape, value, condition.dtype))
+
+
+def _evaluate_node(
+    node: ir.Node, evaluation: Evaluation, is_tolerant: bool, is_nested: bool = False
+) -> Handover | None:
     """Add the facts of its outputs, or say why convopt cannot."""
     if refusal := _opset_refusal(node):
         return Handover(Cause.UNSUPPORTED, refusal)
     facts, operation = evaluation.facts, operation_of(node)
     try:
         operation.operator  # noqa: B018 - a missing operator is the more useful reason
-        if any(value is not None and value.name not in facts for value in node.inputs):
+        if any(value.name not in facts for value in values_read(node)):
             return Handover(Cause.UNKNOWN_SHAPE, "the shape of its input is not known ahead")
-        results = operation.evaluate([facts.get(name_of(value)) for value in node.inputs])
+        if operation.op_type == "If":
+            results = _evaluate_if(node, evaluation, is_nested)
+        else:
+            results = operation.evaluate([facts.get(name_of(value)) for value in node.inputs])
     except Unsupported as error:
         is_listed = operation.op_type in OPERATORS
         return Handover(Cause.UNSUPPORTED if is_listed else Cause.NO_OPERATOR, str(error))

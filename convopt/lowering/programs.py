@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from convopt.graph.decisions import CONVOPT, decision_of
 from convopt.graph.handover import OnnxRuntime, model_of_part, session_for_part
-from convopt.graph.nodes import name_of
+from convopt.graph.nodes import name_of, values_read
 from convopt.graph.parts import Part, parts_of
 from convopt.graph.protos import to_proto
 from convopt.graph.shapes import Evaluation, evaluate
@@ -58,7 +58,7 @@ class Lowering:
         """Lower one of convopt's parts again, for these inputs."""
         part = self._parts[index]
         # An integer layer reads its weights through the nodes that dequantise them.
-        read = [value for node in part.nodes for value in node.inputs if value is not None]
+        read = [value for node in part.nodes for value in values_read(node)]
         read += [
             inner for value in read if (node := value.producer()) for inner in node.inputs if inner
         ]
@@ -75,7 +75,7 @@ class Lowering:
         return session_for_part(self._model, self._parts[index], self._evaluation, arrays, threads)
 
     def _own(self, part: Part) -> OwnPart:
-        samples = tuple(self._evaluation.facts[name] for name in part.inputs)
+        samples = tuple(map(self._evaluation.sample, part.inputs))
         schedule = lower(part.nodes, self._evaluation, part.inputs, part.outputs)
         return OwnPart(part.inputs, part.outputs, schedule, samples)
 

@@ -30,10 +30,11 @@ class LoadedOwnPart:
         self.part, self.inputs, self.outputs = part, part.inputs, part.outputs
         self._make_executor, self._lower_again = make_executor, lower_again
         self._last_resort = last_resort
-        # A shape that was computed in an earlier part steers this one by its value.
+        # A shape from an earlier part, or an If's condition, steers this part by its value.
         self._steering = [
             index for index, fact in enumerate(part.samples) if fact.value is not None
         ]
+        self.steering_inputs = [part.inputs[index] for index in self._steering]
         self.executors = [make_executor(part.schedule)]
         self._runners: dict[Hashable, Runner] = {}
         self._lock = threading.RLock()  # A signal's handler may run the session during a plan.

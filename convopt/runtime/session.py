@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from convopt.errors import InputError, ShapeError
-from convopt.executors.executor import Runner
 from convopt.program.program import Program
 from convopt.program.signature import ModelMetadata, NodeArg, is_fixed
 from convopt.runtime.backend import Backend
 from convopt.runtime.loaded import LoadedParts
 from convopt.runtime.origin import NeedsGraph, NoOrigin, Origin
-from convopt.runtime.own_part import LoadedOwnPart
+from convopt.runtime.shortcut import Shortcut, shortcut_for
 from convopt.support.forks import delays_forks
 from convopt.support.providers import CPU
 from convopt.targets.memory import out_of_memory
@@ -37,9 +36,10 @@ class Session:
         """`threads` is the count that was asked for. `compiled` may be slow, and is called once."""
         self.program, self.backend, self._threads = program, backend, threads
         self._compile: Callable[[], CompiledModel] | None = compiled
-        self._last: tuple[object, Runner] | None = None  # a feed's form, and what ran it
+        self._shortcut: Shortcut | None = None
         self._output_names = [arg.name for arg in program.signature.outputs]
-        self._kept = {*program.signature.forms, *self._output_names}
+        last_inputs = program.parts[-1].inputs if program.parts else ()  # for a shortcut
+        self._kept = {*program.signature.forms, *self._output_names, *last_inputs}
         # An output that no part makes is a constant or an input, and is returned as a copy.
         made = {name for part in program.parts for name in part.outputs}
         self._copied = [name for name in self._output_names if name not in made]
@@ -68,12 +68,11 @@ class Session:
         run_options: object = None,
     ) -> list[Any]:
         try:
-            # A feed that is just like the last one needs no checking and no planning.
             wants_all = not output_names or output_names == self._output_names
-            if (last := self._last) and wants_all and type(input_feed) is dict:
-                form, runner = last
-                if _form_of(input_feed) == form:
-                    return runner([*input_feed.values()])
+            if (shortcut := self._shortcut) and wants_all and type(input_feed) is dict:
+                outputs = shortcut.run(input_feed)
+                if outputs is not None:
+                    return outputs
             return self._run_checked(output_names, input_feed)
         except ShapeError as error:
             shapes = ", ".join(f"{name!r} is {list(np.shape(x))}" for name, x in input_feed.items())
@@ -85,6 +84,7 @@ class Session:
         # Later runs may need the graph too, so they use the parts that were lowered from it.
         other = self.compiled.session(self.backend.name, self._threads)
         self.program, self.backend, self.loaded = other.program, other.backend, other.loaded
+        self._kept |= other._kept
         return other.run(output_names, input_feed)
 
     def _run_checked(
@@ -104,7 +104,8 @@ class Session:
                 signature.checked(input_feed)  # whose message is the clearer, if it has one
                 raise
         values = self.loaded.run(signature.checked(input_feed), kept=self._kept)
-        self._remember(input_feed, values)
+        parts, names = self.loaded.parts, self._output_names
+        self._shortcut = shortcut_for(parts, input_feed, values, names) or self._shortcut
         for name in self._copied:
             values[name] = _fresh(self.program.constant_outputs.get(name, values.get(name)))
         return [values[name] for name in output_names or self._output_names]
@@ -127,21 +128,6 @@ class Session:
     def __reduce__(self) -> tuple[Any, ...]:
         """Code and packed weights are made again by the process that unpickles it, for its CPU."""
         return self.compiled.session, (self.backend.name, self._threads)
-
-    def _remember(self, feed: Mapping[str, Any], checked: Mapping[str, Any]) -> None:
-        """If the run was one part of convopt's, from the feed as it is to every output."""
-        if len(parts := self.loaded.parts) != 1 or not isinstance(part := parts[0], LoadedOwnPart):
-            return
-        is_whole = part.inputs == tuple(feed) and part.outputs == tuple(self._output_names)
-        if is_whole and all(checked[name] is array for name, array in feed.items()):
-            self._last = _form_of(feed), part.runner([*feed.values()])
-
-
-def _form_of(feed: Mapping[str, Any]) -> list[object]:
-    return [
-        (name, x.dtype, x.shape, x.strides) if type(x) is np.ndarray else None
-        for name, x in feed.items()
-    ]
 
 
 def _fresh(value: Any) -> Any:

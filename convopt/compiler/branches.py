@@ -1,0 +1,48 @@
+"""Deciding how to run the branches of Ifs. The passes take each as a model of its own."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from convopt.compiler.context import Context
+from convopt.graph.branches import as_model, inner_nodes, name_subgraphs_apart
+from convopt.graph.decisions import decision_of
+from convopt.graph.nodes import is_standard
+from convopt.graph.shapes import Evaluation, evaluate_branch, runnable_branches
+
+
+@dataclass
+class _BranchContext(Context):
+    outer: Evaluation = field(kw_only=True)
+
+    @cached_property
+    def evaluation(self) -> Evaluation:
+        return evaluate_branch(self.model.graph, self.outer)
+
+
+def decide_branches(context: Context, run_passes: Callable[[Context], None]) -> None:
+    """A branch that cannot run at the costing shapes gets no decisions, and so plain kernels."""
+    model, outer = context.model, context.evaluation
+    branches = [branch for node in model.graph for branch, _ in runnable_branches(node, outer)]
+    if not branches:
+        return
+    for branch in branches:
+        with as_model(branch, model.ir_version) as inner:
+            options = replace(context.options, algorithm=None)
+            settings = context.target, context.threads, context.cost_model
+            run_passes(_BranchContext(inner, options, {}, *settings, {}, {}, {}, outer=outer))
+    name_subgraphs_apart(model.graph)
+    RemoveUnusedNodesPass()(model)  # Folds in the branches may have replaced the graph's weights.
+    context.graph_changed()
+
+
+def number_branch_steps(graph: ir.Graph) -> None:
+    """On from the graph's own, so that no two steps of the model share a number."""
+    numbers: dict[tuple[ir.Graph | None, int], int] = {}
+    inner = (node for outer in graph if is_standard(outer, "If") for node in inner_nodes(outer))
+    for node in (*graph, *inner):
+        if (step := decision_of(node).step) is not None:
+            decision_of(node).step = numbers.setdefault((node.graph, step), len(numbers))

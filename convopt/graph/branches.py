@@ -1,0 +1,81 @@
+"""The branches of Ifs: what they read, their names, and treating one as a model of its own."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import onnx_ir as ir
+
+from convopt.graph.nodes import Names, constant_of, is_standard, name_of, values_read
+
+
+def branch_of(node: ir.Node, taken: bool) -> ir.Graph:
+    """It is given the model's opsets, which onnx-ir keeps only with the outermost graph."""
+    assert node.graph is not None
+    branch = node.attributes["then_branch" if taken else "else_branch"].as_graph()
+    branch.opset_imports.update(node.graph.opset_imports)
+    return branch
+
+
+def inner_nodes(node: ir.Node) -> Iterator[ir.Node]:
+    """Of both branches, at any depth."""
+    for taken in (True, False):
+        yield from branch_of(node, taken).all_nodes()
+
+
+def conditions_read(node: ir.Node) -> list[ir.Value]:
+    """An If's own condition, and those that the Ifs within it take from outside it."""
+    wanted = {each.inputs[0] for each in (node, *inner_nodes(node)) if is_standard(each, "If")}
+    return [value for value in dict.fromkeys(values_read(node)) if value in wanted]
+
+
+def name_subgraphs_apart(graph: ir.Graph) -> None:
+    """ONNX lets subgraphs reuse names, but a schedule holds their values beside the graph's."""
+    if not (scopes := list(graph.subgraphs())):
+        return
+    fresh, seen = Names.of_values(graph), set(map(name_of, _values_of(graph)))
+    fresh_nodes, seen_nodes = Names(map(name_of, graph.all_nodes())), {"", *map(name_of, graph)}
+    for scope in scopes:
+        for value in _values_of(scope):
+            if value.name in seen:
+                value.name = fresh.fresh(name_of(value))
+            seen.add(name_of(value))
+        for node in scope:
+            if name_of(node) in seen_nodes:
+                node.name = fresh_nodes.fresh(node.name or node.op_type)
+            seen_nodes.add(name_of(node))
+
+
+def _values_of(scope: ir.Graph) -> list[ir.Value]:
+    made = (value for node in scope for value in node.outputs if value.name)
+    return list(dict.fromkeys((*scope.inputs, *scope.initializers.values(), *made)))
+
+
+@contextmanager
+def as_model(branch: ir.Graph, ir_version: int) -> Iterator[ir.Model]:
+    """Meanwhile it reads twins of the values outside it, so that no pass can reach beyond it."""
+    read = (value for node in branch for value in values_read(node) if value.graph is not branch)
+    twins = {value: ir.val(value.name) for value in dict.fromkeys(read)}
+    for value, twin in twins.items():
+        if constant_of(value) is None:
+            branch.inputs.append(twin)
+        else:
+            twin.const_value = value.const_value
+            branch.register_initializer(twin)
+    _replace_inputs(branch, twins)
+    yield ir.Model(branch, ir_version=ir_version)
+    unchanged = {
+        twin: value
+        for value, twin in twins.items()
+        if twin.is_graph_input() or twin.const_value is value.const_value
+    }
+    _replace_inputs(branch, unchanged)
+    branch.inputs.clear()
+    for twin in filter(ir.Value.is_initializer, unchanged):
+        del branch.initializers[name_of(twin)]
+
+
+def _replace_inputs(graph: ir.Graph, replacements: Mapping[ir.Value, ir.Value]) -> None:
+    for node in graph.all_nodes():
+        for index, value in enumerate(node.inputs):
+            if value is not None and value in replacements:
+                node.replace_input_with(index, replacements[value])
