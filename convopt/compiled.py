@@ -17,7 +17,7 @@ from convopt.feeds import completed_feeds
 from convopt.graph.annotations import read_annotations, was_edited
 from convopt.graph.decisions import CONVOPT, Provenance
 from convopt.graph.fused_form import fuse
-from convopt.graph.groups import groups_of
+from convopt.graph.groups import groups_of, with_branches
 from convopt.graph.importer import HAD_EXTERNAL_DATA, import_model
 from convopt.graph.protos import to_proto
 from convopt.graph.shapes import Evaluation
@@ -67,7 +67,7 @@ class CompiledModel:
                 stage_for(group, evaluation) if group.decision.engine == CONVOPT else None,
                 evaluation,
             )
-            for group in groups_of(self.model.graph)
+            for group in with_branches(groups_of(self.model.graph), evaluation)
         ]
         return self._layers
 

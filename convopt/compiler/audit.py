@@ -7,9 +7,24 @@ import onnx_ir as ir
 from convopt.algorithms import ALGORITHMS, KINDS, Algorithm
 from convopt.compiler.safety import drop_retired_variant, make_safe
 from convopt.errors import OptionError
-from convopt.graph.decisions import CONVOPT, ONNXRUNTIME, Provenance, damaged, decision_of
+from convopt.graph.branches import branch_of
+from convopt.graph.decisions import (
+    CONVOPT,
+    ONNXRUNTIME,
+    Provenance,
+    damaged,
+    decision_of,
+    forget_decisions,
+)
 from convopt.graph.groups import Group, groups_of, steps_of
-from convopt.graph.shapes import Evaluation, evaluate_graph, sample_shapes, tolerate_refusals
+from convopt.graph.nodes import is_standard
+from convopt.graph.shapes import (
+    Evaluation,
+    evaluate_graph,
+    runnable_branches,
+    sample_shapes,
+    tolerate_refusals,
+)
 from convopt.lowering.patterns import pattern_of
 from convopt.lowering.stages import algorithm_refusal, link_refusal, stage_for
 from convopt.program.schedule import Stage
@@ -27,6 +42,14 @@ def audit(graph: ir.Graph, provenance: Provenance) -> Evaluation:
     for node in evaluation.refused:
         if decision_of(node).engine != ONNXRUNTIME:
             raise damaged(f"node {node.name!r}", evaluation.foreign[node].detail)
+    _audit_steps(graph, evaluation)
+    return evaluation
+
+
+def _audit_steps(graph: ir.Graph, evaluation: Evaluation) -> None:
+    for node in graph:
+        if is_standard(node, "If"):
+            _audit_branches(node, evaluation)
     steps = steps_of(groups_of(graph))
     in_order = (node for step in steps for group in step for node in group.nodes)
     for expected, node in zip(in_order, graph, strict=True):
@@ -45,7 +68,16 @@ def audit(graph: ir.Graph, provenance: Provenance) -> Evaluation:
                     f"node {writer.name!r}",
                     f"it cannot share a step with {reader.name!r}: {problem}",
                 )
-    return evaluation
+
+
+def _audit_branches(node: ir.Node, evaluation: Evaluation) -> None:
+    """Decisions that cannot be checked at these shapes are dropped."""
+    runnable = dict(runnable_branches(node, evaluation))
+    for branch in (branch_of(node, True), branch_of(node, False)):
+        if branch in runnable and any(decision_of(inner).engine for inner in branch):
+            _audit_steps(branch, runnable[branch])
+        else:
+            forget_decisions(branch.all_nodes())
 
 
 def _audited_stage(group: Group, evaluation: Evaluation) -> Stage | None:

@@ -36,7 +36,7 @@ def call_forms(graph: ir.Graph, evaluation: Evaluation, target: Target) -> dict[
     for part in parts_of(graph, graph.outputs, evaluation):
         if part.engine == CONVOPT:
             schedule = lower(part.nodes, evaluation, part.inputs, part.outputs)
-            samples = [evaluation.facts[name] for name in part.inputs]
+            samples = [*map(evaluation.sample, part.inputs)]
             sizings, facts = Sizer(schedule, target, threads=1).size(samples)
             for step, sizing in zip(schedule.steps, sizings, strict=True):
                 if isinstance(step, Call):

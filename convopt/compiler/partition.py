@@ -15,7 +15,7 @@ from convopt.compiler.call_forms import CallForm
 from convopt.compiler.context import Context
 from convopt.compiler.records import Layer, layer_record
 from convopt.graph.decisions import CONVOPT, Cause, Handover
-from convopt.graph.groups import Group, groups_of
+from convopt.graph.groups import Group, groups_of, with_branches
 from convopt.graph.nodes import name_of, values_read
 from convopt.graph.shapes import Evaluation
 from convopt.lowering.stages import stage_for
@@ -96,9 +96,10 @@ def in_the_way(graph: ir.Graph, evaluation: Evaluation) -> dict[ir.Node, Handove
 
 def _estimate(groups: Sequence[Group], is_mixed: bool, context: Context) -> _Run:
     evaluation, target = context.evaluation, context.target
-    layers = [layer_record(group, stage_for(group, evaluation), evaluation) for group in groups]
+    running = list(with_branches(groups, evaluation))
+    layers = [layer_record(group, stage_for(group, evaluation), evaluation) for group in running]
     ours = theirs = 0.0
-    for group, layer in zip(groups, layers, strict=True):
+    for group, layer in zip(running, layers, strict=True):
         seconds = layer.estimated_seconds or 0
         direct = layer.macs / (_ONNXRUNTIME_PEAK_SHARE * target.multiply_rate * context.threads)
         if layer.convolution and layer.convolution.integers and target.has_dot:

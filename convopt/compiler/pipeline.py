@@ -9,6 +9,7 @@ from typing import Protocol
 import onnx_ir as ir
 
 from convopt.algorithms import LISTED
+from convopt.compiler.branches import decide_branches, number_branch_steps
 from convopt.compiler.context import Admission, Bans, Context
 from convopt.compiler.dump import Dump
 from convopt.compiler.options import Options
@@ -86,7 +87,7 @@ def decide(
         context.unprobed = unprobed
     del unprobed  # It holds weights that folding will replace.
 
-    forget_decisions(graph)
+    forget_decisions(graph.all_nodes())
     try:
         rewrites = list(takewhile(lambda entry: entry.name in _REWRITES, passes))
         for entry in rewrites:
@@ -94,6 +95,7 @@ def decide(
         own_weights(model)  # only now, since folding replaces most of them
         context.graph_changed()
         _with_hand_over(lambda: context.evaluation, context)
+        decide_branches(context, partial(_decide_branch, passes))
         for entry in passes[len(rewrites) :]:
             entry.run(graph, context)
             if entry.name not in PIPELINE:
@@ -105,6 +107,7 @@ def decide(
             error, graph, interface.input_shapes, interface.stated_inputs
         ) from error
     _hand_over(graph, context)
+    number_branch_steps(graph)
     for node, handover in context.evaluation.foreign.items():
         decision_of(node).handover = handover
 
@@ -125,6 +128,19 @@ def decide(
     if options.dump_after == _LOWER:
         print(Lowering(model, context.evaluation).program())
     return context.evaluation, provenance
+
+
+def _decide_branch(passes: list[Pass], context: Context) -> None:
+    """A user's passes are shown only the outermost graph."""
+    graph, own = context.model.graph, [entry for entry in passes if entry.name in PIPELINE]
+    rewrites = [entry for entry in own if entry.name in _REWRITES]
+    for entry in rewrites:
+        entry.run(graph, context)
+    context.graph_changed()
+    decide_branches(context, partial(_decide_branch, passes))
+    for entry in own[len(rewrites) :]:
+        entry.run(graph, context)
+    settle(graph, context)
 
 
 def _with_hand_over(work: Callable[[], object], context: Context) -> None:

@@ -72,6 +72,11 @@ def network_of(graph: ir.Graph, provenance: Provenance) -> Network:
         "onnxruntime",
         (f"{node.name!r} ({node.op_type}: {why})" for node, why in evaluation.foreign.items()),
     )
+    for name in evaluation.assumed:
+        raise OptionError(
+            f"cannot be exported: an If depends on {name!r}, which only a run can tell. "
+            "If an input decides it, give that a value with --fix-input"
+        )
     inputs, outputs = (list(map(name_of, values)) for values in (graph.inputs, graph.outputs))
     schedule = lower(list(graph), evaluation, inputs, outputs)
     weights, facts = WeightsFile(), [evaluation.facts[name] for name in inputs]

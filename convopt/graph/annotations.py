@@ -34,7 +34,7 @@ _ENCODER = msgspec.json.Encoder(enc_hook=float)  # for NumPy's scalars
 def write_annotations(model: ir.Model, provenance: Provenance) -> None:
     model.metadata_props[PREFIX + "format"] = str(FORMAT_VERSION)
     _write(model.metadata_props, provenance)
-    for node in model.graph:
+    for node in model.graph.all_nodes():
         store_decision(node)
 
 
@@ -50,7 +50,7 @@ def read_annotations(model: ir.Model) -> Provenance | None:
     if version not in _READABLE_VERSIONS:
         cause = "a newer convopt wrote it" if version.isdigit() else "they are damaged"
         raise ModelError(f"its annotations have format {version!r}, not {FORMAT_VERSION}: {cause}")
-    for node in model.graph:
+    for node in model.graph.all_nodes():
         node.meta[PREFIX] = decision = _read(node.metadata_props, Decision, f"node {node.name!r}")
         if int(version) < 5:
             _migrate(decision)

@@ -1,12 +1,14 @@
 """Nodes grouped as their decisions say: a node with its epilogue, and such groups into steps."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from convopt.graph.decisions import Decision, damaged, decision_of
-from convopt.graph.nodes import name_of
+from convopt.graph.branches import branch_of
+from convopt.graph.decisions import CONVOPT, Decision, damaged, decision_of
+from convopt.graph.nodes import is_standard, name_of
+from convopt.graph.shapes import Evaluation
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,15 @@ def groups_of(nodes: Iterable[ir.Node]) -> list[Group]:
     for head, (node, *_) in prologues.items():
         raise damaged(f"node {node.name!r}", f"no layer {head!r} comes after it")
     return list(groups.values())
+
+
+def with_branches(groups: Iterable[Group], evaluation: Evaluation) -> Iterator[Group]:
+    """Before each If of convopt's come the groups of the branch that it takes when it is costed."""
+    for group in groups:
+        if is_standard(node := group.head, "If") and group.decision.engine == CONVOPT:
+            branch = branch_of(node, evaluation.is_taken(node))
+            yield from with_branches(groups_of(branch), evaluation)
+        yield group
 
 
 def steps_of(groups: Sequence[Group]) -> list[list[Group]]:

@@ -7,10 +7,11 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from convopt.errors import ModelError, UnreadableError
+from convopt.graph.branches import name_subgraphs_apart
 from convopt.graph.fused_form import unfuse
 from convopt.graph.interface import freeze_overridable
 from convopt.graph.limits import check_limits
-from convopt.graph.nodes import Names, name_nodes, name_of, values_read
+from convopt.graph.nodes import name_nodes, values_read
 from convopt.graph.opsets import opset_refusal, opsets_of, plain_domain
 from convopt.graph.proto_text import with_valid_text
 from convopt.graph.protos import from_proto, repeated_weights, scopes_of
@@ -55,7 +56,7 @@ def borrow_model(source: ModelSource) -> ir.Model:
         freeze_overridable(model.graph)
     name_nodes(model.graph)
     _check_and_sort(model.graph)
-    _rename_shadows(model.graph)
+    name_subgraphs_apart(model.graph)
     return model
 
 
@@ -95,8 +96,9 @@ def _check_nodes(proto: onnx.ModelProto) -> None:
     context = onnx.checker.C.CheckerContext()
     context.ir_version = proto.ir_version
     context.opset_imports = opsets = opsets_of(proto.opset_import)
-    # The checker would look for a Constant's external data in the wrong folder.
-    checked = set() if opset_refusal(opsets) else OPERATORS.keys() - {"Constant"}
+    # The checker would look for a Constant's external data in the wrong folder, and would not
+    # find the values that an If's branches read from outside.
+    checked = set() if opset_refusal(opsets) else OPERATORS.keys() - {"Constant", "If"}
     for node in proto.graph.node:
         if not plain_domain(node.domain) and node.op_type in checked:
             if "" not in opsets:
@@ -168,20 +170,6 @@ def _check_and_sort(graph: ir.Graph) -> None:
             graph.sort()
         except ValueError as error:
             raise ModelError("its graph has a cycle") from error
-
-
-def _rename_shadows(graph: ir.Graph) -> None:
-    """A subgraph may reuse a name that its parent defines later. Reordered, the two would clash."""
-    outer, names = {name_of(value) for node in graph for value in node.outputs} - {""}, None
-    for scope in graph.subgraphs():
-        for value in (
-            *scope.inputs,
-            *scope.initializers.values(),
-            *(value for node in scope for value in node.outputs),
-        ):
-            if value.name in outer:
-                names = names or Names.of_values(graph)
-                value.name = names.fresh(name_of(value))
 
 
 def _root_cause(error: BaseException) -> BaseException:

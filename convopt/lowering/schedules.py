@@ -11,9 +11,10 @@ import onnx_ir as ir
 
 from convopt.arithmetic.epilogue import Epilogue
 from convopt.errors import ShapeError
+from convopt.graph.branches import branch_of
 from convopt.graph.groups import Group, groups_of, steps_of
-from convopt.graph.nodes import name_of, operation_of, permutation
-from convopt.graph.shapes import Evaluation
+from convopt.graph.nodes import is_standard, name_of, operation_of, permutation
+from convopt.graph.shapes import Evaluation, passing_on
 from convopt.kernels.passthrough import ToChannelsFirst, ToChannelsLast
 from convopt.lowering.channel_views import share_channels
 from convopt.lowering.patterns import pattern_of
@@ -70,6 +71,8 @@ class _Lowering:
                     self.add_step([Group(node)])
             elif reason := self._evaluation.foreign.get(group.head):
                 raise ShapeError(f"node {group.name!r} ({group.head.op_type}): {reason}")
+            elif is_standard(group.head, "If"):
+                self._add_branch(group)
             else:
                 self._add_call(
                     group, operation_of(group.head), list(map(name_of, group.head.inputs))
@@ -130,6 +133,19 @@ class _Lowering:
                 last.geometry(self.facts)[2], self._evaluation.of(group.result).dtype
             )
             self._add_call(group, last.finish, [last.result.name])
+
+    def _add_branch(self, group: Group) -> None:
+        """The steps of the branch that an If takes."""
+        node = group.head
+        branch = branch_of(node, taken := self._evaluation.is_taken(node))
+        for step in steps_of(groups_of(branch)):
+            self.add_step(step)
+        for result, output in zip(branch.outputs, node.outputs, strict=True):
+            if output.name and not self.is_constant(output.name):
+                inputs = self.read(Tensor(name_of(result))), Tensor(name_of(node.inputs[0]))
+                self._append(
+                    Call(group.name, passing_on(taken), inputs, (Tensor(output.name),), True)
+                )
 
     def _add_call(self, group: Group, operation: Operation, names: Sequence[str]) -> None:
         results = [name_of(value) for value in group.nodes[-1].outputs]

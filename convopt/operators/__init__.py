@@ -1,6 +1,7 @@
 """ONNX operators as plain functions, with shape rules. Importing a module lists its operators."""
 
 from convopt.operators import (  # noqa: F401
+    conditional,
     matrices,
     movement,
     normalisation,

@@ -150,8 +150,9 @@ def switching_model():
 def test_fixing_an_input_removes_an_if(rate):
     model = switching_model()
     feeds = {**noise(model), "sr": np.array(rate)}
-    assert set(engines(check(model, feeds))) == {"o"}
+    assert "If" in {layer.op for layer in check(model, feeds).layers}
     compiled = convopt.compile(model, fix_input={"sr": rate}, strict=True)
+    assert "If" not in {layer.op for layer in compiled.layers}
     onnx.checker.check_model(compiled.to_onnx(), full_check=True)
     assert_close(compiled.session().run(None, {"x": feeds["x"]}), run_reference(model, feeds))
     assert convopt.verify(compiled, against=model).passed

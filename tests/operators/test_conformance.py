@@ -28,6 +28,8 @@ UNLIKE_IN_ONNXRUNTIME = (
     "FLOAT8",
     "identity_sequence",
     "identity_opt",
+    "if_seq",
+    "if_opt",
 )
 
 
