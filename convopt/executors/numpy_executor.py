@@ -85,11 +85,9 @@ class NumpySteps:
     def _run_chain(self, step: TiledChain, memory: Memory, image: int) -> None:
         stages, frames = step.chain.stages, step.frames
         kernels = tuple(stage.kernel for stage in stages)
-        source = _image(memory, stages[0], stages[0].source, image)
-        output = _image(memory, stages[-1], stages[-1].result, image)
-        operands = [
-            [_image(memory, stage, tensor, image) for tensor in stage.operands] for stage in stages
-        ]
+        view = partial(_image, memory, image if step.tiling.images > 1 else None)
+        source, output = view(stages[0], stages[0].source), view(stages[-1], stages[-1].result)
+        operands = [[view(stage, tensor) for tensor in stage.operands] for stage in stages]
         tallest = round_up(
             max(1, _LARGEST_STRIP // max(1, output[0].size)), kernels[-1].row_multiple
         )
@@ -134,10 +132,12 @@ def _strips(
     ]
 
 
-def _image(memory: Memory, stage: Stage, tensor: Tensor, image: int) -> Array:
-    """[rows, columns, channels]."""
+def _image(memory: Memory, image: int | None, stage: Stage, tensor: Tensor) -> Array:
+    """[rows, columns, channels]. Without an `image` there is only one, or they are stacked."""
     logical = memory.view(tensor)
     images = stage.view.map_view(logical.reshape(with_rank(logical.shape, stage.rank)))
+    if image is None:
+        return images.reshape(len(images) * images.shape[1], *images.shape[2:])
     return np.asarray(images[image if len(images) > 1 else 0])
 
 

@@ -119,9 +119,10 @@ class EpilogueWriter:
             assert variation is not None
             # A constant stays as it is when the map around it grows, so there a size of one
             # broadcasts.
-            _, rows, columns, channels = self._layout.map_shape(
+            images, rows, columns, channels = self._layout.map_shape(
                 with_rank(fact.shape, len(self._shape))
             )
+            rows *= images if self._layout is Layout.ROWS else 1  # Its matrices may be stacked.
             per_pixel = variation[0] and not (fact.fixed and rows * columns == 1)
             self._operands[name] = Operand(
                 len(self._operands), per_pixel, variation[1] and channels != 1, fact.dtype.name

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from math import prod
 from typing import NamedTuple
 
 from convopt.arithmetic.epilogue import Epilogue
@@ -11,6 +12,9 @@ from convopt.kernels.passthrough import Conversion
 from convopt.kernels.window import Frame
 from convopt.operators import Fact, Operation, Shape
 from convopt.program.layout import Layout
+
+# With fewer, a product's matrices are stacked into one, so that they share each panel of weights.
+_FEWEST_ROWS = 32
 
 
 class Recipe(NamedTuple):
@@ -67,6 +71,8 @@ class Stage:
         images, rows, columns, channels = view.map_shape(shape)
         if len(shape) != self.rank or in_channels not in (None, channels):
             raise StaleSchedule
+        if view is Layout.ROWS and images > 1 and rows < _FEWEST_ROWS and self._can_stack(facts):
+            images, rows = 1, images * rows
         frame = kernel.frame(rows, columns, channels)
         if out_channels is None:
             result = shape
@@ -79,6 +85,14 @@ class Stage:
             if not view.can_read(own, result, kind.per_pixel, kind.per_channel):
                 raise StaleSchedule
         return images, frame, result
+
+    def _can_stack(self, facts: Mapping[str, Fact]) -> bool:
+        """Whether each operand has a row for every row of a product, or one row for them all."""
+        rows = prod(facts[self.source.name].shape[:-1])
+        return all(
+            prod(facts[tensor.name].shape[:-1]) == (rows if kind.per_pixel else 1)
+            for tensor, kind in zip(self.operands, self.epilogue.operands, strict=True)
+        )
 
     @cached_property
     def _channels(self) -> tuple[int | None, int | None]:
