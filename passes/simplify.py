@@ -5,13 +5,16 @@ dimension is frozen at the costing shape. Never folded: random operators, quanti
 runtimes must still find, and a constant that would be far larger than what it is made from.
 """
 
+from functools import partial
+from math import prod
+
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
 
 from convopt.arithmetic.primitives import Array
 from convopt.compiler.context import Context
-from convopt.graph.branches import name_subgraphs_apart
+from convopt.graph.branches import hoist_conditions, name_subgraphs_apart
 from convopt.graph.handover import run_on_constants
 from convopt.graph.nodes import (
     Names,
@@ -23,6 +26,7 @@ from convopt.graph.nodes import (
     name_nodes,
     name_of,
 )
+from convopt.graph.shapes import Evaluation
 from convopt.operators.operation import LARGEST_GROWTH, is_plain
 
 
@@ -54,6 +58,8 @@ class Simplify:
                 ):
                     _take_branch(graph, node, "then_branch" if condition.all() else "else_branch")
                     learnt_more = True
+                elif is_standard(node, "If"):
+                    learnt_more |= hoist_conditions(node, partial(_is_one_number, evaluation))
                 elif _fold(graph, node, context):
                     learnt_more |= node in evaluation.foreign
                 elif _does_nothing(node):
@@ -69,6 +75,14 @@ def _drop_unused(model: ir.Model) -> bool:
     extras = [value for node in model.graph for value in node.outputs[1:] if value.name]
     is_modified = RemoveUnusedNodesPass()(model).modified
     return is_modified or not all(value.name for value in extras)
+
+
+def _is_one_number(evaluation: Evaluation, value: ir.Value) -> bool:
+    """On every run, and not just at the costing shapes."""
+    fact = evaluation.facts.get(name_of(value))
+    if fact is None or not is_plain(fact.dtype):
+        return False
+    return not fact.shape or (fact.fixed and prod(fact.shape) == 1)
 
 
 def _does_nothing(node: ir.Node) -> bool:
@@ -120,7 +134,7 @@ def _constant_outputs(node: ir.Node, context: Context) -> list[Array]:
     if (
         len(sizes) < len(inputs)
         or is_random(node)
-        or is_standard(node, "If", "Loop", "Scan")
+        or is_standard(node, "Loop", "Scan")
         or not all(fact and is_plain(fact.dtype) for fact in facts)
     ):
         return []

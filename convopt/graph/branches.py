@@ -1,11 +1,14 @@
 """The branches of Ifs: what they read, their names, and treating one as a model of its own."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import onnx_ir as ir
 
 from convopt.graph.nodes import Names, constant_of, is_standard, name_of, values_read
+
+_COMPARING = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+_HARMLESS = (*_COMPARING, "And", "Cast", "Identity", "Not", "Or", "Xor")
 
 
 def branch_of(node: ir.Node, taken: bool) -> ir.Graph:
@@ -26,6 +29,42 @@ def conditions_read(node: ir.Node) -> list[ir.Value]:
     """An If's own condition, and those that the Ifs within it take from outside it."""
     wanted = {each.inputs[0] for each in (node, *inner_nodes(node)) if is_standard(each, "If")}
     return [value for value in dict.fromkeys(values_read(node)) if value in wanted]
+
+
+def hoist_conditions(node: ir.Node, is_one_value: Callable[[ir.Value], bool]) -> bool:
+    """Move out of an If what makes its inner Ifs' conditions from single values outside it.
+
+    That takes no time and cannot fail, and the conditions are then known before the If is planned.
+    """
+    graph, has_moved = node.graph, False
+    assert graph is not None
+
+    def can_leave(value: ir.Value | None) -> bool:
+        if value is None or value.graph is graph:
+            return value is None or is_one_value(value)
+        if value.is_graph_output() or value.is_graph_input():
+            return False
+        if (maker := value.producer()) is None or is_standard(maker, "Constant"):
+            constant = ir.convenience.get_const_tensor(value)
+            return constant is not None and constant.size == 1
+        return is_standard(maker, *_HARMLESS) and all(map(can_leave, maker.inputs))
+
+    def move(value: ir.Value | None) -> None:
+        if value is None or (scope := value.graph) is None or scope is graph:
+            return
+        if (maker := value.producer()) is None:
+            graph.register_initializer(scope.initializers.pop(name_of(value)))
+            return
+        for each in maker.inputs:
+            move(each)
+        scope.remove(maker)
+        graph.insert_before(node, maker)
+
+    for condition in [each.inputs[0] for each in inner_nodes(node) if is_standard(each, "If")]:
+        if condition is not None and condition.graph is not graph and can_leave(condition):
+            move(condition)
+            has_moved = True
+    return has_moved
 
 
 def name_subgraphs_apart(graph: ir.Graph) -> None:

@@ -1,10 +1,13 @@
 """Lowering a graph, or some of its nodes, to a program."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
+from convopt.errors import ShapeError
 from convopt.graph.decisions import CONVOPT, decision_of
 from convopt.graph.handover import OnnxRuntime, model_of_part, session_for_part
 from convopt.graph.nodes import name_of, values_read
@@ -56,7 +59,9 @@ class Lowering:
 
     def schedule(self, index: int, inputs: Sequence[Fact]) -> Schedule:
         """Lower one of convopt's parts again, for these inputs."""
-        part = self._parts[index]
+        return self._lowered_again(self._parts[index], inputs)
+
+    def _lowered_again(self, part: Part, inputs: Sequence[Fact]) -> Schedule:
         # An integer layer reads its weights through the nodes that dequantise them.
         read = [value for node in part.nodes for value in values_read(node)]
         read += [
@@ -77,7 +82,14 @@ class Lowering:
     def _own(self, part: Part) -> OwnPart:
         samples = tuple(map(self._evaluation.sample, part.inputs))
         schedule = lower(part.nodes, self._evaluation, part.inputs, part.outputs)
-        return OwnPart(part.inputs, part.outputs, schedule, samples)
+        others = {}
+        for place, (name, fact) in enumerate(zip(part.inputs, samples, strict=True)):
+            if name in self._evaluation.assumed:
+                opposite = fact._replace(value=np.asarray(fact.value == 0))
+                with suppress(ShapeError):  # It will be lowered at the shapes that it is for.
+                    inputs = [*samples[:place], opposite, *samples[place + 1 :]]
+                    others[place] = self._lowered_again(part, inputs)
+        return OwnPart(part.inputs, part.outputs, schedule, samples, others)
 
     def _handed_over(self, part: Part) -> HandedOverPart:
         model, evaluation = self._model, self._evaluation

@@ -1,7 +1,7 @@
 """The program: all that it takes to run a model, as lowering leaves it."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from convopt.operators import Fact
@@ -18,6 +18,8 @@ class OwnPart:
     outputs: tuple[str, ...]
     schedule: Schedule
     samples: tuple[Fact, ...]  # the inputs that it was lowered for
+    # By the index of an input that is a condition, the schedule for its other value.
+    other_branches: Mapping[int, Schedule] = field(default_factory=dict)
 
     @property
     def layers(self) -> tuple[str, ...]:

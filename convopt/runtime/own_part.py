@@ -36,6 +36,7 @@ class LoadedOwnPart:
         ]
         self.steering_inputs = [part.inputs[index] for index in self._steering]
         self.executors = [make_executor(part.schedule)]
+        self._unopened = dict(part.other_branches)  # Most are never taken, so each waits to be.
         self._runners: dict[Hashable, Runner] = {}
         self._lock = threading.RLock()  # A signal's handler may run the session during a plan.
 
@@ -101,8 +102,16 @@ class LoadedOwnPart:
         for executor in self.executors:
             with suppress(StaleSchedule, ShapeError):
                 return executor.runner(inputs)
-        executor = self._make_executor(self._lower_again(inputs))
+        for index, schedule in [*self._unopened.items()]:
+            if inputs[index].value != self.part.samples[index].value:
+                self._add_executor(schedule)
+                del self._unopened[index]
+                return self._runner_for(inputs)
+        return self._add_executor(self._lower_again(inputs)).runner(inputs)
+
+    def _add_executor(self, schedule: Schedule) -> Executor:
+        executor = self._make_executor(schedule)
         # The schedule of the costing shape stays first, so that no odd call changes later ones.
         self.executors.insert(1, executor)
-        del self.executors[_MOST_SCHEDULES:]
-        return executor.runner(inputs)
+        del self.executors[_MOST_SCHEDULES + len(self.part.other_branches) :]
+        return executor

@@ -1,0 +1,205 @@
+"""Ifs whose conditions only a run can tell."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+from support.graphs import ALL_BACKENDS, Graph, assert_close, check, run_reference, structure
+
+import convopt
+from convopt.executors.profiling import recording
+from convopt.runtime.bundle import Bundle
+from convopt.support.serialisation import deserialise, serialise
+
+pytestmark = pytest.mark.filterwarnings("error")  # Falling back on onnxruntime warns.
+
+
+def parsed(text, **shapes):
+    """Each keyword is the shape of a random weight of the outermost graph."""
+    model = onnx.parser.parse_model('<ir_version: 8, opset_import: ["": 17]>' + text)
+    for seed, (name, shape) in enumerate(shapes.items()):
+        weights = np.abs(Graph(seed=seed).normal(*shape)) if name == "var" else None
+        weights = Graph(seed=seed).normal(*shape, scale=0.3) if weights is None else weights
+        model.graph.initializer.append(numpy_helper.from_array(weights, name))
+    return model
+
+
+def image(*shape):
+    return Graph().normal(*shape)
+
+
+# Both branches share names and a weight, which one of them folds.
+BY_RATE = parsed(
+    """g (float[n, 16, h, 12] x, int64 rate) => (float[n, c, h, 12] y, float[n, 16, h, 12] z)
+    <int64 high = {16000}> {
+        is_high = Equal(rate, high)
+        first = Conv<pads = [1, 1, 1, 1]>(x, w)
+        y, z = If(is_high) <
+            then_branch = a () => (float[n, 16, h, 12] out, float[n, 16, h, 12] same) {
+                [wide] t = Conv<pads = [1, 1, 1, 1]>(first, w)
+                u = BatchNormalization(t, gain, shift, shift, var)
+                v = Add(u, x)
+                out = Relu(v)
+                same = Identity(x)
+            },
+            else_branch = b () => (float[n, 3, h, 12] out, float[n, 16, h, 12] t) {
+                [other] t = Conv<pads = [1, 1, 1, 1]>(first, w)
+                [narrow] out = Conv(t, few)
+            }
+        >
+    }""",
+    w=(16, 16, 3, 3), few=(3, 16, 1, 1), gain=(16,), shift=(16,), var=(16,),
+)  # fmt: skip
+RATES = [
+    {"x": image(batch, 16, rows, 12), "rate": np.array(rate)}
+    for batch, rows, rate in [(1, 12, 16000), (1, 12, 8000), (2, 5, 8000), (2, 5, 16000)]
+]
+
+
+def by_rate(**options):
+    return convopt.compile(BY_RATE, {"x": (1, 16, 12, 12)}, **options)
+
+
+def layers_run(session, feed):
+    token = recording.set(record := [])
+    session.run(None, feed)
+    recording.reset(token)
+    return {name for step in record for name in step.layers}
+
+
+def test_each_branch_is_compiled_and_written():
+    compiled = check(BY_RATE, *RATES, input_shapes={"x": (1, 16, 12, 12)}, strict=True)
+    assert "Conv+BatchNormalization+Add+Relu" in structure(compiled)
+    assert convopt.load(compiled.to_onnx()).layers == compiled.layers
+    for fused in (False, True):
+        onnx.checker.check_model(compiled.to_onnx(fused))
+    again = convopt.compile(compiled.to_onnx(), cost_model="energy", strict=True)
+    for feed in RATES[:2]:
+        assert_close(again.session("bit-true").run(None, feed), run_reference(BY_RATE, feed))
+        assert convopt.verify(compiled, feed, BY_RATE).passed
+
+
+def test_only_the_branch_that_is_taken_runs():
+    session = by_rate().session()
+    for feed, names in zip(RATES, ({"wide"}, {"other", "narrow"}), strict=False):
+        assert layers_run(session, feed) & {"wide", "other", "narrow"} == names
+
+
+def test_a_repeated_rate_is_not_compared_again_but_a_changed_one_is_seen():
+    session, feed = by_rate().session(), {**RATES[0], "rate": np.array(16000)}
+    assert layers_run(session, feed) > layers_run(session, feed)
+    for rate in (16000, 8000, 8000, 1, 16000):
+        feed["rate"][...] = rate
+        assert_close(session.run(None, feed), run_reference(BY_RATE, feed))
+
+
+def test_a_cached_program_has_both_branches():
+    bundle = deserialise(*serialise(Bundle.of(by_rate().session())))
+    session = bundle.session(2, lambda: pytest.fail("it needed the graph"))
+    for feed in RATES:
+        assert_close(session.run(None, feed), run_reference(BY_RATE, feed))
+
+
+def test_decisions_in_a_branch_are_audited():
+    proto = by_rate().to_onnx()
+    (node,) = (node for node in proto.graph.node if node.op_type == "If")
+    narrow = helper.get_node_attr_value(node, "else_branch").node[-1]
+    next(e for e in narrow.metadata_props if e.key == "convopt.algorithm").value = "depthwise"
+    with pytest.raises(convopt.ConvoptError, match="damaged at node 'narrow'"):
+        convopt.load(proto)
+
+
+def test_export_asks_for_the_value(tmp_path):
+    with pytest.raises(convopt.ConvoptError, match="--fix-input"):
+        by_rate().export(tmp_path)
+
+
+def test_conditions_on_shapes_need_no_second_part():
+    """PyTorch writes `squeeze(dim)` so. The else-branch's Squeeze would fail where it is not taken."""
+    model = parsed(
+        """g (float[n, 4, t] x) => (y) <int64 one = {1}, int64 last = {2}, int64[1] axes = {2}> {
+            c = Conv(x, w)
+            shape = Shape(c)
+            size = Gather(shape, last)
+            is_long = Greater(size, one)
+            s = If(is_long) <
+                then_branch = a () => (float[n, 6, u] out) { out = Identity(c) },
+                else_branch = b () => (float[n, 6] out) { out = Squeeze(c, axes) }
+            >
+            y = Sigmoid(s)
+        }""".replace("(y)", "(float[] y)"),
+        w=(6, 4, 3),
+    )
+    feeds = [{"x": image(*shape)} for shape in ((1, 4, 3), (2, 4, 7), (3, 4, 3))]
+    for feed in feeds[:2]:
+        compiled = check(model, *feeds, input_shapes={"x": feed["x"].shape}, strict=True)
+        assert len(compiled.session().program.parts) == 1
+
+
+NESTED = """g (float[2, 3] x, int64 mode, bool flag) => (float[] y) {
+    r = Relu(x)
+    total = ReduceSum<keepdims = 0>(x)
+    zero = Constant<value = float {0}>()
+    is_positive = Greater(total, zero)
+    chosen = If(is_positive) <
+        then_branch = a () => (float[] out) {
+            out = If(flag) <
+                then_branch = c () => (float[] t) { t = MatMul(r, w) },
+                else_branch = d () => (float[] t) { t = Constant<value = float[1] {7}>() }
+            >
+        },
+        else_branch = b () => (float[] out) <int64 two = {2}> {
+            n = Neg(x)
+            CONDITION
+            out = If(inner) <
+                then_branch = e () => (float[] t) { t = Add(n, r) },
+                else_branch = f () => (float[] t) { t = LAST(n) }
+            >
+        }
+    >
+    y = Mul(chosen, total)
+}"""
+OF_A_MODE = "same = Equal(mode, two) inner = Not(same)"
+OF_THE_DATA = "top = ReduceMax<keepdims = 0>(n) inner = Greater(top, zero)"
+CHOICES = [
+    {"x": sign * np.abs(image(2, 3)), "mode": np.array(mode), "flag": np.array(flag)}
+    for sign, mode, flag in [(1, 0, True), (-1, 2, True), (1, 2, False), (-1, 0, False)] * 2
+]
+
+
+def nested(condition, last):
+    return parsed(NESTED.replace("CONDITION", condition).replace("LAST", last), w=(3, 5))
+
+
+def test_nested_ifs_on_the_data_a_flag_and_a_mode():
+    compiled = check(model := nested(OF_A_MODE, "Tanh"), *CHOICES, strict=True)
+    for backend in ALL_BACKENDS:
+        assert convopt.verify(compiled, CHOICES[1], model, backend=backend).passed
+
+
+@pytest.mark.parametrize(
+    ("condition", "last", "reason"),
+    [(OF_THE_DATA, "Tanh", "within another If"), (OF_A_MODE, "EyeLike", "needs EyeLike")],
+)
+def test_what_cannot_be_planned_ahead_is_handed_over(condition, last, reason):
+    layers = check(nested(condition, last), *CHOICES).layers
+    (layer,) = (layer for layer in layers if layer.op == "If")
+    assert reason in layer.handover.detail
+
+
+def test_the_shapes_may_suit_only_the_second_branch():
+    model = parsed(
+        """g (float[1, n] x, bool[1] flag) => (float[1, 2] y) {
+            y = If(flag) <
+                then_branch = a () => (float[1, 2] out) { out = MatMul(x, long) },
+                else_branch = b () => (float[1, 2] out) { out = MatMul(x, short) }
+            >
+        }""",
+        long=(8, 2),
+        short=(4, 2),
+    )
+    feeds = [{"x": image(1, size), "flag": np.array([size == 8])} for size in (4, 8, 4)]
+    session = check(model, *feeds, input_shapes={"x": (1, 4)}, strict=True).session()
+    session.run(None, feeds[0])
+    with pytest.raises(convopt.ConvoptError, match="cannot multiply"):
+        session.run(None, {**feeds[0], "flag": np.array([True])})
