@@ -1,0 +1,166 @@
+"""STFT and DFT, as matrix products. Each frame errs only on its own scale.
+
+A short transform is one product. A long one is two, by one step of Cooley and Tukey's: with
+w = exp(-2 pi i / n) and n = A B,
+
+    X[p + A q] = sum over b of w^(b (p + A q)) * sum over a of w^(B a p) x[B a + b]
+"""
+
+from functools import lru_cache, partial
+from math import isqrt, prod
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from convopt.arithmetic.elementwise import FORMULAS
+from convopt.arithmetic.primitives import Array
+from convopt.operators.array_steps import ArraySteps
+from convopt.operators.matrices import MatrixProduct
+from convopt.operators.operation import Unsupported, composite, phantom
+
+_LONGEST_UNSPLIT = 256
+_LARGEST_MATRIX = 1 << 22  # values; for a larger one, onnxruntime's FFT is the quicker
+
+
+def _radix(length: int) -> int:
+    """A, or 1 for a single product."""
+    candidates = range(isqrt(length) if length > _LONGEST_UNSPLIT else 1, 2, -1)
+    return next((each for each in candidates if length % each == 0), 1)
+
+
+@lru_cache(8)
+def _matrices(length: int, radix: int, parts: int, bins: int, inverse: int, dtype: str) -> Array:
+    """One for each p. Columns are q and a part of X. Rows are a part of the inner sum, b, and the
+    part of x that the sum was of. A part is the real or the imaginary one."""
+    turns, rest = np.arange(length), length // radix
+    roots = np.exp((2j if inverse else -2j) * np.pi * turns / length)
+    # These are exact, so that a real signal's first and middle bins have no imaginary part.
+    roots = np.where(4 * turns % length, roots, roots.round()) / (rest if inverse else 1)
+    p, inner, b, part, q = np.ogrid[:radix, : min(radix, 2), :rest, :parts, : -(-bins // radix)]
+    factors = roots[b * (p + radix * q) % length] * np.array([1, 1j, -1])[inner + part]
+    pairs = np.ascontiguousarray(factors).view(np.float64)
+    return pairs.reshape(radix, -1, pairs.shape[-1]).astype(dtype)
+
+
+def _bins(x: Array, length: int, onesided: int) -> int:
+    if x.shape[-1] not in (1, 2) or length < 1:
+        raise ValueError(f"cannot transform {list(x.shape)} at a length of {length}")
+    if onesided and x.shape[-1] == 2:
+        raise Unsupported("convopt has no one-sided transform of complex values")
+    if length > _LARGEST_MATRIX or 4 * length**2 // _radix(length) > _LARGEST_MATRIX:
+        raise Unsupported(f"a transform of {length} samples is too long for convopt's")
+    return length // 2 + 1 if onesided else length
+
+
+def _transform(steps: ArraySteps, out: Array, x: Array, inverse: int = 0) -> None:
+    """Both are [batch, frame, sample or bin, part], without gaps in the last two axes."""
+    (batch, frames, length, parts), bins = x.shape, out.shape[2]
+    radix, dtype = _radix(length), out.dtype.name
+    matrices = steps.constant(_matrices(length, radix, parts, bins, inverse, dtype))
+    if radix == 1:
+        result, rows = (each.reshape(batch, frames, -1, copy=False) for each in (out, x))
+        steps.run(MatrixProduct(), result, rows, matrices[0])
+        return
+    first = steps.constant(_matrices(radix, 1, 1, radix, inverse, dtype))[0].T
+    inner = _temporary(steps, out, batch, frames, 2 * radix, length // radix * parts)
+    steps.run(MatrixProduct(), inner, first, x.reshape(batch, frames, radix, -1, copy=False))
+    outer = _temporary(steps, out, batch * frames, radix, matrices.shape[2])
+    rows = inner.reshape(batch * frames, radix, -1)
+    steps.run(MatrixProduct(), outer.swapaxes(0, 1), rows.swapaxes(0, 1), matrices)
+    # Both parts of a float32 bin move as one word.
+    words = out.view(np.int64)
+    by_bin = outer.view(np.int64).reshape(batch, frames, radix, -1, words.shape[3]).swapaxes(2, 3)
+    whole, left = divmod(bins, radix)
+    filled = words[:, :, : bins - left].reshape(batch, frames, whole, radix, -1, copy=False)
+    steps.copy(filled, by_bin[:, :, :whole])
+    if left:
+        steps.copy(words[:, :, -left:], by_bin[:, :, whole, :left])
+
+
+def _temporary(steps: ArraySteps, like: Array, *shape: int) -> Array:
+    return steps.temporary(np.empty(0, like.dtype), shape)
+
+
+def _stft_rule(
+    signal: Array,
+    step: Array,
+    window: Array | None = None,
+    length: Array | None = None,
+    onesided: int = 1,
+) -> Array:
+    sizes: set[Any] = {
+        None if window is None else window.size,
+        None if length is None else length.item(),
+    }
+    sizes.discard(None)
+    if signal.ndim != 3 or len(sizes) != 1 or (window is not None and window.ndim != 1):
+        raise Unsupported("convopt's STFT needs a signal of three axes, and one frame length")
+    (size,), (batch, samples, _) = sizes, signal.shape
+    if step.item() < 1 or size > samples:
+        raise ValueError(f"cannot cut {samples} samples into frames of {size}, {step} apart")
+    frames = (samples - size) // step.item() + 1
+    return phantom((batch, frames, _bins(signal, size, onesided), 2), signal.dtype)
+
+
+@composite("STFT", _stft_rule, since=17, steering=(1, 3))
+def stft(
+    steps: ArraySteps,
+    out: Array,
+    signal: Array,
+    step: Array,
+    window: Array | None = None,
+    length: Array | None = None,
+    onesided: int = 1,
+) -> None:
+    if not out.size:
+        return
+    size = np.asarray(length).item() if window is None else len(window)
+    (_, samples, parts), item = signal.shape, signal.itemsize
+    shape = *out.shape[:2], size, parts
+    strides = samples * parts * item, min(step.item(), samples) * parts * item, parts * item, item
+    frames: Array = np.ndarray(shape, signal.dtype, np.ascontiguousarray(signal), 0, strides)
+    if window is not None:
+        plain, frames = frames, _temporary(steps, out, *shape)
+        steps.map(frames, FORMULAS["Mul"].function, plain, window[:, None])
+    _transform(steps, out, frames)
+
+
+def _dft_rule(
+    x: Array, length: Array | None = None, axis: Array | int | None = None, **attributes: int
+) -> Array:
+    along = normalize_axis_index(-2 if axis is None else np.asarray(axis).item(), x.ndim)
+    if along == x.ndim - 1 or not x.shape[along]:
+        raise ValueError(f"cannot transform {list(x.shape)} along axis {along}")
+    if attributes.get("inverse") and attributes.get("onesided"):
+        raise Unsupported("convopt has no one-sided inverse transform")
+    size = x.shape[along] if length is None else length.item()
+    bins = _bins(x, size, attributes.get("onesided", 0))
+    return phantom((*x.shape[:along], bins, *x.shape[along + 1 : -1], 2), x.dtype)
+
+
+@composite("DFT", _dft_rule, since=20, steering=(1, 2))
+def dft(
+    steps: ArraySteps,
+    out: Array,
+    x: Array,
+    length: Array | None = None,
+    axis: Array | int | None = None,
+    inverse: int = 0,
+    onesided: int = 0,
+) -> None:
+    if not out.size:
+        return
+    along = -2 if axis is None else np.asarray(axis).item()
+    size = x.shape[along] if length is None else length.item()
+    x, out = np.moveaxis(x, along, -2)[..., :size, :], np.moveaxis(out, along, -2)
+    *frames, samples, parts = x.shape
+    source = _temporary(steps, x, 1, prod(frames), size, parts)
+    result = _temporary(steps, x, 1, prod(frames), *out.shape[-2:])
+    steps.copy(source.reshape(*frames, size, parts)[..., :samples, :], x)
+    steps.copy(source[..., samples:, :], 0.0)
+    _transform(steps, result, source, inverse)
+    steps.copy(out, result.reshape(out.shape))
+
+
+composite("DFT", partial(_dft_rule, axis=1), since=17, steering=(1,))(partial(dft, axis=1))
