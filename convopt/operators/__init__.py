@@ -12,6 +12,7 @@ from convopt.operators import (  # noqa: F401
     recurrent,
     reductions,
     resampling,
+    spectra,
     transposed,
     windowed,
 )

@@ -43,6 +43,10 @@ class ArraySteps:
         """Its axes lie in memory in the same order as those of `like`."""
         return np.empty_like(like, dtype, shape=tuple(shape), order="K", subok=False)
 
+    def constant(self, array: Array) -> Array:
+        """Data that the operator makes by itself, and that is the same in every run."""
+        return array
+
     def copy(self, out: Array, source: Array | float) -> None:
         out[...] = source
 

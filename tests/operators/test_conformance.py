@@ -18,11 +18,14 @@ CLAIMED = sorted(op_type for op_type in OPERATORS if onnx.defs.has(op_type))
 DISPUTED = (
     "test_resize_downsample_scales_linear_align_corners",
     "test_resize_downsample_scales_cubic_align_corners",
+    # These expect the rounding error of a float32 FFT, 2e-7, where the true value is zero.
+    "test_dft_inverse",
+    "test_dft_inverse_opset19",
 )
 
 
 # onnxruntime counts padding differently in one 3-D pool, and returns float8 as bytes and
-# sequences as lists.
+# sequences as lists. Its transforms are less accurate than these cases ask.
 UNLIKE_IN_ONNXRUNTIME = (
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
     "FLOAT8",
@@ -30,6 +33,8 @@ UNLIKE_IN_ONNXRUNTIME = (
     "identity_opt",
     "if_seq",
     "if_opt",
+    "test_dft",
+    "test_stft",
 )
 
 
