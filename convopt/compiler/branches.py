@@ -8,9 +8,10 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from convopt.compiler.context import Context
+from convopt.compiler.records import matches
 from convopt.graph.branches import as_model, inner_nodes, name_subgraphs_apart
-from convopt.graph.decisions import decision_of
-from convopt.graph.nodes import is_standard
+from convopt.graph.decisions import decision_of, forced_in
+from convopt.graph.nodes import is_standard, name_of
 from convopt.graph.shapes import Evaluation, evaluate_branch, runnable_branches
 
 
@@ -29,11 +30,29 @@ def decide_branches(context: Context, run_passes: Callable[[Context], None]) -> 
     branches = [branch for node in model.graph for branch, _ in runnable_branches(node, outer)]
     if not branches:
         return
+    patterns, names = context.options.forced, [*map(name_of, model.graph.all_nodes())]
+    # Selection rejects a pattern that applies to none of its own layers, so it is given names.
+    forced = context.forced | {
+        name: algorithm
+        for pattern, algorithm in patterns.items()
+        for name in names
+        if matches(name, pattern)
+    }
+    options = replace(context.options, algorithm=None)
+    settings = context.target, context.threads, context.cost_model
     for branch in branches:
         with as_model(branch, model.ir_version) as inner:
-            options = replace(context.options, algorithm=None)
-            settings = context.target, context.threads, context.cost_model
-            run_passes(_BranchContext(inner, options, {}, *settings, {}, {}, {}, outer=outer))
+            run_passes(_BranchContext(inner, options, {}, *settings, {}, {}, forced, outer=outer))
+    if patterns and forced_in(node for branch in branches for node in branch.all_nodes()):
+        unused = {
+            pattern: algorithm
+            for pattern, algorithm in patterns.items()
+            if not any(matches(name, pattern) for name in names)
+        }
+        context.options, context.forced = replace(options, algorithm=unused), forced
+    for node in model.graph:
+        if is_standard(node, "If") and node not in outer.foreign:
+            decision_of(node).reason = "only the branch that its condition chooses is run"
     name_subgraphs_apart(model.graph)
     RemoveUnusedNodesPass()(model)  # Folds in the branches may have replaced the graph's weights.
     context.graph_changed()

@@ -229,6 +229,9 @@ def _evaluate_if(node: ir.Node, evaluation: Evaluation, is_nested: bool) -> list
     handover = decision_of(node).handover
     if handover and handover.cause is Cause.NO_OPERATOR:  # An earlier release compiled the file.
         raise Unsupported(handover.detail)
+    for branch in (branch_of(node, True), branch_of(node, False)):
+        if branch.inputs or len(branch.outputs) != len(node.outputs):
+            raise Unsupported("a branch has inputs, or another number of outputs than it has")
     for inner in inner_nodes(node):
         if inner.domain or inner.op_type not in OPERATORS:
             raise Unsupported(f"one of its branches needs {inner.op_type}, which convopt lacks")
@@ -257,9 +260,7 @@ def _evaluate_if(node: ir.Node, evaluation: Evaluation, is_nested: bool) -> list
         for inner, why in outcome.foreign.items():
             raise Unsupported(f"one of its branches has {inner.name!r} ({inner.op_type}): {why}")
 
-    results = list(map(outcomes[taken].of, branch_of(node, taken).outputs))
-    if len(results) != len(node.outputs):
-        raise ShapeError(f"its branch has {len(results)} output(s), not {len(node.outputs)}")
+    results = map(outcomes[taken].of, branch_of(node, taken).outputs)
     passed = [passing_on(taken).evaluate([each, trial.sample(name)])[0] for each in results]
     evaluation.facts.update(outcomes[taken].facts)
     evaluation.assumed.update(trial.assumed)
