@@ -71,7 +71,7 @@ def decide(
     if opset_refusal(graph.opset_imports):  # The passes would guess at what its operators mean.
         passes = [entry for entry in passes if entry.name not in _REWRITES]
     interface, feed, unprobed = prepare(model, options, earlier)
-    forced = {} if "select_algorithms" in options.disable else forced_in(graph)
+    forced = {} if "select_algorithms" in options.disable else forced_in(graph.all_nodes())
     context = Context(
         model, options, interface.input_shapes, target, threads, cost_model, bans, admitted, forced
     )

@@ -1,5 +1,6 @@
 """Reading an ONNX model into the graph IR, or saying why it cannot be read."""
 
+from collections.abc import Iterator
 from copy import deepcopy
 
 import onnx
@@ -99,7 +100,7 @@ def _check_nodes(proto: onnx.ModelProto) -> None:
     # The checker would look for a Constant's external data in the wrong folder, and would not
     # find the values that an If's branches read from outside.
     checked = set() if opset_refusal(opsets) else OPERATORS.keys() - {"Constant", "If"}
-    for node in proto.graph.node:
+    for node in _with_branches(proto.graph):
         if not plain_domain(node.domain) and node.op_type in checked:
             if "" not in opsets:
                 raise UnreadableError(
@@ -117,6 +118,13 @@ def _check_nodes(proto: onnx.ModelProto) -> None:
                 raise _invalid(node, problem) from error
 
 
+def _with_branches(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute if node.op_type == "If" else ():
+            yield from _with_branches(attribute.g)
+
+
 def _check_structure(proto: onnx.ModelProto) -> None:
     """What the passes assume of every node, whichever engine runs it and however deep it lies."""
     results = {
@@ -130,6 +138,8 @@ def _check_structure(proto: onnx.ModelProto) -> None:
             problem = "an attribute has no type"
         elif standard == "If" and not attributes.keys() >= {"then_branch", "else_branch"}:
             problem = "it lacks a branch"
+        elif standard == "If" and not (len(node.input) == 1 and node.input[0]):
+            problem = "it must have one input"
         elif standard == "Cast" and "to" in attributes and attributes["to"].i not in _DATA_TYPES:
             problem = f"there is no element type {attributes['to'].i}"
         elif count != len(node.output):

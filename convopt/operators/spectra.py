@@ -82,6 +82,11 @@ def _temporary(steps: ArraySteps, like: Array, *shape: int) -> Array:
     return steps.temporary(np.empty(0, like.dtype), shape)
 
 
+def _with_parts(signal: Array) -> Array:
+    """PyTorch exports a real signal without its last axis, and onnxruntime accepts that."""
+    return signal[..., None] if signal.ndim == 2 else signal
+
+
 def _stft_rule(
     signal: Array,
     step: Array,
@@ -89,6 +94,7 @@ def _stft_rule(
     length: Array | None = None,
     onesided: int = 1,
 ) -> Array:
+    signal = _with_parts(signal)
     sizes: set[Any] = {
         None if window is None else window.size,
         None if length is None else length.item(),
@@ -115,6 +121,7 @@ def stft(
 ) -> None:
     if not out.size:
         return
+    signal = _with_parts(signal)
     size = np.asarray(length).item() if window is None else len(window)
     (_, samples, parts), item = signal.shape, signal.itemsize
     shape = *out.shape[:2], size, parts

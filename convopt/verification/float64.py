@@ -11,6 +11,7 @@ from convopt.arithmetic.elementwise import FORMULAS
 from convopt.arithmetic.primitives import Array, ArrayMath
 from convopt.codegen.values import ceil_div
 from convopt.errors import ShapeError
+from convopt.graph.branches import branch_of
 from convopt.graph.nodes import constant_of, is_standard, name_of, operation_of
 from convopt.kernels.kernel import Kernel
 from convopt.kernels.slab import Slab
@@ -40,6 +41,9 @@ def _compute(value: ir.Value, known: dict[str, Array], depth: int) -> Array:
     if value.name not in known:
         if node is None or depth > _DEEPEST:
             raise Unsupported
+        if is_standard(node, "If") and node.inputs[0] is not None:
+            branch = branch_of(node, bool(_compute(node.inputs[0], known, depth + 1).all()))
+            return _compute(branch.outputs[node.outputs.index(value)], known, depth + 1)
         arrays = [_compute(other, known, depth + 1) if other else None for other in node.inputs]
         results = map(widened, run_node(node, arrays))
         known.update(zip(map(name_of, node.outputs), results, strict=True))

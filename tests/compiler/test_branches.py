@@ -1,5 +1,7 @@
 """Ifs whose conditions only a run can tell."""
 
+from copy import deepcopy
+
 import numpy as np
 import onnx
 import pytest
@@ -109,15 +111,33 @@ def test_decisions_in_a_branch_are_audited():
         convopt.load(proto)
 
 
+def test_an_algorithm_can_be_forced_within_a_branch():
+    compiled = by_rate(algorithm={"wide": "im2col"})
+    for each in (compiled, convopt.compile(compiled.to_onnx(), cost_model="energy")):
+        assert [(x.name, x.algorithm) for x in each.layers if x.forced] == [("wide", "im2col")]
+    assert {layer.algorithm for layer in by_rate(algorithm="im2col").layers} == {"im2col", None}
+    with pytest.raises(convopt.ConvoptError, match="no convolution matches 'wider'"):
+        by_rate(algorithm={"wide": "im2col", "wider": "direct"})
+
+
+def test_verification_finds_a_wrong_weight_in_the_branch_that_is_taken():
+    source = deepcopy(BY_RATE)
+    few = next(tensor for tensor in source.graph.initializer if tensor.name == "few")
+    few.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(few) * np.float32(1.01), "few"))
+    verdicts = [convopt.verify(by_rate(), feed, source).passed for feed in RATES[:2]]
+    assert verdicts == [True, False]
+
+
 def test_export_asks_for_the_value(tmp_path):
     with pytest.raises(convopt.ConvoptError, match="--fix-input"):
         by_rate().export(tmp_path)
 
 
 def test_conditions_on_shapes_need_no_second_part():
-    """PyTorch writes `squeeze(dim)` so. The else-branch's Squeeze would fail where it is not taken."""
+    """PyTorch writes `squeeze(dim)` so. The Squeeze would fail where it is not taken."""
     model = parsed(
-        """g (float[n, 4, t] x) => (y) <int64 one = {1}, int64 last = {2}, int64[1] axes = {2}> {
+        """g (float[n, 4, t] x) => (float[] y)
+        <int64 one = {1}, int64 last = {2}, int64[1] axes = {2}> {
             c = Conv(x, w)
             shape = Shape(c)
             size = Gather(shape, last)
@@ -127,7 +147,7 @@ def test_conditions_on_shapes_need_no_second_part():
                 else_branch = b () => (float[n, 6] out) { out = Squeeze(c, axes) }
             >
             y = Sigmoid(s)
-        }""".replace("(y)", "(float[] y)"),
+        }""",
         w=(6, 4, 3),
     )
     feeds = [{"x": image(*shape)} for shape in ((1, 4, 3), (2, 4, 7), (3, 4, 3))]

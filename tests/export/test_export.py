@@ -105,7 +105,20 @@ def odd_network():
     )
 
 
+def speech_network():
+    """Steps whose weights and tables are arranged by their operators."""
+    graph = Graph()
+    spectra = graph.STFT(graph.input(3, 600, 1), 70, np.hanning(320).astype(np.float32))
+    x = graph.Transpose(graph.Reshape(spectra, np.array([3, 5, 322])), perm=[1, 0, 2])
+    weights = graph.normal(2, 76, 322, scale=0.005), graph.normal(2, 76, 19, scale=0.2)
+    y = graph.LSTM(x, *weights, hidden_size=19, direction="bidirectional")
+    weights = graph.normal(1, 21, 19, scale=0.2), graph.normal(1, 21, 7, scale=0.2)
+    graph.GRU(graph.Reshape(y, np.array([10, 3, 19])), *weights, hidden_size=7)
+    return graph.model()
+
+
 NETWORKS = {
+    "speech": (speech_network, {}),
     "float": (lambda: float_network(1), {}),
     "transforms": (lambda: onnx.load(RESNET), {"algorithm": {"*": "winograd_f4", "stem": "fft"}}),
     "odd": (odd_network, {}),

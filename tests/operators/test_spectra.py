@@ -59,6 +59,13 @@ def test_each_frame_errs_only_on_its_own_scale(length, step, has_window, parts, 
         assert parts == 2 or not np.nansum(np.abs(y[:, :, 0, 1]))
 
 
+def test_a_real_signal_may_lack_its_last_axis():
+    graph = Graph()
+    graph.STFT(graph.input(2, 50), 5, np.hanning(20).astype(np.float32))
+    graph.Mul(graph.nodes[-1].output[0], graph.input(2, 7, 11, 2, name="gain"))
+    check(graph.model(), strict=True)
+
+
 def test_other_lengths_files_and_verification():
     model = stft_model(16, 4, np.hanning(16).astype(np.float32))
     feeds = [{"x": Graph().normal(*shape, 1)} for shape in ((1, 100), (3, 16), (2, 39))]
