@@ -14,10 +14,9 @@ from onnx_ir.passes.common import InlinePass, RemoveUnusedNodesPass, RemoveUnuse
 
 from convopt.arithmetic.primitives import Array
 from convopt.compiler.context import Context
-from convopt.graph.branches import hoist_conditions, name_subgraphs_apart
+from convopt.graph.branches import hoist_conditions, name_subgraphs_apart, take_branch
 from convopt.graph.handover import run_on_constants
 from convopt.graph.nodes import (
-    Names,
     add_constant,
     bypass,
     constant_of,
@@ -56,7 +55,7 @@ class Simplify:
                     is_standard(node, "If")
                     and (condition := constant_of(node.inputs[0])) is not None
                 ):
-                    _take_branch(graph, node, "then_branch" if condition.all() else "else_branch")
+                    take_branch(node, bool(condition.all()))
                     learnt_more = True
                 elif is_standard(node, "If"):
                     learnt_more |= hoist_conditions(node, partial(_is_one_number, evaluation))
@@ -143,30 +142,3 @@ def _constant_outputs(node: ir.Node, context: Context) -> list[Array]:
     ):
         return []
     return run_on_constants(context.model, node)
-
-
-def _take_branch(graph: ir.Graph, node: ir.Node, which: str) -> None:
-    branch = node.attributes[which].as_graph()
-    results = list(branch.outputs)
-    nodes = list(branch)
-    constants = list(branch.initializers.values())
-    branch.outputs.clear()
-    branch.initializers.clear()
-    branch.remove(nodes)
-    # What the other branch reads is no longer read.
-    for other in node.attributes.values():
-        for inner in other.as_graph().all_nodes():
-            inner.resize_inputs(0)
-    node.attributes.clear()
-
-    names = Names.of_values(graph)
-    for value in (*constants, *(value for inner in nodes for value in inner.outputs if value.name)):
-        value.name = names.fresh(name_of(value))
-    for value in constants:
-        graph.register_initializer(value)
-    for result, output in zip(results, node.outputs, strict=True):
-        same = ir.val(output.name, type=output.type, shape=output.shape)
-        output.replace_all_uses_with(same, replace_graph_outputs=True)
-        nodes.append(ir.node("Identity", [result], outputs=[same], name=node.name))
-    graph.insert_before(node, nodes)
-    graph.remove(node, safe=True)

@@ -1,6 +1,6 @@
 """Deciding how to run the branches of Ifs. The passes take each as a model of its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -9,7 +9,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from convopt.compiler.context import Context
 from convopt.compiler.records import matches
-from convopt.graph.branches import as_model, inner_nodes, name_subgraphs_apart
+from convopt.graph.branches import as_model, branch_of, name_subgraphs_apart
 from convopt.graph.decisions import decision_of, forced_in
 from convopt.graph.nodes import is_standard, name_of
 from convopt.graph.shapes import Evaluation, evaluate_branch, runnable_branches
@@ -39,10 +39,10 @@ def decide_branches(context: Context, run_passes: Callable[[Context], None]) -> 
         if matches(name, pattern)
     }
     options = replace(context.options, algorithm=None)
-    settings = context.target, context.threads, context.cost_model
+    settings = context.target, context.threads, context.cost_model, context.bans
     for branch in branches:
         with as_model(branch, model.ir_version) as inner:
-            run_passes(_BranchContext(inner, options, {}, *settings, {}, {}, forced, outer=outer))
+            run_passes(_BranchContext(inner, options, {}, *settings, {}, forced, outer=outer))
     if patterns and forced_in(node for branch in branches for node in branch.all_nodes()):
         unused = {
             pattern: algorithm
@@ -59,9 +59,15 @@ def decide_branches(context: Context, run_passes: Callable[[Context], None]) -> 
 
 
 def number_branch_steps(graph: ir.Graph) -> None:
-    """On from the graph's own, so that no two steps of the model share a number."""
+    """So that no two steps of the model share a number."""
     numbers: dict[tuple[ir.Graph | None, int], int] = {}
-    inner = (node for outer in graph if is_standard(outer, "If") for node in inner_nodes(outer))
-    for node in (*graph, *inner):
+    for node in _innermost_first(graph):
         if (step := decision_of(node).step) is not None:
             decision_of(node).step = numbers.setdefault((node.graph, step), len(numbers))
+
+
+def _innermost_first(graph: ir.Graph) -> Iterator[ir.Node]:
+    for node in graph:
+        for taken in (True, False) if is_standard(node, "If") else ():
+            yield from _innermost_first(branch_of(node, taken))
+        yield node

@@ -31,6 +31,35 @@ def conditions_read(node: ir.Node) -> list[ir.Value]:
     return [value for value in dict.fromkeys(values_read(node)) if value in wanted]
 
 
+def take_branch(node: ir.Node, taken: bool) -> None:
+    """Replace an If by the nodes of one of its branches."""
+    graph, branch = node.graph, branch_of(node, taken)
+    assert graph is not None
+    results = list(branch.outputs)
+    nodes = list(branch)
+    constants = list(branch.initializers.values())
+    branch.outputs.clear()
+    branch.initializers.clear()
+    branch.remove(nodes)
+    # What the other branch reads is no longer read.
+    for other in node.attributes.values():
+        for inner in other.as_graph().all_nodes():
+            inner.resize_inputs(0)
+    node.attributes.clear()
+
+    names = Names.of_values(graph)
+    for value in (*constants, *(value for inner in nodes for value in inner.outputs if value.name)):
+        value.name = names.fresh(name_of(value))
+    for value in constants:
+        graph.register_initializer(value)
+    for result, output in zip(results, node.outputs, strict=True):
+        same = ir.val(output.name, type=output.type, shape=output.shape)
+        output.replace_all_uses_with(same, replace_graph_outputs=True)
+        nodes.append(ir.node("Identity", [result], outputs=[same], name=node.name))
+    graph.insert_before(node, nodes)
+    graph.remove(node, safe=True)
+
+
 def hoist_conditions(node: ir.Node, is_one_value: Callable[[ir.Value], bool]) -> bool:
     """Move out of an If what makes its inner Ifs' conditions from single values outside it.
 
