@@ -14,6 +14,7 @@ from convopt.graph.nodes import is_quantised, is_random, name_of, seed_random_no
 from convopt.graph.snapshot import ModelSource, snapshot_of, source_name
 from convopt.support.forks import delays_forks
 from convopt.support.progress import track
+from convopt.verification.branches import along_taken_branches
 from convopt.verification.outputs import OutputJudge, needed_for_outputs
 from convopt.verification.reference import Reference, may_optimise_for, reference_model
 from convopt.verification.report import Report
@@ -50,15 +51,15 @@ def verify(
     if any(map(is_random, compiled.model.graph.all_nodes())):
         compiled = load(compiled.to_onnx())
         seed_random_nodes(compiled.model.graph)
-    graph = compiled.model.graph
 
     given, feeds = feeds, completed_feeds(compiled, feeds, seed)
     arrays = compiled.session(backend, threads).run(None, feeds)
-    outputs = dict(zip(map(name_of, graph.outputs), arrays, strict=True))
+    outputs = dict(zip(map(name_of, compiled.model.graph.outputs), arrays, strict=True))
     with naming(source_name(source)):
-        reference = Reference(
-            reference_model(source, compiled), feeds, outputs, may_optimise_for(compiled, feeds)
-        )
+        original = reference_model(source, compiled)
+        compiled = along_taken_branches(compiled, original, feeds)
+        reference = Reference(original, feeds, outputs, may_optimise_for(compiled, feeds))
+    graph = compiled.model.graph
     for name in outputs:
         if len(given or ()) < len(feeds) and says_nothing(reference.outputs[name]):
             raise InputError(

@@ -1,12 +1,15 @@
 """Ifs whose conditions only a run can tell."""
 
+import os
 from copy import deepcopy
 
 import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
-from support.graphs import ALL_BACKENDS, Graph, assert_close, check, run_reference, structure
+from support.graphs import ALL_BACKENDS, Graph, assert_close, check, noise, run_reference, structure
+from support.quantised import quantised_network
+from support.random_graphs import RandomGraph
 
 import convopt
 from convopt.executors.profiling import recording
@@ -124,8 +127,9 @@ def test_verification_finds_a_wrong_weight_in_the_branch_that_is_taken():
     source = deepcopy(BY_RATE)
     few = next(tensor for tensor in source.graph.initializer if tensor.name == "few")
     few.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(few) * np.float32(1.01), "few"))
-    verdicts = [convopt.verify(by_rate(), feed, source).passed for feed in RATES[:2]]
-    assert verdicts == [True, False]
+    assert convopt.verify(by_rate(), RATES[0], source).passed
+    rows = convopt.verify(by_rate(), RATES[1], source).rows
+    assert [row.failed_layer for row in rows if row.passed is False] == ["narrow"]
 
 
 def test_export_asks_for_the_value(tmp_path):
@@ -220,6 +224,48 @@ def test_the_shapes_may_suit_only_the_second_branch():
     )
     feeds = [{"x": image(1, size), "flag": np.array([size == 8])} for size in (4, 8, 4)]
     session = check(model, *feeds, input_shapes={"x": (1, 4)}, strict=True).session()
+    assert convopt.verify(session.compiled, feeds[1], model).passed
     session.run(None, feeds[0])
     with pytest.raises(convopt.ConvoptError, match="cannot multiply"):
         session.run(None, {**feeds[0], "flag": np.array([True])})
+
+
+def with_an_if(model, seed):
+    """A random run of its nodes moves into both branches of an If on a new input."""
+    graph, nodes = (model := deepcopy(model)).graph, list(model.graph.node)
+    first, end = np.sort(np.random.default_rng(seed).choice(len(nodes) + 1, 2, replace=False))
+    later = {name for node in nodes[end:] for name in node.input} | {x.name for x in graph.output}
+    made = [name for node in nodes[first:end] for name in node.output]
+    results = [name for name in made if name in later] or made[-1:]
+    inner = deepcopy(nodes[first:end])
+    for names in (each for node in inner for each in (node.input, node.output)):
+        names[:] = [f"inner_{name}" if name in made else name for name in names]
+    outputs = [onnx.ValueInfoProto(name=f"inner_{name}") for name in results]
+    branch = helper.make_graph(inner, "branch", [], outputs)
+    node = helper.make_node("If", ["flag"], results, then_branch=branch, else_branch=branch)
+    del graph.node[:], graph.value_info[:]
+    graph.node.extend([*nodes[:first], node, *nodes[end:]])
+    graph.input.append(helper.make_tensor_value_info("flag", onnx.TensorProto.BOOL, []))
+    return model
+
+
+@pytest.mark.filterwarnings("default")
+@pytest.mark.parametrize("seed", range(int(os.environ.get("CONVOPT_TEST_GRAPHS", "8"))))
+def test_random_graphs_cut_by_an_if(seed):
+    drawn = RandomGraph(seed)
+    feeds = [
+        noise(drawn.model, x=shape) | {"flag": np.array(flag)}
+        for shape in drawn.shapes
+        for flag in (False, True)
+    ]
+    model = with_an_if(drawn.model, seed)
+    compiled = check(model, *feeds, tolerance=1e-4, input_shapes={"x": drawn.shapes[0]})
+    assert convopt.verify(compiled, feeds[-2], model).passed
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_quantised_network_cut_by_an_if(seed):
+    source = quantised_network("qdq", "uint8", True, True, batch=1)
+    model, feed = with_an_if(source, seed), noise(source) | {"flag": np.array(False)}
+    compiled = convopt.load(convopt.compile(model).to_onnx())
+    assert convopt.verify(compiled, feed, model).passed
