@@ -24,6 +24,7 @@ from convopt.graph.nodes import (
     is_standard,
     name_nodes,
     name_of,
+    operation_of,
 )
 from convopt.graph.shapes import Evaluation
 from convopt.operators.operation import LARGEST_GROWTH, is_plain
@@ -61,7 +62,7 @@ class Simplify:
                     learnt_more |= hoist_conditions(node, partial(_is_one_number, evaluation))
                 elif _fold(graph, node, context):
                     learnt_more |= node in evaluation.foreign
-                elif _does_nothing(node):
+                elif _does_nothing(node, evaluation):
                     _remove(graph, node)
             if learnt_more:
                 context.graph_changed()
@@ -84,7 +85,10 @@ def _is_one_number(evaluation: Evaluation, value: ir.Value) -> bool:
     return not fact.shape or (fact.fixed and prod(fact.shape) == 1)
 
 
-def _does_nothing(node: ir.Node) -> bool:
+def _does_nothing(node: ir.Node, evaluation: Evaluation) -> bool:
+    if is_standard(node, "Cast"):
+        source = evaluation.facts.get(name_of(node.inputs[0]))
+        return source is not None and source.dtype == operation_of(node).attributes["to"]
     if is_standard(node, "Dropout"):
         training = (*node.inputs, None, None)[2]
         mode = np.False_ if training is None else constant_of(training)
