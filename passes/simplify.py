@@ -5,15 +5,18 @@ dimension is frozen at the costing shape. Never folded: random operators, quanti
 runtimes must still find, and a constant that would be far larger than what it is made from.
 """
 
+from functools import partial
+from math import prod
+
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
 
 from convopt.arithmetic.primitives import Array
 from convopt.compiler.context import Context
+from convopt.graph.branches import hoist_conditions, name_subgraphs_apart, take_branch
 from convopt.graph.handover import run_on_constants
 from convopt.graph.nodes import (
-    Names,
     add_constant,
     bypass,
     constant_of,
@@ -21,7 +24,9 @@ from convopt.graph.nodes import (
     is_standard,
     name_nodes,
     name_of,
+    operation_of,
 )
+from convopt.graph.shapes import Evaluation
 from convopt.operators.operation import LARGEST_GROWTH, is_plain
 
 
@@ -38,6 +43,7 @@ class Simplify:
                 )
             )(context.model)
             RemoveUnusedOpsetsPass()(context.model)
+            name_subgraphs_apart(graph)
             context.graph_changed()
         learnt_more = True
         while learnt_more:
@@ -46,15 +52,17 @@ class Simplify:
                 context.graph_changed()
             evaluation, learnt_more = context.evaluation, False
             for node in list(graph):
-                if _fold(graph, node, context):
-                    learnt_more |= node in evaluation.foreign
-                elif (
+                if (
                     is_standard(node, "If")
                     and (condition := constant_of(node.inputs[0])) is not None
                 ):
-                    _take_branch(graph, node, "then_branch" if condition.all() else "else_branch")
+                    take_branch(node, bool(condition.all()))
                     learnt_more = True
-                elif _does_nothing(node):
+                elif is_standard(node, "If"):
+                    learnt_more |= hoist_conditions(node, partial(_is_one_number, evaluation))
+                elif _fold(graph, node, context):
+                    learnt_more |= node in evaluation.foreign
+                elif _does_nothing(node, evaluation):
                     _remove(graph, node)
             if learnt_more:
                 context.graph_changed()
@@ -69,7 +77,18 @@ def _drop_unused(model: ir.Model) -> bool:
     return is_modified or not all(value.name for value in extras)
 
 
-def _does_nothing(node: ir.Node) -> bool:
+def _is_one_number(evaluation: Evaluation, value: ir.Value) -> bool:
+    """On every run, and not just at the costing shapes."""
+    fact = evaluation.facts.get(name_of(value))
+    if fact is None or not is_plain(fact.dtype):
+        return False
+    return not fact.shape or (fact.fixed and prod(fact.shape) == 1)
+
+
+def _does_nothing(node: ir.Node, evaluation: Evaluation) -> bool:
+    if is_standard(node, "Cast"):
+        source = evaluation.facts.get(name_of(node.inputs[0]))
+        return source is not None and source.dtype == operation_of(node).attributes["to"]
     if is_standard(node, "Dropout"):
         training = (*node.inputs, None, None)[2]
         mode = np.False_ if training is None else constant_of(training)
@@ -118,7 +137,7 @@ def _constant_outputs(node: ir.Node, context: Context) -> list[Array]:
     if (
         len(sizes) < len(inputs)
         or is_random(node)
-        or is_standard(node, "If", "Loop", "Scan")
+        or is_standard(node, "Loop", "Scan")
         or not all(fact and is_plain(fact.dtype) for fact in facts)
     ):
         return []
@@ -127,30 +146,3 @@ def _constant_outputs(node: ir.Node, context: Context) -> list[Array]:
     ):
         return []
     return run_on_constants(context.model, node)
-
-
-def _take_branch(graph: ir.Graph, node: ir.Node, which: str) -> None:
-    branch = node.attributes[which].as_graph()
-    results = list(branch.outputs)
-    nodes = list(branch)
-    constants = list(branch.initializers.values())
-    branch.outputs.clear()
-    branch.initializers.clear()
-    branch.remove(nodes)
-    # What the other branch reads is no longer read.
-    for other in node.attributes.values():
-        for inner in other.as_graph().all_nodes():
-            inner.resize_inputs(0)
-    node.attributes.clear()
-
-    names = Names.of_values(graph)
-    for value in (*constants, *(value for inner in nodes for value in inner.outputs if value.name)):
-        value.name = names.fresh(name_of(value))
-    for value in constants:
-        graph.register_initializer(value)
-    for result, output in zip(results, node.outputs, strict=True):
-        same = ir.val(output.name, type=output.type, shape=output.shape)
-        output.replace_all_uses_with(same, replace_graph_outputs=True)
-        nodes.append(ir.node("Identity", [result], outputs=[same], name=node.name))
-    graph.insert_before(node, nodes)
-    graph.remove(node, safe=True)

@@ -1,5 +1,6 @@
 """Reading an ONNX model into the graph IR, or saying why it cannot be read."""
 
+from collections.abc import Iterator
 from copy import deepcopy
 
 import onnx
@@ -7,10 +8,11 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from convopt.errors import ModelError, UnreadableError
+from convopt.graph.branches import name_subgraphs_apart
 from convopt.graph.fused_form import unfuse
 from convopt.graph.interface import freeze_overridable
 from convopt.graph.limits import check_limits
-from convopt.graph.nodes import Names, name_nodes, name_of, values_read
+from convopt.graph.nodes import name_nodes, values_read
 from convopt.graph.opsets import opset_refusal, opsets_of, plain_domain
 from convopt.graph.proto_text import with_valid_text
 from convopt.graph.protos import from_proto, repeated_weights, scopes_of
@@ -55,7 +57,7 @@ def borrow_model(source: ModelSource) -> ir.Model:
         freeze_overridable(model.graph)
     name_nodes(model.graph)
     _check_and_sort(model.graph)
-    _rename_shadows(model.graph)
+    name_subgraphs_apart(model.graph)
     return model
 
 
@@ -95,9 +97,10 @@ def _check_nodes(proto: onnx.ModelProto) -> None:
     context = onnx.checker.C.CheckerContext()
     context.ir_version = proto.ir_version
     context.opset_imports = opsets = opsets_of(proto.opset_import)
-    # The checker would look for a Constant's external data in the wrong folder.
-    checked = set() if opset_refusal(opsets) else OPERATORS.keys() - {"Constant"}
-    for node in proto.graph.node:
+    # The checker would look for a Constant's external data in the wrong folder, and would not
+    # find the values that an If's branches read from outside.
+    checked = set() if opset_refusal(opsets) else OPERATORS.keys() - {"Constant", "If"}
+    for node in _with_branches(proto.graph):
         if not plain_domain(node.domain) and node.op_type in checked:
             if "" not in opsets:
                 raise UnreadableError(
@@ -115,6 +118,13 @@ def _check_nodes(proto: onnx.ModelProto) -> None:
                 raise _invalid(node, problem) from error
 
 
+def _with_branches(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute if node.op_type == "If" else ():
+            yield from _with_branches(attribute.g)
+
+
 def _check_structure(proto: onnx.ModelProto) -> None:
     """What the passes assume of every node, whichever engine runs it and however deep it lies."""
     results = {
@@ -128,6 +138,8 @@ def _check_structure(proto: onnx.ModelProto) -> None:
             problem = "an attribute has no type"
         elif standard == "If" and not attributes.keys() >= {"then_branch", "else_branch"}:
             problem = "it lacks a branch"
+        elif standard == "If" and not (len(node.input) == 1 and node.input[0]):
+            problem = "it must have one input"
         elif standard == "Cast" and "to" in attributes and attributes["to"].i not in _DATA_TYPES:
             problem = f"there is no element type {attributes['to'].i}"
         elif count != len(node.output):
@@ -168,20 +180,6 @@ def _check_and_sort(graph: ir.Graph) -> None:
             graph.sort()
         except ValueError as error:
             raise ModelError("its graph has a cycle") from error
-
-
-def _rename_shadows(graph: ir.Graph) -> None:
-    """A subgraph may reuse a name that its parent defines later. Reordered, the two would clash."""
-    outer, names = {name_of(value) for node in graph for value in node.outputs} - {""}, None
-    for scope in graph.subgraphs():
-        for value in (
-            *scope.inputs,
-            *scope.initializers.values(),
-            *(value for node in scope for value in node.outputs),
-        ):
-            if value.name in outer:
-                names = names or Names.of_values(graph)
-                value.name = names.fresh(name_of(value))
 
 
 def _root_cause(error: BaseException) -> BaseException:

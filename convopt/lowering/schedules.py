@@ -11,12 +11,14 @@ import onnx_ir as ir
 
 from convopt.arithmetic.epilogue import Epilogue
 from convopt.errors import ShapeError
+from convopt.graph.branches import branch_of
 from convopt.graph.groups import Group, groups_of, steps_of
-from convopt.graph.nodes import name_of, operation_of, permutation
-from convopt.graph.shapes import Evaluation
+from convopt.graph.nodes import is_standard, name_of, operation_of, permutation
+from convopt.graph.shapes import Evaluation, passing_on
 from convopt.kernels.passthrough import ToChannelsFirst, ToChannelsLast
 from convopt.lowering.channel_views import share_channels
 from convopt.lowering.patterns import pattern_of
+from convopt.lowering.recurrent_layers import recurrent_layer
 from convopt.lowering.stages import link_refusal, stage_for
 from convopt.operators import Fact, Operation
 from convopt.program.layout import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Layout, with_rank
@@ -60,11 +62,17 @@ class _Lowering:
                 chain.append((group, stage))
             elif pattern := pattern_of(group, self._evaluation):
                 self._add_call(group, pattern.operation, list(map(name_of, pattern.inputs)))
+            elif layer := recurrent_layer(group.head, self._evaluation):
+                self.facts |= layer.facts
+                self._add_chain([(group, layer.projection)])
+                self._add_call(group, layer.recurrence, layer.inputs)
             elif len(group.nodes) > 1:
                 for node in group.nodes:
                     self.add_step([Group(node)])
             elif reason := self._evaluation.foreign.get(group.head):
                 raise ShapeError(f"node {group.name!r} ({group.head.op_type}): {reason}")
+            elif is_standard(group.head, "If"):
+                self._add_branch(group)
             else:
                 self._add_call(
                     group, operation_of(group.head), list(map(name_of, group.head.inputs))
@@ -130,9 +138,22 @@ class _Lowering:
             )
             self._add_call(group, last.finish, [last.result.name])
 
+    def _add_branch(self, group: Group) -> None:
+        """The steps of the branch that an If takes."""
+        node = group.head
+        branch = branch_of(node, taken := self._evaluation.is_taken(node))
+        for step in steps_of(groups_of(branch)):
+            self.add_step(step)
+        for result, output in zip(branch.outputs, node.outputs, strict=True):
+            if output.name and not self.is_constant(output.name):
+                inputs = self.read(Tensor(name_of(result))), Tensor(name_of(node.inputs[0]))
+                self._append(
+                    Call(group.name, passing_on(taken), inputs, (Tensor(output.name),), True)
+                )
+
     def _add_call(self, group: Group, operation: Operation, names: Sequence[str]) -> None:
         results = [name_of(value) for value in group.nodes[-1].outputs]
-        if all(map(self.is_constant, results)):
+        if all(map(self.is_constant, filter(None, results))):
             return
         operator, is_nhwc = operation.operator, group.decision.layout == "NHWC"
         inputs = [self._placed(name, is_nhwc and operator.any_layout) for name in names]

@@ -20,11 +20,23 @@ DISPUTED = (
     "test_resize_downsample_scales_cubic_align_corners",
     # It counts what ceil_mode adds as padding. onnxruntime, PyTorch and convopt do not.
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    # These expect the rounding error of a float32 FFT, 2e-7, where the true value is zero.
+    "test_dft_inverse",
+    "test_dft_inverse_opset19",
 )
 
 
-# onnxruntime returns float8 as bytes, and sequences as lists.
-UNLIKE_IN_ONNXRUNTIME = ("FLOAT8", "identity_sequence", "identity_opt")
+# onnxruntime returns float8 as bytes, and sequences as lists. Its transforms are less accurate
+# than these cases ask.
+UNLIKE_IN_ONNXRUNTIME = (
+    "FLOAT8",
+    "identity_sequence",
+    "identity_opt",
+    "if_seq",
+    "if_opt",
+    "test_dft",
+    "test_stft",
+)
 
 
 @cache

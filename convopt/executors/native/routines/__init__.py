@@ -1,3 +1,7 @@
 """The generated forms of routines. Importing a module registers its own."""
 
-from convopt.executors.native.routines import matrix_product, statistics  # noqa: F401
+from convopt.executors.native.routines import (  # noqa: F401
+    matrix_product,
+    recurrence,
+    statistics,
+)
