@@ -1,6 +1,6 @@
 """Build the applications' models, each with a realistic input beside it.
 
-pip install transformers diffusers dynamic-network-architectures silero-vad spandrel timm
+pip install transformers diffusers dynamic-network-architectures silero-vad spandrel timm monai
 python benchmarks/build_applications.py [NAME ...]
 
 It also needs what switch.py needs. Weights are seeded where no trained ones are public.
@@ -17,7 +17,7 @@ import skimage.data
 import skimage.transform
 import switch
 import torch
-from suite import APPLICATIONS, FOLDER, Network
+from suite import APPLICATIONS, FOLDER, HELD_OUT_APPLICATIONS, Network
 from torch import nn
 
 Feed = dict[str, np.ndarray]
@@ -194,11 +194,114 @@ def sd_decoder(network: Network) -> Feed:
     return export(network, module, input=latent)
 
 
+# The held-out applications, on which nothing is tuned
+
+
+@application
+def r2plus1d(network: Network) -> Feed:
+    from torchvision.models.video import r2plus1d_18
+
+    scene = photograph(112, 128)
+    clip = np.stack([scene[..., shift : shift + 112] for shift in range(8)], 2)
+    return export(network, with_statistics(r2plus1d_18(), clip), input=clip)
+
+
+class LastFlow(nn.Module):
+    def __init__(self) -> None:
+        from torchvision.models.optical_flow import raft_small
+
+        super().__init__()
+        self.raft = raft_small()
+
+    def forward(self, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+        return self.raft(first, second)[-1]
+
+
+@application
+def raft(network: Network) -> Feed:
+    left, right, _ = skimage.data.stereo_motorcycle()
+    first, second = (2 * photograph(256, 384, image) - 1 for image in (left, right))
+    return export(network, LastFlow(), first=first, second=second)
+
+
+@application
+def encodec(network: Network) -> Feed:
+    """A causal audio codec's two halves, on a chunk of 160 ms."""
+    from transformers import EncodecConfig, EncodecModel
+
+    codec = EncodecModel(EncodecConfig())
+    return export(
+        network, nn.Sequential(codec.encoder, codec.decoder), input=voice(3840)[None, None]
+    )
+
+
+@application
+def segresnet(network: Network) -> Feed:
+    from monai.networks.nets import SegResNet
+
+    module = SegResNet(init_filters=16, in_channels=1, out_channels=3)
+    return export(network, module, input=volume(96))
+
+
+@application
+def yolo11n_seg(network: Network) -> Feed:
+    from ultralytics.nn.tasks import SegmentationModel
+
+    image = photograph(640, 640)
+    module = with_statistics(SegmentationModel("yolo11n-seg.yaml", verbose=False), image)
+    module.model[-1].export, module.model[-1].format = True, "onnx"
+    return export(network, module, input=image)
+
+
+@application
+def detr(network: Network) -> Feed:
+    from transformers import DetrForObjectDetection
+
+    module = DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50")
+    return export(network, module, input=4 * photograph(480, 640) - 2)
+
+
+@application
+def segformer(network: Network) -> Feed:
+    from transformers import SegformerConfig, SegformerForSemanticSegmentation
+
+    image, module = photograph(512, 512), SegformerForSemanticSegmentation(SegformerConfig())
+    return export(network, with_statistics(module, image), input=image)
+
+
+@application
+def hifigan(network: Network) -> Feed:
+    from transformers import SpeechT5HifiGan, SpeechT5HifiGanConfig, WhisperFeatureExtractor
+
+    mels = WhisperFeatureExtractor()(voice(16_000), sampling_rate=16_000, return_tensors="np")
+    frames = np.ascontiguousarray(mels.input_features[..., :100].transpose(0, 2, 1))
+    module = SpeechT5HifiGan(SpeechT5HifiGanConfig(normalize_before=False))
+    return export(network, module, input=frames)
+
+
+@application
+def wav2vec2(network: Network) -> Feed:
+    from transformers import Wav2Vec2ForCTC
+
+    module = Wav2Vec2ForCTC.from_pretrained("facebook/wav2vec2-base-960h")
+    return export(network, module, input=10 * voice(48_000)[None])
+
+
+@application
+def hrnet(network: Network) -> Feed:
+    """The usual backbone of pose estimation."""
+    import timm
+
+    image = photograph(256, 192)
+    module = timm.create_model("hrnet_w32", features_only=True, feature_location="")
+    return export(network, with_statistics(module, image), input=image)
+
+
 def main(names: list[str]) -> None:
     FOLDER.mkdir(parents=True, exist_ok=True)
     if not (switch.FOLDER / "static.onnx").exists():
         sys.exit("Run benchmarks/switch.py first: it fetches three of the models.")
-    for network in APPLICATIONS:
+    for network in (*APPLICATIONS, *HELD_OUT_APPLICATIONS):
         if not names or network.name in names:
             torch.manual_seed(0)
             np.savez(network.sample_path, **BUILDERS[network.name](network))

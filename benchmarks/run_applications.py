@@ -1,6 +1,6 @@
 """Time whole applications' models beside onnxruntime and OpenVINO, in alternating rounds.
 
-python benchmarks/run_applications.py [NAME ...] [--threads N]
+python benchmarks/run_applications.py [NAME ...] [--held-out] [--threads N]
 
 convopt is used as a user would: its InferenceSession, with nothing set but the threads.
 """
@@ -14,14 +14,15 @@ import click
 import numpy as np
 import onnxruntime
 import peers
-from suite import APPLICATIONS, Network
+from suite import APPLICATIONS, HELD_OUT_APPLICATIONS, Network
 
 import convopt
 from convopt.arithmetic.comparison import compare
 from convopt.support.timing import time_alternately
 
 # The least speed-ups over the faster peer.
-MEAN_TARGET, EACH_TARGET, NETWORK_TARGETS = 2.0, 1.0, {"nnunet": 3.0}
+MEAN_TARGET, HELD_OUT_TARGET, EACH_TARGET, NETWORK_TARGETS = 2.0, 1.8, 1.0, {"nnunet": 3.0}
+BY_NAME = {network.name: network for network in (*APPLICATIONS, *HELD_OUT_APPLICATIONS)}
 PEERS = "onnxruntime", "openvino"
 
 
@@ -48,12 +49,16 @@ def measure(network: Network, threads: int, seconds: float) -> float:
 
 
 @click.command()
-@click.argument("names", nargs=-1, type=click.Choice([each.name for each in APPLICATIONS]))
+@click.argument("names", nargs=-1, type=click.Choice(BY_NAME))
+@click.option("--held-out", is_flag=True, help="The set on which nothing is tuned.")
 @click.option("--threads", multiple=True, type=int, default=[1, 2], show_default=True)
 @click.option("--seconds", default=2.0, show_default=True, help="For each runtime on each model.")
-def main(names: tuple[str, ...], threads: tuple[int, ...], seconds: float) -> None:
+def main(names: tuple[str, ...], held_out: bool, threads: tuple[int, ...], seconds: float) -> None:
     """Times are in ms. Exits 1 if a target is missed."""
-    networks, misses = [each for each in APPLICATIONS if each.name in names or not names], []
+    among, target = (
+        (HELD_OUT_APPLICATIONS, HELD_OUT_TARGET) if held_out else (APPLICATIONS, MEAN_TARGET)
+    )
+    networks, misses = [*map(BY_NAME.get, names)] or among, []
     header = ["model", "convopt", *PEERS, "x faster peer", "difference from onnxruntime"]
     for count in threads:
         click.echo(f"\n{count} thread(s)\n\n| {' | '.join(header)} |\n{'|---' * len(header)}|")
@@ -65,7 +70,7 @@ def main(names: tuple[str, ...], threads: tuple[int, ...], seconds: float) -> No
             for name, speed_up in speed_ups.items()
             if speed_up < NETWORK_TARGETS.get(name, EACH_TARGET)
         ]
-        misses += [f"the mean is {mean:.2f}"] * (mean < MEAN_TARGET and not names)
+        misses += [f"the mean is {mean:.2f}"] * (mean < target and not names)
     sys.exit(f"Missed: {'; '.join(misses)}" if misses else 0)
 
 

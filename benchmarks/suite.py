@@ -87,6 +87,21 @@ APPLICATIONS = tuple(
         "sd_decoder",
     ]
 )
+HELD_OUT_APPLICATIONS = tuple(
+    Network(name, "application", name)
+    for name in [
+        "r2plus1d",
+        "raft",
+        "encodec",
+        "segresnet",
+        "yolo11n_seg",
+        "detr",
+        "segformer",
+        "hifigan",
+        "wav2vec2",
+        "hrnet",
+    ]
+)
 QUANTISED = tuple(
     replace(network, is_quantised=True)
     for network in SUITE
