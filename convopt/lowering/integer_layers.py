@@ -19,7 +19,7 @@ from convopt.arithmetic.primitives import Array
 from convopt.graph.groups import Group
 from convopt.graph.nodes import is_standard, operation_of
 from convopt.graph.shapes import Evaluation
-from convopt.kernels.kernel import Parameters
+from convopt.kernels.kernel import Parameters, by_lines
 from convopt.lowering.quantisation import Quantised, by_tensor, quantised
 from convopt.operators.quantised import BYTES
 
@@ -47,7 +47,7 @@ class IntegerLayer:
         zeros = self.weights.zero.reshape(-1, *[1] * (self.weight_values.ndim - 1))
         weights = self.weight_values.astype(np.int32) - zeros
         bias = np.zeros(len(weights), np.int32) if self.bias is None else self.bias
-        return Parameters(weights.reshape(*weights.shape, *[1] * (4 - weights.ndim)), bias)
+        return Parameters(by_lines(weights), bias)
 
     @property
     def integers(self) -> Integers:

@@ -18,6 +18,7 @@ from support.contract import (
 from support.convolution import Case, cases
 from support.graphs import ALL_BACKENDS, WIDTHS, Graph, check, noise
 from support.guards import guarded
+from support.quantised import quantise
 
 import convopt
 
@@ -193,3 +194,29 @@ def test_an_average_does_not_count_what_ceil_mode_adds():
     x = graph.input("n", 3, *"dhw")
     graph.AveragePool(x, kernel_shape=[3] * 3, strides=[3] * 3, dilations=[2] * 3, **settings)
     check_natively(graph, (9, 10, 12))
+
+
+def test_transposes_around_channels_last_layers_cancel():
+    graph = Graph()
+    x = graph.Transpose(graph.input("n", 6, *"dhw"), perm=[0, 2, 3, 4, 1])
+    for _ in range(2):
+        x = volume_layer(graph, graph.Transpose(x, perm=[0, 4, 1, 2, 3]), 6, 6)
+        x = graph.Relu(graph.Add(graph.Transpose(x, perm=[0, 2, 3, 4, 1]), graph.normal(6)))
+    compiled = check_natively(graph, (3, 4, 5), (1, 2, 7))
+    assert [layer.op for layer in compiled.layers][:2] == ["Conv", "Conv"]
+
+
+@pytest.mark.parametrize("form", ["qdq", "operator"])
+@pytest.mark.parametrize("algorithm", [None, "im2col", "winograd_f2", "ntt"])
+def test_a_quantised_network_is_exact(form, algorithm):
+    graph = Graph()
+    x = graph.Relu(volume_layer(graph, graph.input(1, 3, 5, 9, 8), 3, 20))
+    x = graph.MaxPool(volume_layer(graph, x, 20, 20, group=20), kernel_shape=[2, 1, 2])
+    x = graph.Add(x, volume_layer(graph, x, 20, 20))
+    graph.GlobalAveragePool(volume_layer(graph, x, 20, 7, (1, 1, 1), strides=[2, 1, 2]))
+    model = quantise(graph.model(), form)
+    compiled = convopt.compile(model, algorithm=algorithm, strict=True)
+    assert all(layer.convolution.integers for layer in compiled.layers if layer.convolution)
+    assert convopt.verify(compiled, against=model).passed
+    results = [compiled.session(name).run(None, noise(model)) for name in ALL_BACKENDS]
+    np.testing.assert_array_equal(results[1:], results[:-1])

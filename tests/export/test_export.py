@@ -117,7 +117,17 @@ def speech_network():
     return graph.model()
 
 
+def volume_network():
+    graph = Graph()
+    x = graph.Conv(graph.input(1, 2, 5, 9, 8), graph.normal(12, 2, 3, 3, 3), pads=[1] * 6)
+    x = graph.LeakyRelu(graph.InstanceNormalization(x, *graph.normal(2, 12)))
+    x = graph.MaxPool(graph.Conv(x, graph.normal(9, 12, 3, 3, 3)), kernel_shape=[2] * 3)
+    graph.ConvTranspose(x, graph.normal(9, 3, 2, 2, 2), strides=[2] * 3)
+    return graph.model()
+
+
 NETWORKS = {
+    "volume": (volume_network, {"algorithm": {"conv3": "winograd_f4"}}),
     "speech": (speech_network, {}),
     "float": (lambda: float_network(1), {}),
     "transforms": (lambda: onnx.load(RESNET), {"algorithm": {"*": "winograd_f4", "stem": "fft"}}),

@@ -2,7 +2,17 @@
 
 import numpy as np
 import pytest
-from support.graphs import ALL_BACKENDS, WIDTHS, Graph, outputs_of
+from support.graphs import (
+    ALL_BACKENDS,
+    WIDTHS,
+    Graph,
+    Indifferent,
+    check,
+    noise,
+    outputs_of,
+    structure,
+)
+from support.guards import guarded
 
 import convopt
 
@@ -63,6 +73,39 @@ def test_normalisations_match_float64(name, layout, backend):
         for level in (200.3, -1e7 / 3, 3e38) if epsilon else ():
             (y,) = session.run(None, {"x": np.full(SHAPE, level, np.float32)})
             np.testing.assert_array_equal(y, np.float32(OFFSET))
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.parametrize(("channels", "groups"), [(1, 1), (15, 5), (34, 34), (64, 2)])
+def test_a_group_has_its_own_statistics_at_any_size(channels, groups, layout):
+    graph, random = Graph(opset=21), np.random.default_rng(0)
+    x, (gain, offset) = graph.input("n", channels, "h", "w"), graph.normal(2, channels)
+    x = graph.MaxPool(x, kernel_shape=[1, 1]) if layout == "NHWC" else x
+    graph.Relu(graph.GroupNormalization(x, gain, offset, num_groups=groups))
+    compiled = [convopt.compile(graph.model(), target=each, strict=True) for each in WIDTHS[:3]]
+    assert compiled[0].layers[-1].fused == ("Relu",)
+    with guarded() as guards:
+        sessions = [each.session(threads=1 + index) for index, each in enumerate(compiled)]
+        for size in (1, 1), (1, 7), (16, 16), (1, 257), (65, 64):
+            x = np.float32(random.standard_normal((2, channels, *size)) + 50 * gain[:, None, None])
+            x[0, 0, 0, 0], x[1, -1, -1, -1] = 1e4, np.nan  # The first is what sums start from.
+            rows = x.astype(float).reshape(2, groups, -1)
+            rows = (rows - rows.mean(2, keepdims=True)) / np.sqrt(rows.var(2, keepdims=True) + 1e-5)
+            terms = rows.reshape(x.shape) * gain[:, None, None], offset[:, None, None]
+            first, *others = (each.run(None, {"x": guards.copy(x)})[0] for each in sessions)
+            np.testing.assert_allclose(first, np.maximum(sum(terms), 0), rtol=3e-7, atol=5e-7)
+            np.testing.assert_array_equal(others, [first] * len(others))
+
+
+def test_the_next_layer_takes_a_normalisation_strip_by_strip():
+    graph = Graph()
+    x = graph.InstanceNormalization(
+        graph.conv(graph.input("n", 3, "h", "w"), 3, 20), *graph.normal(2, 20)
+    )
+    graph.conv(graph.Mul(x, graph.Sigmoid(x)), 20, 4)
+    feeds = [noise(graph.model(), x=shape) for shape in ((1, 3, 90, 70), (3, 3, 2, 5))]
+    compiled = check(graph.model(), *feeds, cost_model=Indifferent(), strict=True)
+    assert structure(compiled) == ["Conv", "InstanceNormalization+Sigmoid+Mul > Conv"]
 
 
 @backends
