@@ -89,6 +89,6 @@ if address_of(_view := np.empty(2)[1:]) != _view.ctypes.data:
     raise ImportError(f"convopt cannot find an array's data in NumPy {np.__version__}")
 
 
-def aligned_bytes(size: int) -> Array:
-    block = np.empty(size + ALIGNMENT, np.uint8)
+def aligned_bytes(size: int, allocate: Callable[..., Array] = np.empty) -> Array:
+    block = allocate((size + ALIGNMENT,), np.uint8)
     return block[-block.ctypes.data % ALIGNMENT :][:size]

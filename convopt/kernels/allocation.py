@@ -28,9 +28,10 @@ def empty_weights(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
 
 def invite_huge_pages(weights: Array) -> None:
     """Let Linux move `empty_weights` into huge pages at its leisure, which makes runs quicker."""
-    if sys.platform == "linux" and isinstance(weights.base, mmap.mmap):
+    whole = weights.base if isinstance(weights.base, np.ndarray) else weights
+    if sys.platform == "linux" and isinstance(whole.base, mmap.mmap):
         with suppress(OSError):  # The kernel may have none.
-            weights.base.madvise(mmap.MADV_HUGEPAGE)
+            whole.base.madvise(mmap.MADV_HUGEPAGE)
 
 
 def return_freed_memory() -> None:

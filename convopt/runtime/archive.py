@@ -21,6 +21,7 @@ import convopt
 from convopt.arithmetic.primitives import Array
 from convopt.codegen.object_cache import generator_version
 from convopt.errors import ModelError
+from convopt.executors.executor import aligned_bytes
 from convopt.kernels.allocation import empty_weights, invite_huge_pages
 from convopt.program.memory import ALIGNMENT
 from convopt.support.serialisation import deserialise, serialise
@@ -61,10 +62,9 @@ def read_archive(file: BinaryIO) -> Any:
     if file.tell() + total + _CHECKSUM_BYTES != os.fstat(file.fileno()).st_size:
         raise ModelError(_DAMAGED)
     check_free_memory(total)
-    block = empty_weights((total + ALIGNMENT,), np.uint8)
-    data = block[-block.ctypes.data % ALIGNMENT :][:total]
+    data = aligned_bytes(total, empty_weights)
     file.readinto(data)  # type: ignore[attr-defined]
-    invite_huge_pages(block)
+    invite_huge_pages(data)
     sections = [data[start : start + size] for start, size in zip(starts, sizes, strict=True)]
     if file.read() != _checksum(header, sections):
         raise ModelError(_DAMAGED)
