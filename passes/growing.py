@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 import onnx_ir as ir
 
 from convopt.graph.decisions import decision_of
-from convopt.graph.groups import Group
+from convopt.graph.groups import Group, groups_of
+from convopt.graph.shapes import Evaluation
 
 
 def grown_groups(
@@ -25,3 +26,19 @@ def grown_groups(
         if group.is_closed:
             closed.append(group)
     return closed[::-1]
+
+
+def free_nodes(graph: ir.Graph, evaluation: Evaluation) -> set[ir.Node]:
+    """Those that convopt runs, and that are in no layer with another yet."""
+    alone = {group.head for group in groups_of(graph) if len(group.nodes) == 1}
+    return alone - evaluation.foreign.keys()
+
+
+def make_layer(graph: ir.Graph, group: Group, free: set[ir.Node]) -> None:
+    """A prologue must come before its head, so the nodes move up to the last of them."""
+    free -= {*group.nodes}
+    graph.insert_before(group.nodes[-1], group.nodes[:-1])
+    for node in group.prologue:
+        decision_of(node).prologue_of = group.name
+    for node in group.epilogue:
+        decision_of(node).epilogue_of = group.name

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from convopt.algorithms import Algorithm, Convolution
 from convopt.algorithms.ntt import Ntt
-from convopt.estimate.computed_products import product_sizes
+from convopt.estimate.routines import routine_macs
 from convopt.estimate.work_counts import SizedChain
 from convopt.graph.decisions import CONVOPT, Handover, Verdict
 from convopt.graph.groups import Group
@@ -97,8 +97,7 @@ def layer_record(group: Group, stage: Stage | None, evaluation: Evaluation) -> L
     source = stage.source.name if stage else name_of(head.inputs[0] if head.inputs else None)
     facts = [evaluation.facts.get(name) for name in (source, name_of(group.result))]
     input_shape, output_shape = (fact and fact.shape for fact in facts)
-    sizes = product_sizes(group, evaluation)
-    convolution, macs = None, sizes.macs if sizes else 0
+    convolution, macs = None, 0 if stage else routine_macs(group, evaluation)
     if stage and isinstance(stage.kernel, Algorithm) and output_shape is not None:
         convolution = stage.kernel.convolution
         macs = (

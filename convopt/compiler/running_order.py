@@ -10,7 +10,7 @@ from convopt.algorithms import Algorithm
 from convopt.compiler.call_forms import CallForm, call_forms
 from convopt.compiler.context import Context
 from convopt.compiler.pricing import Member, Pricing
-from convopt.estimate.computed_products import stand_in
+from convopt.estimate.routines import stand_in
 from convopt.graph.decisions import CONVOPT, ONNXRUNTIME
 from convopt.graph.groups import Group, groups_of, steps_of
 from convopt.graph.nodes import name_of, values_read

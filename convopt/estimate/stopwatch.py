@@ -11,6 +11,7 @@ from functools import cache
 import numpy as np
 
 from convopt.arithmetic.primitives import Array
+from convopt.estimate.routines import Invocation, Routines
 from convopt.estimate.work_counts import SizedChain
 from convopt.executors.native.executor import NativeExecutor
 from convopt.executors.profiling import profile
@@ -18,7 +19,7 @@ from convopt.kernels.passthrough import Elementwise
 from convopt.kernels.pooling import GlobalAveragePool
 from convopt.operators import Fact
 from convopt.program.layout import Layout
-from convopt.program.schedule import Chain, Schedule, Stage, Tensor
+from convopt.program.schedule import Call, Chain, Schedule, Stage, Tensor
 
 _BALLAST_CHANNELS = 128
 _MOST_BALLAST = 96 << 20  # beyond any last-level cache that one core can use
@@ -28,6 +29,8 @@ _TICK = 1e-7  # seconds; Windows' clock is no finer, and callers divide by the t
 
 def time_step(step: SizedChain) -> float:
     chain, first = step.chain, step.chain.stages[0]
+    if isinstance(first.kernel, Routines):
+        return _time_call(first.kernel.invocation, step)
     pixels = max(1, min(step.model_bytes, _MOST_BALLAST) // (4 * _BALLAST_CHANNELS * step.threads))
     ballast = Tensor("\0ballast", Layout.NWC)
     arrays = {
@@ -54,6 +57,22 @@ def time_step(step: SizedChain) -> float:
     facts = [Fact(array.shape, array.dtype) for array in arrays.values()]
     run = NativeExecutor(schedule, step.target, step.threads).runner(facts)
     return max(_TICK, profile(lambda: run(list(arrays.values())), _RUNS, min)[-1].seconds)
+
+
+def _time_call(invocation: Invocation, step: SizedChain) -> float:
+    """A layer that has no kernel is timed warm."""
+    operation, facts = invocation
+    inputs = [Tensor(f"in{index}" if fact else "") for index, fact in enumerate(facts)]
+    outputs = [Tensor(f"out{index}") for index in range(operation.outputs)]
+    given = {tensor: fact for tensor, fact in zip(inputs, facts, strict=True) if fact}
+    fed = {tensor: fact for tensor, fact in given.items() if fact.value is None}
+    constants = {tensor.name: given[tensor] for tensor in given if tensor not in fed}
+    call = Call("", operation, tuple(inputs), tuple(outputs))
+    schedule = Schedule((call,), tuple(fed), (), constants)
+    run = NativeExecutor(schedule, step.target, step.threads).runner(list(fed.values()))
+    random = np.random.default_rng(0)
+    arrays = [np.asarray(random.random(fact.shape), fact.dtype) for fact in fed.values()]
+    return max(_TICK, profile(lambda: run(arrays), _RUNS, min)[-1].seconds)
 
 
 def _twin(chain: Chain, source: Tensor) -> Chain:

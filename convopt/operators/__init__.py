@@ -1,6 +1,7 @@
 """ONNX operators as plain functions, with shape rules. Importing a module lists its operators."""
 
 from convopt.operators import (  # noqa: F401
+    attention,
     matrices,
     movement,
     normalisation,
@@ -11,6 +12,7 @@ from convopt.operators import (  # noqa: F401
     reductions,
     resampling,
     transposed,
+    views,
     windowed,
 )
 from convopt.operators.operation import OPERATORS, Fact, Operation, Shape, Unsupported

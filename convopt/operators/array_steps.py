@@ -6,7 +6,8 @@ out at once; the native executor has a subclass that notes them down for generat
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from math import prod
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +28,27 @@ def identity_of(reduction: str, dtype: np.dtype[Any]) -> Any:
     return reduction == "min" if dtype.kind == "b" else -np.inf if reduction == "max" else np.inf
 
 
+class Product(NamedTuple):
+    """The sizes of some alike matrix products on the micro-kernel."""
+
+    matrices: int
+    rows: int
+    depth: int
+    columns: int
+
+    @property
+    def macs(self) -> int:
+        return prod(self)
+
+
+class Effort(NamedTuple):
+    """What a routine does besides one pass over its tensors, which every call is priced for."""
+
+    products: tuple[Product, ...] = ()
+    operations: float = 0  # other arithmetic, counted for each value and not for each vector
+    cache_bytes: float = 0  # read or written besides that pass
+
+
 class Routine(ABC):
     """A step with loops of its own, such as a matrix product. Its fields are its settings.
 
@@ -36,6 +58,10 @@ class Routine(ABC):
     @abstractmethod
     def compute(self, *arrays: Any, **_: Any) -> None:
         """The NumPy form."""
+
+    def effort(self, *arrays: Any, **_: Any) -> Effort:
+        """For pricing. The arrays are those of `compute`, but hold no data."""
+        return Effort()
 
 
 class ArraySteps:

@@ -127,7 +127,7 @@ def split_up(
     return [x[*before, start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
 
 
-def _concat_rule(*parts: Array, axis: int) -> Array:
+def concat_rule(*parts: Array, axis: int) -> Array:
     axis = normalize_axis_index(axis, parts[0].ndim)
     others = {(part.shape[:axis], part.shape[axis + 1 :]) for part in parts}
     if len(others) > 1 or len({part.dtype for part in parts}) > 1:
@@ -136,7 +136,7 @@ def _concat_rule(*parts: Array, axis: int) -> Array:
     return phantom((*before, sum(part.shape[axis] for part in parts), *after), parts[0].dtype)
 
 
-@composite("Concat", _concat_rule, since=4, any_layout=True)
+@composite("Concat", concat_rule, since=4, any_layout=True)
 def concat(steps: ArraySteps, out: Array, *parts: Array, axis: int) -> None:
     start, before = 0, (slice(None),) * (axis % out.ndim)
     for part in parts:

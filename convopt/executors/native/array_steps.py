@@ -21,6 +21,7 @@ from convopt.executors.executor import address_of
 from convopt.executors.native import array_code
 from convopt.executors.native.array_code import OWN_NUMBERS, ROW_AXES, ArrayLoop
 from convopt.executors.native.step_code import CONSTANTS_SLOT
+from convopt.executors.native.transposing import Transposition
 from convopt.operators import Unsupported
 from convopt.operators.array_steps import ArraySteps, Formula, Routine
 from convopt.program.memory import ALIGNMENT
@@ -80,6 +81,13 @@ class NativeArraySteps(ArraySteps):
                 strides = [(0, 0), (inner.strides[1], 0)]
                 self.note(loop, [out, source], rows, strides, [outer.size], out.size)
                 return
+        if out.itemsize == 4 and (turned := _turned(axes, self.target.lanes)):
+            others, inner, outer = turned
+            lanes, strides = self.target.lanes, [(outer.strides[0], 0), (inner.strides[1], 0)]
+            blocks = LoopAxis(ceil_div(outer.size, lanes), (outer.strides[0] * lanes, lanes))
+            rows, sizes = [*others, blocks], [inner.size, outer.size]
+            self.note(Transposition(2, False), [out, source], rows, strides, sizes, out.size)
+            return
         self._note_map([out, source], axes, None, [source])
 
     def map(
@@ -286,6 +294,16 @@ def loop_axes(shape: Sequence[int], *arrays: Array) -> list[LoopAxis]:
     if outer:
         joined.append(LoopAxis(length, tuple(outer)))
     return joined
+
+
+def _turned(axes: list[LoopAxis], lanes: int) -> tuple[list[LoopAxis], LoopAxis, LoopAxis] | None:
+    """Of a copy that transposes: its other axes, then the result's innermost, and the source's."""
+    for outer in axes[:-1]:
+        *others, inner = (axis for axis in axes if axis is not outer)
+        fills_a_square = min(inner.size, lanes) * min(outer.size, lanes) * 4 >= lanes * lanes
+        if inner.strides[0] == outer.strides[1] == 1 and fills_a_square:
+            return others, inner, outer
+    return None
 
 
 def _runs(x: Array, axes: Sequence[int]) -> list[tuple[int, list[int]]]:
