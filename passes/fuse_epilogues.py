@@ -3,6 +3,7 @@
 Nodes join in graph order while they keep the layer's shape. The layer takes the longest such run
 that leaves only its last value visible, so an activation written out as several nodes (SiLU,
 HardSwish) fuses whole or not at all, and a value with an outside reader is always stored.
+A MatMul of two computed tensors then takes the Reshapes and Transposes around it too, as strides.
 """
 
 import onnx_ir as ir
@@ -12,10 +13,10 @@ from convopt.graph.decisions import decision_of
 from convopt.graph.groups import groups_of
 from convopt.graph.shapes import Evaluation
 from convopt.lowering.epilogues import is_elementwise
-from convopt.lowering.patterns import fused_product
+from convopt.lowering.patterns import fused_product, strided_product
 from convopt.lowering.stages import stage_for
 
-from .growing import grown_groups
+from .growing import free_nodes, grown_groups, make_layer
 
 _LONGEST = 32
 
@@ -36,6 +37,13 @@ class FuseEpilogues:
                     decision_of(node).epilogue_of = head.name
                     decision_of(head).notes += decision_of(node).notes
                     decision_of(node).notes = []
+        free = free_nodes(graph, context.evaluation)
+        for core in groups_of(graph):
+            pattern = core.head in places and strided_product(
+                core, context.evaluation, free.__contains__
+            )
+            if pattern and pattern.group != core:
+                make_layer(graph, pattern.group, free)
 
 
 def _longest_epilogue(

@@ -1,4 +1,4 @@
-"""Make one layer of a layer or group normalisation, or of a shuffle, written as several nodes.
+"""Make one layer of attention, a layer or group normalisation, or a shuffle, written as nodes.
 
 The nodes stay as they are in the file, whose opset may have no such operator.
 Refused: a run of nodes whose inner values something else reads.
@@ -8,19 +8,29 @@ import onnx_ir as ir
 
 from convopt.compiler.context import Context
 from convopt.graph.decisions import decision_of
+from convopt.lowering.attention import attention_from
 from convopt.lowering.patterns import pattern_from
 from convopt.operators.rearranging import REARRANGE
+
+from .growing import free_nodes, make_layer
 
 
 class FusePatterns:
     name = "fuse_patterns"
 
     def run(self, graph: ir.Graph, context: Context) -> None:
+        evaluation = context.evaluation
+        free = free_nodes(graph, evaluation)
+        for head in list(graph):
+            if pattern := attention_from(head, evaluation, free.__contains__):
+                decision_of(head).reason = "recognised as attention"
+                make_layer(graph, pattern.group, free)
         for head in graph:
-            pattern = pattern_from(head, context.evaluation)
-            if pattern and not any(decision_of(node).epilogue_of for node in pattern.group.nodes):
+            pattern = pattern_from(head, evaluation)
+            if pattern and free.issuperset(pattern.group.nodes):
                 op_type = pattern.operation.op_type
                 title = "a shuffle" if op_type == REARRANGE else op_type
                 decision_of(head).reason = f"recognised as {title}"
+                free -= {*pattern.group.nodes}
                 for node in pattern.group.epilogue:
                     decision_of(node).epilogue_of = head.name

@@ -6,8 +6,7 @@ shape, have to match a decided group again before they can make one operation of
 
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import chain
-from typing import NamedTuple
+from itertools import chain, takewhile
 
 import numpy as np
 import onnx_ir as ir
@@ -16,9 +15,19 @@ from convopt.arithmetic.elementwise import FORMULAS
 from convopt.graph.groups import Group
 from convopt.graph.nodes import is_standard, name_of, operation_of, sole_reader
 from convopt.graph.shapes import Evaluation
+from convopt.lowering.attention import attention_from, is_computed_product
 from convopt.lowering.epilogues import StridedEpilogueWriter
 from convopt.lowering.quantisation import by_tensor
 from convopt.lowering.stages import stage_for
+from convopt.lowering.views import (
+    MayJoin,
+    Operand,
+    Pattern,
+    is_reordering,
+    through_views,
+    unshared,
+    views_before,
+)
 from convopt.operators import Operation
 from convopt.operators.matrices import FUSED_MATMUL
 from convopt.operators.qlinear import QLINEAR_CONCAT
@@ -27,12 +36,6 @@ from convopt.operators.reductions import reduced_axes
 from convopt.program.layout import Layout, with_rank
 
 _MOVES = ("Flatten", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
-
-
-class Pattern(NamedTuple):
-    group: Group
-    operation: Operation
-    inputs: tuple[ir.Value | None, ...]
 
 
 def pattern_from(head: ir.Node, evaluation: Evaluation) -> Pattern | None:
@@ -48,12 +51,38 @@ def pattern_from(head: ir.Node, evaluation: Evaluation) -> Pattern | None:
 
 
 def pattern_of(group: Group, evaluation: Evaluation) -> Pattern | None:
+    if is_standard(group.head, "MatMul"):
+        return _product_pattern(group, evaluation)
     if group.prologue:
         return quantised_pattern(group, evaluation) if group.is_closed else None
-    if is_standard(group.head, "MatMul"):
-        return fused_product(group, evaluation)
     pattern = pattern_from(group.head, evaluation) if group.epilogue else None
     return pattern if pattern and pattern.group == group else None
+
+
+def _product_pattern(group: Group, evaluation: Evaluation) -> Pattern | None:
+    if len(group.nodes) == 1 or any(node in evaluation.foreign for node in group.nodes):
+        return None
+    elementwise = takewhile(lambda node: not is_reordering(node, evaluation), group.epilogue)
+    core, is_member = Group(group.head, tuple(elementwise)), group.nodes.__contains__
+    pattern = attention_from(group.head, evaluation, is_member) or (
+        fused_product(core, evaluation)
+        if core == group
+        else strided_product(core, evaluation, is_member)
+    )
+    return pattern if pattern and {*pattern.group.nodes} == {*group.nodes} else None
+
+
+def strided_product(core: Group, evaluation: Evaluation, may_join: MayJoin) -> Pattern | None:
+    """A MatMul that has no kernel, with its epilogue if it has one, and the views around them."""
+    head = core.head
+    if not is_computed_product(head, evaluation):
+        return None
+    alone = Pattern(core, operation_of(head), tuple(head.inputs))
+    if not (product := fused_product(core, evaluation) if core.epilogue else alone):
+        return None
+    matrices = [Operand(x, views_before(x, evaluation, may_join)) for x in head.inputs]
+    operands = unshared([*matrices, *map(Operand, product.inputs[2:])], core.nodes)
+    return through_views(core, product.operation, operands, evaluation, may_join)
 
 
 def fused_product(group: Group, evaluation: Evaluation) -> Pattern | None:

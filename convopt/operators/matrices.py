@@ -1,12 +1,13 @@
 """Matrix products of two computed tensors. One with constant weights runs on the gemm kernel."""
 
 from dataclasses import dataclass
+from math import prod
 
 import numpy as np
 
 from convopt.arithmetic.epilogue import NO_EPILOGUE, Epilogue, Instruction, Operand, Result
 from convopt.arithmetic.primitives import Array, ArrayMath
-from convopt.operators.array_steps import RUN, ArraySteps, Routine
+from convopt.operators.array_steps import RUN, ArraySteps, Effort, Product, Routine
 from convopt.operators.operation import Unsupported, composite, phantom
 
 FUSED_MATMUL = "MatMul+epilogue"
@@ -25,15 +26,19 @@ class MatrixProduct(Routine):
         if self.epilogue.instructions:
             out[...] = self.epilogue.apply(ArrayMath(), out, operands)
 
+    def effort(self, out: Array, a: Array, b: Array, *operands: Array) -> Effort:
+        product = Product(prod(out.shape[:-2]), *a.shape[-2:], b.shape[-1])
+        return Effort((product,), out.size * self.epilogue.cost, b.nbytes)
 
-def _product(a: Array, b: Array) -> Array:
+
+def product_rule(a: Array, b: Array) -> Array:
     if a.shape[-1] != b.shape[max(0, b.ndim - 2)] or a.dtype != b.dtype:
         raise ValueError(f"cannot multiply {a.dtype} {a.shape} by {b.dtype} {b.shape}")
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     return phantom((*batch, *a.shape[-2:-1], *b.shape[1:][-1:]), a.dtype)
 
 
-@composite("MatMul", _product)
+@composite("MatMul", product_rule)
 def matmul(steps: ArraySteps, out: Array, a: Array, b: Array) -> None:
     if b.ndim == 1:
         out, b = out[..., None], b[:, None]
@@ -43,7 +48,7 @@ def matmul(steps: ArraySteps, out: Array, a: Array, b: Array) -> None:
 
 
 def _fused_rule(a: Array, b: Array, *operands: Array, epilogue: Epilogue, rank: int) -> Array:
-    product = _product(a, b)
+    product = product_rule(a, b)
     shape = np.broadcast_shapes(product.shape, *(operand.shape for operand in operands))
     if min(a.ndim, b.ndim) < 2 or product.ndim != rank or shape != product.shape:
         raise Unsupported("its epilogue does not keep the shape of the product")
@@ -68,7 +73,7 @@ def _gemm_rule(
 ) -> Array:
     if a.ndim != 2 or b.ndim != 2:
         raise Unsupported("convopt's Gemm takes only matrices")
-    product = _product(a.T if transA else a, b.T if transB else b)
+    product = product_rule(a.T if transA else a, b.T if transB else b)
     if c is not None:
         np.broadcast_to(c, product.shape)
     return product

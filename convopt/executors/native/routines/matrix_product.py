@@ -1,5 +1,7 @@
 """A product of two computed matrices, on the micro-kernel."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,6 +25,7 @@ from convopt.kernels.task import Sink
 from convopt.kernels.window import Span
 from convopt.operators import Unsupported
 from convopt.operators.matrices import MatrixProduct
+from convopt.operators.views import packed, row_major
 
 MATMUL_BLOCK = 48  # rows of the result in one row of the loop
 
@@ -38,32 +41,43 @@ def _note(
 ) -> None:
     require_floats(a, b, *operands)
     (m, k), n, lanes = a.shape[-2:], b.shape[-1], steps.target.lanes
-    if not (k and out.size) or (n > 1 and out.strides[-1] != out.itemsize):
+    if not (k and out.size):
         raise Unsupported
-    arrays = [out, a, *(_matrices(steps, each) for each in (b, *operands))]
-    strides = [
-        (array.strides[-2] // 4 * (array.shape[-2] > 1), array.strides[-1] // 4) for array in arrays
-    ]
-    kinds = tuple(
-        Operand(index, per_pixel=True, per_channel=operand.shape[-1] > 1)
-        for index, operand in enumerate(arrays[3:])
-    )
+    b, *others = (rows_of(steps, np.atleast_2d(each)) for each in (b, *operands))
+    kinds = tuple(Operand(index, True, each.shape[-1] > 1) for index, each in enumerate(others))
+    epilogue = replace(product.epilogue, operands=kinds)
     vectors = min(ceil_div(n, lanes), 4 if steps.target.registers >= 32 else 2)
-    loop = MatMul(
-        len(arrays), False, vectors, k > LONGEST_CHUNK, replace(product.epilogue, operands=kinds)
-    )
-    batches = loop_axes(out.shape[:-2], *(array[..., 0, 0] for array in arrays))
-    rows = [*batches, LoopAxis(ceil_div(m, MATMUL_BLOCK), (0,) * len(arrays))]
-    steps.note(loop, arrays, rows, strides, [m, k, n], out.size * k // 8)
+    with in_rows(steps, out) as result:
+        arrays = [result, a, b, *others]
+        loop = MatMul(len(arrays), False, vectors, k > LONGEST_CHUNK, epilogue)
+        batches = loop_axes(out.shape[:-2], *(array[..., 0, 0] for array in arrays))
+        rows = [*batches, LoopAxis(ceil_div(m, MATMUL_BLOCK), (0,) * len(arrays))]
+        steps.note(loop, arrays, rows, [*map(matrix_strides, arrays)], [m, k, n], out.size * k // 8)
 
 
-def _matrices(steps: NativeArraySteps, x: Array) -> Array:
-    """With at least two axes, and no gaps along the last. That may take a copy."""
-    x = np.atleast_2d(x)
-    if x.shape[-1] == 1 or x.strides[-1] == x.itemsize:
+def matrix_strides(x: Array) -> tuple[int, int]:
+    """Down and across, in elements. A single row stands for all."""
+    return x.strides[-2] // x.itemsize * (x.shape[-2] > 1), x.strides[-1] // x.itemsize
+
+
+def _has_rows(x: Array) -> bool:
+    return bool(x.shape[-1] == 1 or x.strides[-1] == x.itemsize)
+
+
+def rows_of(steps: NativeArraySteps, x: Array) -> Array:
+    """With no gaps along the last axis. That may take a copy, which stays broadcast as `x` is."""
+    if _has_rows(x):
         return x
-    steps.copy(packed := steps.temporary(np.empty(0, x.dtype), x.shape), x)
-    return packed
+    distinct = x[*(slice(None if stride else 1) for stride in x.strides[:-1])]
+    return np.broadcast_to(packed(steps, distinct), x.shape)
+
+
+@contextmanager
+def in_rows(steps: NativeArraySteps, out: Array) -> Iterator[Array]:
+    """Somewhere to write `out` that has no gaps along the last axis."""
+    result = out if _has_rows(out) else row_major(steps, out.shape)
+    yield result
+    steps.copy(out, result)
 
 
 @dataclass(frozen=True)

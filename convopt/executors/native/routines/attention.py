@@ -1,0 +1,212 @@
+"""Attention on the micro-kernel, for a block of queries and a chunk of keys at a time.
+
+Queries lie in the lanes. So keys and values are read in place whatever their strides, a head of any
+size fills the vectors, and the Softmax never works across lanes. Each query keeps the peak of its
+scores so far; its sums are relative to that, and shrink whenever it rises.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from math import prod
+
+import numpy as np
+
+from convopt.arithmetic.epilogue import Epilogue, Operand
+from convopt.arithmetic.primitives import Array
+from convopt.codegen.code import Code
+from convopt.codegen.values import Index, Pointer, Vector, ceil_div, least, round_up
+from convopt.executors.native.array_code import ArrayLoop, Row
+from convopt.executors.native.array_steps import (
+    LoopAxis,
+    NativeArraySteps,
+    loop_axes,
+    note_routine,
+    require_floats,
+)
+from convopt.executors.native.routines.matrix_product import in_rows, matrix_strides, rows_of
+from convopt.executors.native.transposing import transpose
+from convopt.kernels.micro_kernel import Panel
+from convopt.kernels.summation import LONGEST_CHUNK, Summation
+from convopt.kernels.task import Map as Matrix
+from convopt.kernels.task import Sink
+from convopt.kernels.window import Span
+from convopt.operators import Unsupported
+from convopt.operators.attention import Attention, Zeroed
+from convopt.operators.views import packed, row_major
+from convopt.targets import Target
+
+_CHUNK = 96  # keys, whose scores stay in L1
+_LOWEST = float(np.finfo(np.float32).min)  # A first peak of -inf would make NaN of a masked score.
+_SLOWNESS = {4: 1.0, 3: 1.03, 2: 1.15, 1: 2.0}  # of a tile, by its vectors
+_BLOCKS_WORTH_PACKING = 6
+
+
+@note_routine.register(Attention)
+def _note(
+    attention: Attention,
+    steps: NativeArraySteps,
+    out: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    *operands: Array,
+) -> None:
+    require_floats(q, k, v, *operands)
+    (queries, width), (depth, keys) = out.shape[-2:], k.shape[-2:]
+    if not (out.size and k.size):
+        raise Unsupported
+    vectors = _vectors(queries, steps.target)
+    block = vectors * steps.target.lanes
+    k, blocks = k.swapaxes(-1, -2), ceil_div(queries, block)
+    if blocks >= _BLOCKS_WORTH_PACKING:  # Rows that lie far apart share few sets of the cache.
+        k, v = _without_gaps(steps, k), _without_gaps(steps, v)
+    turned = [np.atleast_2d(operand).swapaxes(-1, -2) for operand in operands]
+    turned = [rows_of(steps, each) if each.strides[-1] else each[..., :1] for each in turned]
+    kinds = tuple(Operand(index, True, each.shape[-1] > 1) for index, each in enumerate(turned))
+    scoring = replace(attention.scoring, operands=kinds)
+    scratch = row_major(steps, (steps.threads, (depth + width) * block))
+    scale = steps.constant(np.full((1, 1), attention.scale, np.float32))
+    with in_rows(steps, out) as result:
+        arrays = [result, rows_of(steps, q), k, v, scale, *turned]
+        rows = [*loop_axes(out.shape[:-2], *(array[..., 0, 0] for array in [*arrays, scratch]))]
+        steps.note(
+            Attend(
+                len(arrays) + 1, False, vectors, depth > LONGEST_CHUNK, scoring, attention.zeroed
+            ),
+            [*arrays, scratch],
+            [*rows, LoopAxis(blocks, (0,) * (len(arrays) + 1))],
+            [*map(matrix_strides, arrays), (depth, width)],
+            [queries, keys],
+            prod(out.shape[:-1]) * keys * (depth + width) // 8,
+        )
+
+
+def _vectors(queries: int, target: Target) -> int:
+    """Of a block of queries: what wastes least, of the widths that the queries reach into."""
+    needed = ceil_div(queries, target.lanes)
+    widths = range(1, min(needed, 4 if target.registers >= 32 else 2) + 1)
+    return min(widths, key=lambda width: round_up(needed, width) * _SLOWNESS[width])
+
+
+def _without_gaps(steps: NativeArraySteps, x: Array) -> Array:
+    has_gaps = x.strides[-1] == x.itemsize and x.strides[-2] > x.shape[-1] * x.itemsize
+    return packed(steps, x) if has_gaps else x
+
+
+@dataclass(frozen=True)
+class Attend(ArrayLoop):
+    """A row is a block of queries. Own numbers: queries and keys. Own strides: down and across.
+
+    The arrays are the result, queries, keys, values, the scale, the operands with a row for each
+    key, and scratch. That has a part for each task, and its strides are the sizes of a key and of
+    a value.
+    """
+
+    vectors: int  # of a block
+    is_long: bool  # a key is more than one chunk of a sum
+    scoring: Epilogue
+    zeroed: Zeroed
+
+    def emit_row(self, code: Code, row: Row) -> None:
+        (queries, keys, _), (depth, width) = row.numbers, row.strides[-1]
+        out, q, k, v, scale, *operands, scratch = row.starts
+        (out_down, _), (q_down, _), k_strides, (v_down, v_across), *_ = row.strides
+        size, task = self.vectors * code.lanes, code.parameters[1]
+        # The last block overlaps the one before it, so that only its last vector is partial.
+        fresh = row.index * size
+        first = least(fresh, round_up(queries, code.lanes) - size)
+        count = least(queries - first, size)
+        block = Matrix(scratch + task * (depth + width) * size, size)
+        sums, scores = Matrix(block.at(depth), size), Matrix(code.stack(_CHUNK * size), size)
+        zeros = [code.vector(0.0)] * self.vectors
+
+        self._fill(code, block, depth + width, zeros)
+        transpose(code, Matrix(q + first * q_down, q_down), block, count, depth)
+        self._scale(code, block, depth, [scale.broadcast(code.lanes)] * self.vectors)
+        self._fill(code, scores, _CHUNK, zeros)
+        pitches = (down for down, _ in row.strides[5:])
+        sink = Sink(code, scores, self.scoring, tuple(map(Matrix, operands, pitches)))
+        mask = code.first_lanes(count - (size - code.lanes)) if operands else None
+
+        running = [*[code.vector(_LOWEST)] * self.vectors, *zeros]  # peaks, then totals
+        for key in code.range(0, keys, _CHUNK, running):
+            chunk, own = least(keys - key, _CHUNK), replace(sink.at(key, first), output=scores)
+            rows = k + key * k_strides[0]
+            for top, tile in self._tiles(code, rows, k_strides, chunk, block, depth, self.is_long):
+                own.at(top).put_tile(tile, len(tile) // self.vectors, mask)
+            shrinking = self._weigh(code, scores, chunk, running)
+            rows = v + key * v_down
+            for top, tile in self._tiles(code, rows, (v_across, v_down), width, scores, chunk):
+                for index, value in enumerate(tile):
+                    place = sums.at(top, index * code.lanes)
+                    factor = shrinking[index % self.vectors]
+                    place.store(code.fma(place.load(code.lanes), factor, value))
+
+        inverses = [self._inverse(code, total) for total in running[self.vectors :]]
+        self._scale(code, sums, width, inverses)
+        done, result = fresh - first, Matrix(out + fresh * out_down, out_down)
+        transpose(code, Matrix(sums.at(0, done), size), result, width, count - done)
+
+    def _tiles(
+        self,
+        code: Code,
+        rows: Pointer,
+        strides: tuple[Index, Index],
+        count: Index,
+        columns: Matrix,
+        depth: Index,
+        is_long: bool = False,
+    ) -> Iterator[tuple[Index, list[Vector]]]:
+        """Loop over the tiles of a product: each one's first row, and its sums."""
+        tallest = min(8, (code.target.registers - 2 - self.vectors) // self.vectors)
+        summation = Summation.of_any_length() if is_long else None
+        panel = Panel(code, columns.origin, depth, self.vectors, tallest, 0, None, summation)
+        for top, height, multiply in panel.tiles(Span(0, count)):
+            down, multiply.stride = strides
+            sums = multiply.start([code.vector(0.0)] * (height * self.vectors))
+            multiply(sums, [rows + (top + y) * down for y in range(height)], 0, depth)
+            yield top, multiply.finish(sums)
+
+    def _weigh(
+        self, code: Code, scores: Matrix, keys: Index, running: list[Vector]
+    ) -> list[Vector]:
+        """Turn scores into weights, and return the factors by which earlier sums shrink."""
+        before, totals = running[: self.vectors], running[self.vectors :]
+        peaks, parts = list(before), [code.vector(0.0)] * self.vectors
+        for index, place in self._each(code, scores, keys, peaks):
+            peaks[index] = code.at_least(peaks[index], place.load(code.lanes))
+        for index, place in self._each(code, scores, keys, parts):
+            weight = code.exp(place.load(code.lanes) - peaks[index])
+            parts[index] += weight
+            place.store(self._guarded(code, weight))
+        factors = [code.exp(old - new) for old, new in zip(before, peaks, strict=True)]
+        running[:] = *peaks, *map(code.fma, totals, factors, parts)
+        return [self._guarded(code, factor) for factor in factors]
+
+    def _guarded(self, code: Code, weight: Vector) -> Vector:
+        """If its row is to be zeroed, a NaN goes only into the total, and not into the sums."""
+        guarded: Vector = code.where(weight > 0, weight, 0) if self.zeroed is Zeroed.ALL else weight
+        return guarded
+
+    def _inverse(self, code: Code, total: Vector) -> Vector:
+        if self.zeroed is Zeroed.NONE:
+            return 1.0 / total
+        is_kept = total > 0 if self.zeroed is Zeroed.ALL else total != 0
+        inverse: Vector = code.where(is_kept, 1.0 / total, 0.0)
+        return inverse
+
+    def _each(
+        self, code: Code, matrix: Matrix, rows: Index, carry: list[Vector] | None = None
+    ) -> Iterator[tuple[int, Pointer]]:
+        """Loop over the vectors of some rows: each one's place in its row, and its address."""
+        for row in code.range(0, rows, carry=carry):
+            for index in range(self.vectors):
+                yield index, matrix.at(row, index * code.lanes)
+
+    def _fill(self, code: Code, matrix: Matrix, rows: Index, values: list[Vector]) -> None:
+        for index, place in self._each(code, matrix, rows):
+            place.store(values[index])
+
+    def _scale(self, code: Code, matrix: Matrix, rows: Index, factors: list[Vector]) -> None:
+        for index, place in self._each(code, matrix, rows):
+            place.store(place.load(code.lanes) * factors[index])

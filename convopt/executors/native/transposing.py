@@ -1,0 +1,35 @@
+"""Transposing a matrix of 32-bit elements in registers, a square of lanes by lanes at a time."""
+
+from dataclasses import dataclass
+
+from convopt.codegen.code import Code
+from convopt.codegen.values import Index, least
+from convopt.executors.native.array_code import ArrayLoop, Row
+from convopt.kernels.passthrough import interleave
+from convopt.kernels.task import Map as Matrix
+
+
+def transpose(code: Code, source: Matrix, out: Matrix, rows: Index, columns: Index) -> None:
+    """The sizes are those of `source`."""
+    lanes = code.lanes
+    for top, stored in code.vectors(0, rows):
+        for left, loaded in code.vectors(0, columns):
+            # Past the edge, the last row stands in for the missing ones.
+            starts = [source.at(least(top + y, rows - 1), left) for y in range(lanes)]
+            vectors = interleave([start.load(lanes, loaded) for start in starts])
+            # The last column is stored last, over whatever the missing ones left in its place.
+            for x in reversed(range(lanes)):
+                out.at(least(left + x, columns - 1), top).store(vectors[x], stored)
+
+
+@dataclass(frozen=True)
+class Transposition(ArrayLoop):
+    """A row is a vector's width of the source's columns, and so as many of the result's rows.
+
+    Own numbers: the source's rows and columns. Own strides: from row to row.
+    """
+
+    def emit_row(self, code: Code, row: Row) -> None:
+        rows, columns, _ = row.numbers
+        out, source = map(Matrix, row.starts, (down for down, _ in row.strides))
+        transpose(code, source, out, rows, least(columns - row.index * code.lanes, code.lanes))

@@ -1,0 +1,180 @@
+"""Finding the nodes around a product that it can read and write through, by strides."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import takewhile
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from convopt.errors import ShapeError
+from convopt.graph.groups import Group
+from convopt.graph.nodes import is_standard, name_of, operation_of, permutation, sole_reader
+from convopt.graph.shapes import Evaluation
+from convopt.operators import Operation, Unsupported
+from convopt.operators.views import (
+    MOST_INPUTS,
+    RESHAPING,
+    SELECTING,
+    TENSORS,
+    THROUGH_VIEWS,
+    Move,
+    Path,
+)
+from convopt.program.layout import TO_NCHW, TO_NHWC
+
+MayJoin = Callable[[ir.Node], bool]
+
+
+class Pattern(NamedTuple):
+    group: Group
+    operation: Operation
+    inputs: tuple[ir.Value | None, ...]
+
+
+def is_reordering(node: ir.Node, evaluation: Evaluation) -> bool:
+    """Whether it keeps every element of its first input, as that element is."""
+    return (
+        is_standard(node, "Transpose", *RESHAPING)
+        and evaluation.of(node.inputs[0]).dtype == evaluation.of(node.outputs[0]).dtype
+    )
+
+
+def _is_view(node: ir.Node, evaluation: Evaluation) -> bool:
+    if is_standard(node, "Gather"):
+        index = evaluation.constant(node.inputs[1])
+        return index is not None and index.ndim == 0
+    return is_standard(node, *SELECTING) or is_reordering(node, evaluation)
+
+
+def is_scaling(node: ir.Node, evaluation: Evaluation) -> bool:
+    """A Mul or a Div by one number, which is known ahead and is its second input."""
+    if not is_standard(node, "Mul", "Div"):
+        return False
+    x, factor = map(evaluation.of, node.inputs)
+    return factor.value is not None and factor.value.size == 1 and len(factor.shape) <= len(x.shape)
+
+
+def _changes_layout(
+    node: ir.Node, order: Sequence[int], neighbours: Iterable[ir.Node | None]
+) -> bool:
+    """A Transpose beside a map costs nothing by itself, and would cost a conversion here."""
+    is_beside_view = any(each and is_standard(each, *RESHAPING, *SELECTING) for each in neighbours)
+    return permutation(node) == order and not is_beside_view
+
+
+def views_before(
+    value: ir.Value | None, evaluation: Evaluation, may_join: MayJoin, *, scaling: bool = False
+) -> list[ir.Value]:
+    """`value` and those that it is made from, for as long as a view, or a scaling, makes each."""
+    trail = []
+    while (
+        value is not None
+        and (node := value.producer()) is not None
+        and may_join(node)
+        and evaluation.of(value).value is None
+        and (_is_view(node, evaluation) or (scaling and is_scaling(node, evaluation)))
+        and not _changes_layout(node, TO_NHWC, node.predecessors()[:1])
+    ):
+        trail.append(value)
+        value = node.inputs[0]
+    return trail
+
+
+def views_after(value: ir.Value, evaluation: Evaluation, may_join: MayJoin) -> list[ir.Node]:
+    nodes = []
+    while (
+        (node := sole_reader(value))
+        and may_join(node)
+        and node.inputs[0] is value
+        and is_reordering(node, evaluation)
+        and not _changes_layout(node, TO_NCHW, node.successors())
+    ):
+        nodes.append(node)
+        value = node.outputs[0]
+    return nodes
+
+
+def maker(value: ir.Value) -> ir.Node:
+    node = value.producer()
+    assert node is not None
+    return node
+
+
+class Operand(NamedTuple):
+    """Something that the inner operation reads."""
+
+    value: ir.Value | None
+    trail: Sequence[ir.Value] = ()  # as `views_before` gives it
+    last: tuple[Move, ...] = ()  # moves that no node makes
+    steers: bool = False
+
+    @property
+    def source(self) -> ir.Value | None:
+        return maker(self.trail[-1]).inputs[0] if self.trail else self.value
+
+
+def unshared(operands: Sequence[Operand], core: Collection[ir.Node]) -> list[Operand]:
+    """Cut the trails short of any value that has to be stored, since something else reads it."""
+    while True:
+        nodes = {maker(value) for operand in operands for value in operand.trail}
+        sources, members = {operand.source for operand in operands}, {*nodes, *core}
+        stored = {
+            node
+            for node in nodes
+            for value in node.outputs
+            if value.is_graph_output() or value in sources or not members >= {*value.consumers()}
+        }
+        if not stored:
+            return list(operands)
+        operands = [_cut(operand, stored) for operand in operands]
+
+
+def _cut(operand: Operand, stored: Collection[ir.Node]) -> Operand:
+    trail = takewhile(lambda value: maker(value) not in stored, operand.trail)
+    return operand._replace(trail=list(trail))
+
+
+def through_views(
+    core: Group,
+    inner: Operation,
+    operands: Sequence[Operand],
+    evaluation: Evaluation,
+    may_join: MayJoin,
+    first: tuple[Move, ...] = (),
+) -> Pattern | None:
+    """`core`, which `inner` computes but for the `first` moves, with the views on both sides.
+
+    Scalings on the trails are `inner`'s to apply.
+    """
+    tensors: list[ir.Value | None] = []
+    steering: list[ir.Value | None] = []
+
+    def place(value: ir.Value | None, steers: bool = True) -> int:
+        (steering if steers else tensors).append(value)
+        return TENSORS + len(steering) - 1 if steers else len(tensors) - 1
+
+    def move(value: ir.Value) -> Move:
+        node = maker(value)
+        return Move(operation_of(node), tuple(map(place, node.inputs[1:])), value.index() or 0)
+
+    paths, before = [], {}
+    for operand in operands:
+        before |= dict.fromkeys(map(maker, operand.trail[::-1]))
+        views = [value for value in operand.trail[::-1] if _is_view(maker(value), evaluation)]
+        moves = *map(move, views), *operand.last
+        paths.append(Path(place(operand.source, operand.steers), moves))
+    nodes = views_after(core.result, evaluation, may_join)
+    after = *first, *(move(node.outputs[0]) for node in nodes)
+
+    group = Group(core.head, (*core.epilogue, *nodes), tuple(before))
+    attributes = {"inner": inner, "paths": tuple(paths), "after": after}
+    operation = Operation(THROUGH_VIEWS, 1, attributes)
+    inputs = *tensors, *[None] * (TENSORS - len(tensors)), *steering
+    if len(tensors) > TENSORS or len(inputs) > MOST_INPUTS or not group.is_closed:
+        return None
+    try:
+        (result,) = operation.evaluate([evaluation.facts.get(name_of(each)) for each in inputs])
+    except (ShapeError, Unsupported):
+        return None
+    is_same = result.shape == evaluation.of(group.result).shape and result.value is None
+    return Pattern(group, operation, inputs) if is_same else None

@@ -1,0 +1,162 @@
+"""Reshapes, Transposes and their kin around another operator, as strides and not as copies."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import accumulate, pairwise
+from operator import mul
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convopt.arithmetic.primitives import Array
+from convopt.operators.array_steps import ArraySteps
+from convopt.operators.operation import Operation, Shape, composite, phantom
+
+THROUGH_VIEWS = "views+operator"
+RESHAPING = ("Cast", "Flatten", "Reshape", "Squeeze", "Unsqueeze")  # a Cast to the same type
+SELECTING = ("Expand", "Gather", "Slice", "Split")  # a Gather with one index
+# The first inputs are tensors. The rest steer, so their values must be known ahead.
+TENSORS, MOST_INPUTS = 12, 128
+
+
+class Move(NamedTuple):
+    operation: Operation
+    steering: tuple[int, ...] = ()  # the places of its further inputs
+    output: int = 0
+
+
+class Path(NamedTuple):
+    """From one of the inputs to what the operator reads."""
+
+    source: int
+    moves: tuple[Move, ...] = ()
+
+
+def common_refinement(*shapes: Shape) -> Shape | None:
+    """The shape that each of these gives by splitting its axes, which is always a view."""
+    ends = sorted({1, *(end for shape in shapes for end in accumulate(shape, mul))})
+    if not ends[0] or any(outer % inner for inner, outer in pairwise(ends)):
+        return None
+    return tuple(outer // inner for inner, outer in pairwise(ends))
+
+
+def packed(steps: ArraySteps, x: Array) -> Array:
+    """A copy with no gaps, whose axes lie in memory in their own order."""
+    steps.copy(copy := row_major(steps, x.shape, x.dtype), x)
+    return copy
+
+
+def row_major(steps: ArraySteps, shape: Shape, dtype: Any = np.float32) -> Array:
+    return steps.temporary(np.empty(0), shape, dtype)
+
+
+class _View(NamedTuple):
+    """A tensor of `shape` whose elements, in order, are those of `data`.
+
+    Axes that lie apart in memory can so be merged, and later split again, with no copy.
+    """
+
+    data: Array
+    shape: Shape
+
+    def whole(self, steps: ArraySteps | None) -> Array:
+        """One array. Without `steps` to copy with, it raises ValueError unless that is a view."""
+        try:
+            return self.data.reshape(self.shape, copy=False)
+        except ValueError:
+            if steps is None:
+                raise
+            return packed(steps, self.data).reshape(self.shape)
+
+    def transposed(self, steps: ArraySteps | None, order: Sequence[int]) -> "_View":
+        shape = tuple(self.shape[axis] for axis in order)
+        if not (parts := common_refinement(self.data.shape, self.shape)):
+            return _View(self.whole(steps).transpose(order), shape)
+        # Each part belongs to the first axis that ends at or after its own end.
+        owners = np.searchsorted(np.cumprod(self.shape), np.cumprod(parts))
+        moved = [part for axis in order for part in np.flatnonzero(owners == axis % len(order))]
+        return _View(self.data.reshape(parts).transpose(moved), shape)
+
+    def moved(self, steps: ArraySteps | None, move: Move, inputs: Sequence[Any]) -> "_View":
+        operation, steering = move.operation, [inputs[place] for place in move.steering]
+        if operation.op_type == "Transpose":
+            return self.transposed(steps, _order(move, len(self.shape)))
+        if operation.op_type == "Cast":
+            return self
+        if operation.op_type in RESHAPING:
+            return _View(self.data, operation.run([phantom(self.shape, bool), *steering])[0].shape)
+        x = self.whole(steps)
+        if operation.op_type == "Gather":
+            before = (slice(None),) * (operation.attributes.get("axis", 0) % x.ndim)
+            x = x[*before, int(steering[0]), ...]
+        else:
+            x = operation.run([x, *steering])[move.output]
+        return _View(x, x.shape)
+
+
+def _order(move: Move, rank: int) -> list[int]:
+    order = move.operation.attributes.get("perm", range(rank)[::-1])
+    if sorted(axis % rank for axis in order) != list(range(rank)):
+        raise ValueError(f"cannot order {rank} axes as {list(order)}")
+    return [axis % rank for axis in order]
+
+
+def _follow(
+    steps: ArraySteps | None, x: Array, moves: Sequence[Move], inputs: Sequence[Any]
+) -> list[_View]:
+    """The tensor as it is at first, and after each move."""
+    views = [_View(x, x.shape)]
+    for move in moves:
+        views.append(views[-1].moved(steps, move, inputs))
+    return views
+
+
+def _phantom_result(inputs: Sequence[Any], inner: Operation, paths: Sequence[Path]) -> Array:
+    operands = []
+    for source, moves in paths:
+        x = inputs[source]
+        if moves:
+            x = phantom(_follow(None, phantom(x.shape, bool), moves, inputs)[-1].shape, x.dtype)
+        operands.append(x)
+    entry = inner.operator
+    result: Array = (entry.rule or entry.function)(*operands, **inner.attributes)
+    return phantom(result.shape, result.dtype)
+
+
+def _rule(*inputs: Any, inner: Operation, paths: Sequence[Path], after: Sequence[Move]) -> Array:
+    result = _phantom_result(inputs, inner, paths)
+    return phantom(_follow(None, result, after, inputs)[-1].shape, result.dtype)
+
+
+@composite(THROUGH_VIEWS, _rule, steering=tuple(range(TENSORS, MOST_INPUTS)))
+def through_views(
+    steps: ArraySteps,
+    out: Array,
+    *inputs: Any,
+    inner: Operation,
+    paths: Sequence[Path],
+    after: Sequence[Move],
+) -> None:
+    """`inner` reads its inputs along `paths`, and its result is then reshaped and transposed."""
+    operands = [_follow(steps, inputs[x], moves, inputs)[-1].whole(steps) for x, moves in paths]
+    result = _phantom_result(inputs, inner, paths)
+    shapes = [view.shape for view in _follow(None, result, after, inputs)]
+    if (place := _undone(out, after, shapes)) is not None:
+        inner.operator.function(steps, place, *operands, **inner.attributes)
+        return
+    result = row_major(steps, result.shape, result.dtype)
+    inner.operator.function(steps, result, *operands, **inner.attributes)
+    moved = _follow(steps, result, after, inputs)[-1].data
+    steps.copy(out.reshape(moved.shape, copy=False), moved)
+
+
+def _undone(out: Array, moves: Sequence[Move], shapes: Sequence[Shape]) -> Array | None:
+    """A view of `out` as the tensor was before these moves, if there is one."""
+    view = _View(out, out.shape)
+    with suppress(ValueError):
+        for move, shape in zip(moves[::-1], shapes[-2::-1], strict=True):
+            if move.operation.op_type == "Transpose":
+                view = view.transposed(None, np.argsort(_order(move, len(shape))).tolist())
+            view = _View(view.data, shape)
+        return view.whole(None)
+    return None
