@@ -35,8 +35,11 @@ class AssignLayouts:
             name_of(value): {NCHW: None} for value in (*graph.inputs, *graph.outputs)
         }
         for group, side in sides.items():
+            pattern = pattern_of(group, evaluation)
             for name in _tensors_touched(group, evaluation):
-                users.setdefault(name, {})[side] = None
+                fact = evaluation.facts.get(name)
+                is_plain = pattern and not pattern.operation.operator.may_turn(fact)
+                users.setdefault(name, {})[NCHW if is_plain else side] = None
         channels_last = _minimum_cut(users, evaluation)
 
         for group, side in sides.items():

@@ -37,7 +37,8 @@ def free_nodes(graph: ir.Graph, evaluation: Evaluation) -> set[ir.Node]:
 def make_layer(graph: ir.Graph, group: Group, free: set[ir.Node]) -> None:
     """A prologue must come before its head, so the nodes move up to the last of them."""
     free -= {*group.nodes}
-    graph.insert_before(group.nodes[-1], group.nodes[:-1])
+    if group.prologue:
+        graph.insert_before(group.nodes[-1], group.nodes[:-1])
     for node in group.prologue:
         decision_of(node).prologue_of = group.name
     for node in group.epilogue:

@@ -131,8 +131,10 @@ class _Lowering:
         if all(map(self.is_constant, results)):
             return
         operator, is_nhwc = operation.operator, group.decision.layout == "NHWC"
-        inputs = [self._placed(name, is_nhwc and operator.any_layout) for name in names]
-        outputs = [self._placed(name, is_nhwc and operator.any_layout) for name in results]
+        inputs, outputs = (
+            [self._placed(x, is_nhwc and operator.may_turn(self.facts.get(x))) for x in side]
+            for side in (names, results)
+        )
         is_view = operator.is_view
 
         # A Transpose between the two layouts only renames the axes of what is there already.

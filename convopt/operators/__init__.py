@@ -2,6 +2,7 @@
 
 from convopt.operators import (  # noqa: F401
     attention,
+    einsum,
     matrices,
     movement,
     normalisation,

@@ -67,6 +67,7 @@ class Operator:
     only_moves: bool = False  # so float16 need not be widened for it
     is_view: bool = False  # the output is the input's memory under another shape
     any_layout: bool = False  # it is as quick on NHWC maps
+    plain_sequences: bool = False  # but its tensors of three axes are no maps, and stay plain
     is_composite: bool = False
     reads_data: bool = True
     has_function: bool = True  # if not, `function` is only a shape rule, and a kernel computes it
@@ -77,6 +78,11 @@ class Operator:
     def read_ahead(self) -> tuple[int, ...]:
         """The only inputs whose values it may look at while its shapes and steps are planned."""
         return self.steering + self.constants + self.tables
+
+    def may_turn(self, fact: Fact | None) -> bool:
+        """Whether it would take or give this tensor channels last."""
+        is_sequence = self.plain_sequences and fact is not None and len(fact.shape) == 3
+        return self.any_layout and not is_sequence
 
     @cached_property
     def keywords(self) -> frozenset[str]:

@@ -300,7 +300,7 @@ def _turned(axes: list[LoopAxis], lanes: int) -> tuple[list[LoopAxis], LoopAxis,
     """Of a copy that transposes: its other axes, then the result's innermost, and the source's."""
     for outer in axes[:-1]:
         *others, inner = (axis for axis in axes if axis is not outer)
-        fills_a_square = min(inner.size, lanes) * min(outer.size, lanes) * 4 >= lanes * lanes
+        fills_a_square = min(inner.size, outer.size) * 2 >= lanes
         if inner.strides[0] == outer.strides[1] == 1 and fills_a_square:
             return others, inner, outer
     return None
