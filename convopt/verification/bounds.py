@@ -26,6 +26,10 @@ _AVERAGING = ("AveragePool", "GlobalAveragePool", "ReduceL1", "ReduceMean", "Red
 _RESIZING = ("Resize", "Upsample")
 _STANDARDISING = ("InstanceNormalization", "LayerNormalization")
 _CONVERTING = ("Cast", "CastLike", "DequantizeLinear")
+_MOVING = (
+    *("Expand", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Transpose"),
+    "Unsqueeze",
+)
 _ADDING = ("Add", "Mean", "Sub", "Sum")
 _NOT_STRETCHING = ("Abs", "Clip", "Max", "Min", "Neg", "Relu")
 _ROUNDED_ONCE = ("Ceil", "Div", "Floor", "LeakyRelu", "Mul", "PRelu", "Reciprocal", "Round", "Sqrt")
@@ -85,19 +89,54 @@ def bound(
         names = list(map(name_of, node.inputs))
         operands = [known[name] if name else None for name in names]
         if is_product(node):
-            result = _product(node, operands, on_product)
+            results = [_product(node, operands, on_product)]
+        elif is_standard(node, *_MOVING):
+            results = _moved(node, operands)
+        elif is_standard(node, "IsNaN", "Softmax", "Where"):
+            results = [_of_attention(node, operands)]
         else:
-            result = _any_other(node, operands)
+            results = [_any_other(node, operands)]
         readers.subtract(names)
         known = {name: each for name, each in known.items() if readers[name]}
-        known[name_of(node.outputs[0])] = result
-    return result
+        known |= zip(map(name_of, node.outputs), results, strict=False)
+    return results[0]
+
+
+def _moved(node: ir.Node, operands: Operands) -> list[Bounded]:
+    x, *steering = (each and each.value for each in operands)
+    first, values = operands[0], run_node(node, [x, *steering])
+    assert first is not None
+    if first.error is None:
+        return [*map(Bounded, values)]
+    errors = run_node(node, [np.broadcast_to(first.error, first.value.shape), *steering])
+    return [Bounded(*pair, first.cancellation) for pair in zip(values, errors, strict=True)]
+
+
+def _of_attention(node: ir.Node, operands: Operands) -> Bounded:
+    """A weight is off by the factor that its own score's error gives, and by that of the total."""
+    given = [each for each in operands if each]
+    y = run_node(node, [widened(each.value) for each in given])[0]
+    if node.op_type == "IsNaN":
+        return Bounded(y)
+    errors = [np.zeros(1, np.float32) if each.error is None else each.error for each in given]
+    if node.op_type == "Where":
+        return Bounded(y, np.where(given[0].value, *errors[1:]))
+    scores = widened(given[0].value)
+    shifts = np.where(np.isfinite(scores), errors[0], 0)
+    # The rows are those of the Softmax itself, which ONNX has defined in two ways.
+    operation, rank = operation_of(node), scores.ndim
+    axis = operation.attributes.get("axis", -1 if operation.opset >= 13 else 1) % rank
+    axes = (axis,) if operation.opset >= 13 else tuple(range(axis, rank))
+    peak = scores.max(axes, keepdims=True, initial=-np.inf)
+    least_total = np.exp(scores - shifts - peak).sum(axes, keepdims=True)
+    highest = np.fmin(np.exp(scores + shifts - peak) / least_total, 1)
+    return Bounded(y, np.asarray(_own_error(y) + (highest - y), np.float32))
 
 
 def _product(
     node: ir.Node, operands: Operands, on_product: Callable[[ir.Node, ExactProduct], None]
 ) -> Bounded:
-    """Only its first operand comes from within a step, and the scale allows for denormals."""
+    """The scale allows for denormals."""
     stored = [x and np.asarray(x.value, np.float32, order="C") for x in operands]
     on_product(node, exact := ExactProduct(node, stored))
     error, x = PIXEL_TOLERANCE * exact.scale, operands[0]
@@ -105,6 +144,8 @@ def _product(
     cancellation = max(x.cancellation, _over_result(largest(exact.scale), exact.truth))
     if x.error is not None:
         error = error + exact.passed_on(np.broadcast_to(x.error, x.value.shape))
+    if (y := operands[1]) and y.error is not None and is_standard(node, "MatMul"):
+        error = error + np.abs(x.value) @ np.broadcast_to(y.error, y.value.shape)
     return Bounded(exact.truth, error, cancellation)
 
 

@@ -19,6 +19,7 @@ from convopt.arithmetic.comparison import (
 )
 from convopt.arithmetic.primitives import Array
 from convopt.errors import ShapeError
+from convopt.graph.decisions import decision_of
 from convopt.graph.nodes import is_standard, name_of
 from convopt.lowering.epilogues import is_elementwise
 from convopt.lowering.node_kernels import averages_pixels
@@ -135,6 +136,8 @@ class FloatStep:
         (x, *others), findings, layer = exact.operands, self._findings, name_of(node)
         names = [name_of(value) for value in node.inputs if value is not None]
         if x is None or not x.size or self._constants.keys() >= {*names}:
+            return
+        if decision_of(node).epilogue_of:  # Attention's second product never runs by itself.
             return
         if node not in self._bare_layers:
             self._bare_layers[node] = self._runs.program([node], node.outputs)

@@ -22,8 +22,11 @@ DISPUTED = (
 
 
 # onnxruntime counts padding differently in one 3-D pool, and returns float8 as bytes and
-# sequences as lists.
+# sequences as lists. Its Attention gives masked scores as finite, and rounds float16 otherwise.
 UNLIKE_IN_ONNXRUNTIME = (
+    "attention_4d_causal_fp16",
+    "qk_matmul_bias_3d_mask_causal",
+    "qk_matmul_bias_4d_mask_causal",
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
     "FLOAT8",
     "identity_sequence",

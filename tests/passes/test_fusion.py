@@ -247,7 +247,7 @@ def test_a_computed_product_reads_operands_that_are_turned_or_constant():
     scores = graph.MatMul(x, graph.Transpose(x, perm=[0, 2, 1]))
     turned = graph.Transpose(graph.input(21, 21, name="y"))
     graph.Relu(graph.Sub(graph.Add(scores, graph.normal(21)), turned))
-    assert "MatMul+Add+Sub+Relu" in structure(check(graph.model(), strict=True))
+    assert "MatMul+Transpose+Add+Sub+Relu" in structure(check(graph.model(), strict=True))
 
 
 @pytest.mark.parametrize("algorithm", ["winograd_f2", "winograd_f4"])
