@@ -11,6 +11,7 @@ from convopt.graph.decisions import decision_of
 from convopt.lowering.attention import attention_from
 from convopt.lowering.patterns import pattern_from
 from convopt.operators.rearranging import REARRANGE
+from convopt.operators.views import REORDER
 
 from .growing import free_nodes, make_layer
 
@@ -26,11 +27,8 @@ class FusePatterns:
                 decision_of(head).reason = "recognised as attention"
                 make_layer(graph, pattern.group, free)
         for head in graph:
-            pattern = pattern_from(head, evaluation)
-            if pattern and free.issuperset(pattern.group.nodes):
+            if pattern := pattern_from(head, evaluation, free.__contains__):
                 op_type = pattern.operation.op_type
-                title = "a shuffle" if op_type == REARRANGE else op_type
+                title = "a shuffle" if op_type in (REARRANGE, REORDER) else op_type
                 decision_of(head).reason = f"recognised as {title}"
-                free -= {*pattern.group.nodes}
-                for node in pattern.group.epilogue:
-                    decision_of(node).epilogue_of = head.name
+                make_layer(graph, pattern.group, free)

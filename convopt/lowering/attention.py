@@ -21,16 +21,16 @@ from convopt.lowering.views import (
     MayJoin,
     Operand,
     Pattern,
+    factor_of,
     is_reordering,
-    is_scaling,
     maker,
     through_views,
+    traced,
     unshared,
-    views_before,
 )
 from convopt.operators import Operation
 from convopt.operators.attention import FUSED_ATTENTION, Zeroed
-from convopt.operators.views import Move
+from convopt.operators.views import STRIDED_ATTENTION, Move
 
 
 def attention_from(head: ir.Node, evaluation: Evaluation, may_join: MayJoin) -> Pattern | None:
@@ -60,12 +60,12 @@ def attention_from(head: ir.Node, evaluation: Evaluation, may_join: MayJoin) -> 
         return (Move(Operation("Transpose", 1, {"perm": order})),) if swap else ()
 
     core, v = Group(head, tuple(walk.nodes)), mix.inputs[not swap]
-    q, k = (Operand(x, views_before(x, evaluation, may_join, scaling=True)) for x in head.inputs)
-    values = Operand(v, views_before(v, evaluation, may_join), turned(v))
+    q, k = (traced(x, evaluation, may_join, scaling=True) for x in head.inputs)
+    values = traced(v, evaluation, may_join)._replace(last=turned(v))
     operands = unshared([q, k, values, *walk.operands], core.nodes)
     trails = (maker(value) for operand in operands[:2] for value in operand.trail)
-    scalings = [node for node in trails if is_scaling(node, evaluation)]
-    operands += [Operand(node.inputs[1], steers=True) for node in scalings]
+    scalings = [node for node in trails if factor_of(node, evaluation)]
+    operands += [Operand(factor_of(node, evaluation), steers=True) for node in scalings]
     attributes = {
         "roles": (*walk.roles, *(node.op_type for node in scalings)),
         "rank": rank,
@@ -73,7 +73,9 @@ def attention_from(head: ir.Node, evaluation: Evaluation, may_join: MayJoin) -> 
         "zeroed": zeroed,
     }
     inner = Operation(FUSED_ATTENTION, 1, attributes)
-    return through_views(core, inner, operands, evaluation, may_join, turned(core.result))
+    return through_views(
+        STRIDED_ATTENTION, core, inner, operands, evaluation, may_join, turned(core.result)
+    )
 
 
 def is_computed_product(node: ir.Node, evaluation: Evaluation) -> bool:
@@ -122,8 +124,6 @@ class _Walk:
             return self.take_cast()
         attributes = operation_of(node).attributes
         if node.op_type == "Reshape":
-            if not self.evaluation.of(node.outputs[0]).nbytes:  # which `allowzero` bears on
-                return False
             self.operands.append(Operand(node.inputs[1], steers=True))
             self.roles.append("Reshape")
         else:
@@ -171,11 +171,11 @@ class _Walk:
 
     def _argument(self, value: ir.Value | None) -> epilogue.Argument:
         if value is None or value is self.value:
-            return value and epilogue.Result(len(self.instructions))
+            return None if value is None else epilogue.Result(len(self.instructions))
         constant, scores = self.evaluation.constant(value), self.evaluation.of(self.value)
         is_number = constant is not None and constant.size == 1 and constant.dtype == np.float32
         if constant is not None and is_number and constant.ndim <= len(scores.shape):
             return float(constant.item())
-        self.operands.append(Operand(value, views_before(value, self.evaluation, self.may_join)))
+        self.operands.append(traced(value, self.evaluation, self.may_join))
         self.roles.append("operand")
         return epilogue.Operand(self.roles.count("operand") - 1, per_pixel=True, per_channel=True)

@@ -24,44 +24,45 @@ from convopt.lowering.views import (
     Operand,
     Pattern,
     is_reordering,
+    reordering_from,
     through_views,
+    traced,
     unshared,
-    views_before,
 )
 from convopt.operators import Operation
 from convopt.operators.matrices import FUSED_MATMUL
 from convopt.operators.qlinear import QLINEAR_CONCAT
 from convopt.operators.rearranging import REARRANGE
 from convopt.operators.reductions import reduced_axes
+from convopt.operators.views import STRIDED_MATMUL
 from convopt.program.layout import Layout, with_rank
 
 _MOVES = ("Flatten", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
 
-def pattern_from(head: ir.Node, evaluation: Evaluation) -> Pattern | None:
-    matchers = () if head in evaluation.foreign else _MATCHERS.get(head.op_type, ())
-    pattern = next(filter(None, (match(head, evaluation) for match in matchers)), None)
-    if (
-        pattern is None
-        or not pattern.group.is_closed
-        or any(node in evaluation.foreign for node in pattern.group.nodes)
-    ):
+def pattern_from(head: ir.Node, evaluation: Evaluation, may_join: MayJoin) -> Pattern | None:
+    """No node that `may_join` is foreign."""
+    if not may_join(head):
+        return None
+    patterns = (match(head, evaluation) for match in _MATCHERS.get(head.op_type, ()))
+    pattern = reordering_from(head, evaluation, may_join) or next(filter(None, patterns), None)
+    if not (pattern and pattern.group.is_closed and all(map(may_join, pattern.group.nodes))):
         return None
     return pattern if evaluation.of(pattern.group.result).value is None else None
 
 
 def pattern_of(group: Group, evaluation: Evaluation) -> Pattern | None:
+    if len(group.nodes) == 1 or any(node in evaluation.foreign for node in group.nodes):
+        return None
     if is_standard(group.head, "MatMul"):
         return _product_pattern(group, evaluation)
     if group.prologue:
         return quantised_pattern(group, evaluation) if group.is_closed else None
-    pattern = pattern_from(group.head, evaluation) if group.epilogue else None
+    pattern = pattern_from(group.head, evaluation, group.nodes.__contains__)
     return pattern if pattern and pattern.group == group else None
 
 
 def _product_pattern(group: Group, evaluation: Evaluation) -> Pattern | None:
-    if len(group.nodes) == 1 or any(node in evaluation.foreign for node in group.nodes):
-        return None
     elementwise = takewhile(lambda node: not is_reordering(node, evaluation), group.epilogue)
     core, is_member = Group(group.head, tuple(elementwise)), group.nodes.__contains__
     pattern = attention_from(group.head, evaluation, is_member) or (
@@ -80,9 +81,9 @@ def strided_product(core: Group, evaluation: Evaluation, may_join: MayJoin) -> P
     alone = Pattern(core, operation_of(head), tuple(head.inputs))
     if not (product := fused_product(core, evaluation) if core.epilogue else alone):
         return None
-    matrices = [Operand(x, views_before(x, evaluation, may_join)) for x in head.inputs]
+    matrices = [traced(x, evaluation, may_join) for x in head.inputs]
     operands = unshared([*matrices, *map(Operand, product.inputs[2:])], core.nodes)
-    return through_views(core, product.operation, operands, evaluation, may_join)
+    return through_views(STRIDED_MATMUL, core, product.operation, operands, evaluation, may_join)
 
 
 def fused_product(group: Group, evaluation: Evaluation) -> Pattern | None:

@@ -1,7 +1,6 @@
 """Finding the nodes around a product that it can read and write through, by strides."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from itertools import takewhile
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -10,17 +9,17 @@ from convopt.errors import ShapeError
 from convopt.graph.groups import Group
 from convopt.graph.nodes import is_standard, name_of, operation_of, permutation, sole_reader
 from convopt.graph.shapes import Evaluation
-from convopt.operators import Operation, Unsupported
+from convopt.operators import Operation, Shape, Unsupported
 from convopt.operators.views import (
     MOST_INPUTS,
+    REORDER,
     RESHAPING,
     SELECTING,
     TENSORS,
-    THROUGH_VIEWS,
     Move,
     Path,
 )
-from convopt.program.layout import TO_NCHW, TO_NHWC
+from convopt.program.layout import TO_CHANNELS_FIRST, TO_NHWC
 
 MayJoin = Callable[[ir.Node], bool]
 
@@ -29,6 +28,15 @@ class Pattern(NamedTuple):
     group: Group
     operation: Operation
     inputs: tuple[ir.Value | None, ...]
+
+
+class Operand(NamedTuple):
+    """Something that the inner operation reads."""
+
+    source: ir.Value | None
+    trail: Sequence[ir.Value] = ()  # the values that are made from it in turn, the last one first
+    last: tuple[Move, ...] = ()  # further moves, which no node makes
+    steers: bool = False
 
 
 def is_reordering(node: ir.Node, evaluation: Evaluation) -> bool:
@@ -46,38 +54,40 @@ def _is_view(node: ir.Node, evaluation: Evaluation) -> bool:
     return is_standard(node, *SELECTING) or is_reordering(node, evaluation)
 
 
-def is_scaling(node: ir.Node, evaluation: Evaluation) -> bool:
-    """A Mul or a Div by one number, which is known ahead and is its second input."""
+def factor_of(node: ir.Node, evaluation: Evaluation) -> ir.Value | None:
+    """Of a Mul or a Div by one number that is known ahead."""
     if not is_standard(node, "Mul", "Div"):
-        return False
-    x, factor = map(evaluation.of, node.inputs)
-    return factor.value is not None and factor.value.size == 1 and len(factor.shape) <= len(x.shape)
+        return None
+    place = int(node.op_type == "Div" or evaluation.of(node.inputs[0]).value is None)
+    x, factor = evaluation.of(node.inputs[1 - place]), evaluation.of(node.inputs[place])
+    is_number = factor.value is not None and factor.value.size == 1
+    return node.inputs[place] if is_number and len(factor.shape) <= len(x.shape) else None
 
 
 def _changes_layout(
-    node: ir.Node, order: Sequence[int], neighbours: Iterable[ir.Node | None]
+    node: ir.Node, orders: Collection[Shape], neighbours: Iterable[ir.Node | None]
 ) -> bool:
     """A Transpose beside a map costs nothing by itself, and would cost a conversion here."""
     is_beside_view = any(each and is_standard(each, *RESHAPING, *SELECTING) for each in neighbours)
-    return permutation(node) == order and not is_beside_view
+    return permutation(node) in orders and not is_beside_view
 
 
-def views_before(
+def traced(
     value: ir.Value | None, evaluation: Evaluation, may_join: MayJoin, *, scaling: bool = False
-) -> list[ir.Value]:
-    """`value` and those that it is made from, for as long as a view, or a scaling, makes each."""
+) -> Operand:
+    """Go back from `value` for as long as a view, or a scaling, makes it."""
     trail = []
-    while (
-        value is not None
-        and (node := value.producer()) is not None
-        and may_join(node)
-        and evaluation.of(value).value is None
-        and (_is_view(node, evaluation) or (scaling and is_scaling(node, evaluation)))
-        and not _changes_layout(node, TO_NHWC, node.predecessors()[:1])
-    ):
+    while value is not None and (node := value.producer()) is not None and may_join(node):
+        factor = factor_of(node, evaluation) if scaling else None
+        if (
+            evaluation.of(value).value is not None
+            or not (factor or _is_view(node, evaluation))
+            or _changes_layout(node, [TO_NHWC], node.predecessors()[:1])
+        ):
+            break
         trail.append(value)
-        value = node.inputs[0]
-    return trail
+        value = node.inputs[node.inputs[0] is factor]
+    return Operand(value, trail)
 
 
 def views_after(value: ir.Value, evaluation: Evaluation, may_join: MayJoin) -> list[ir.Node]:
@@ -87,30 +97,32 @@ def views_after(value: ir.Value, evaluation: Evaluation, may_join: MayJoin) -> l
         and may_join(node)
         and node.inputs[0] is value
         and is_reordering(node, evaluation)
-        and not _changes_layout(node, TO_NCHW, node.successors())
+        and not _changes_layout(node, TO_CHANNELS_FIRST, node.successors())
     ):
         nodes.append(node)
         value = node.outputs[0]
     return nodes
 
 
+def reordering_from(head: ir.Node, evaluation: Evaluation, may_join: MayJoin) -> Pattern | None:
+    """A Reshape, and the views after it, if several of those are Transposes."""
+    if not is_standard(head, "Reshape"):
+        return None
+    group = Group(head, tuple(views_after(head.outputs[0], evaluation, may_join)))
+    inputs, moves = [head.inputs[0]], []
+    for node in group.nodes:
+        places = range(len(inputs), len(inputs) + len(node.inputs) - 1)
+        moves.append(Move(operation_of(node), tuple(places)))
+        inputs += node.inputs[1:]
+    if sum(is_standard(node, "Transpose") for node in group.nodes) < 2 or len(inputs) > MOST_INPUTS:
+        return None
+    return Pattern(group, Operation(REORDER, 1, {"moves": tuple(moves)}), tuple(inputs))
+
+
 def maker(value: ir.Value) -> ir.Node:
     node = value.producer()
     assert node is not None
     return node
-
-
-class Operand(NamedTuple):
-    """Something that the inner operation reads."""
-
-    value: ir.Value | None
-    trail: Sequence[ir.Value] = ()  # as `views_before` gives it
-    last: tuple[Move, ...] = ()  # moves that no node makes
-    steers: bool = False
-
-    @property
-    def source(self) -> ir.Value | None:
-        return maker(self.trail[-1]).inputs[0] if self.trail else self.value
 
 
 def unshared(operands: Sequence[Operand], core: Collection[ir.Node]) -> list[Operand]:
@@ -130,11 +142,14 @@ def unshared(operands: Sequence[Operand], core: Collection[ir.Node]) -> list[Ope
 
 
 def _cut(operand: Operand, stored: Collection[ir.Node]) -> Operand:
-    trail = takewhile(lambda value: maker(value) not in stored, operand.trail)
-    return operand._replace(trail=list(trail))
+    for place, value in enumerate(operand.trail):
+        if maker(value) in stored:
+            return operand._replace(source=value, trail=operand.trail[:place])
+    return operand
 
 
 def through_views(
+    op_type: str,
     core: Group,
     inner: Operation,
     operands: Sequence[Operand],
@@ -157,7 +172,7 @@ def through_views(
         node = maker(value)
         return Move(operation_of(node), tuple(map(place, node.inputs[1:])), value.index() or 0)
 
-    paths, before = [], {}
+    paths, before = [], dict[ir.Node, None]()
     for operand in operands:
         before |= dict.fromkeys(map(maker, operand.trail[::-1]))
         views = [value for value in operand.trail[::-1] if _is_view(maker(value), evaluation)]
@@ -168,7 +183,7 @@ def through_views(
 
     group = Group(core.head, (*core.epilogue, *nodes), tuple(before))
     attributes = {"inner": inner, "paths": tuple(paths), "after": after}
-    operation = Operation(THROUGH_VIEWS, 1, attributes)
+    operation = Operation(op_type, 1, attributes)
     inputs = *tensors, *[None] * (TENSORS - len(tensors)), *steering
     if len(tensors) > TENSORS or len(inputs) > MOST_INPUTS or not group.is_closed:
         return None

@@ -90,7 +90,8 @@ def _fused_rule(
     shapes, operands = _frames(q, k, others, roles)
     result = product_rule(phantom(shapes[-1], q.dtype), v)
     if (
-        min(q.ndim, k.ndim, v.ndim) < 2
+        not prod(shapes[0])
+        or min(q.ndim, k.ndim, v.ndim) < 2
         or len(shapes[-1]) != rank
         or result.shape[:-1] != shapes[-1][:-1]
         or any(shape[-2:] != shapes[0][-2:] for shape in shapes)

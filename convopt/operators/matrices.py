@@ -27,7 +27,7 @@ class MatrixProduct(Routine):
             out[...] = self.epilogue.apply(ArrayMath(), out, operands)
 
     def effort(self, out: Array, a: Array, b: Array, *operands: Array) -> Effort:
-        product = Product(prod(out.shape[:-2]), *a.shape[-2:], b.shape[-1])
+        product = Product(prod(out.shape[:-2]), a.shape[-2], a.shape[-1], b.shape[-1])
         return Effort((product,), out.size * self.epilogue.cost, b.nbytes)
 
 

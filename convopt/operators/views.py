@@ -12,7 +12,7 @@ from convopt.arithmetic.primitives import Array
 from convopt.operators.array_steps import ArraySteps
 from convopt.operators.operation import Operation, Shape, composite, phantom
 
-THROUGH_VIEWS = "views+operator"
+STRIDED_ATTENTION, STRIDED_MATMUL, REORDER = "attention", "MatMul+views", "Transposes"
 RESHAPING = ("Cast", "Flatten", "Reshape", "Squeeze", "Unsqueeze")  # a Cast to the same type
 SELECTING = ("Expand", "Gather", "Slice", "Split")  # a Gather with one index
 # The first inputs are tensors. The rest steer, so their values must be known ahead.
@@ -50,6 +50,16 @@ def row_major(steps: ArraySteps, shape: Shape, dtype: Any = np.float32) -> Array
     return steps.temporary(np.empty(0), shape, dtype)
 
 
+def reshaped(steps: ArraySteps | None, x: Array, shape: Shape) -> Array:
+    """A view, or else a copy. Without `steps` to copy with, it then raises ValueError."""
+    try:
+        return x.reshape(shape, copy=False)
+    except ValueError:
+        if steps is None:
+            raise
+        return packed(steps, x).reshape(shape)
+
+
 class _View(NamedTuple):
     """A tensor of `shape` whose elements, in order, are those of `data`.
 
@@ -60,13 +70,13 @@ class _View(NamedTuple):
     shape: Shape
 
     def whole(self, steps: ArraySteps | None) -> Array:
-        """One array. Without `steps` to copy with, it raises ValueError unless that is a view."""
-        try:
-            return self.data.reshape(self.shape, copy=False)
-        except ValueError:
-            if steps is None:
-                raise
-            return packed(steps, self.data).reshape(self.shape)
+        return reshaped(steps, self.data, self.shape)
+
+    def store(self, steps: ArraySteps, out: Array) -> None:
+        if parts := common_refinement(self.data.shape, out.shape):
+            steps.copy(out.reshape(parts, copy=False), self.data.reshape(parts))
+        else:
+            steps.copy(out, self.whole(steps))
 
     def transposed(self, steps: ArraySteps | None, order: Sequence[int]) -> "_View":
         shape = tuple(self.shape[axis] for axis in order)
@@ -111,6 +121,24 @@ def _follow(
     return views
 
 
+def _reorder_rule(*inputs: Array, moves: Sequence[Move]) -> Array:
+    x = inputs[0]
+    return phantom(_follow(None, phantom(x.shape, bool), moves, inputs)[-1].shape, x.dtype)
+
+
+@composite(
+    REORDER,
+    _reorder_rule,
+    steering=tuple(range(1, MOST_INPUTS)),
+    only_moves=True,
+    any_layout=True,
+    plain_sequences=True,
+)
+def reorder(steps: ArraySteps, out: Array, *inputs: Array, moves: Sequence[Move]) -> None:
+    """Several Transposes as one copy, such as those between a map and a sequence of its patches."""
+    _follow(steps, inputs[0], moves, inputs)[-1].store(steps, out)
+
+
 def _phantom_result(inputs: Sequence[Any], inner: Operation, paths: Sequence[Path]) -> Array:
     operands = []
     for source, moves in paths:
@@ -128,7 +156,8 @@ def _rule(*inputs: Any, inner: Operation, paths: Sequence[Path], after: Sequence
     return phantom(_follow(None, result, after, inputs)[-1].shape, result.dtype)
 
 
-@composite(THROUGH_VIEWS, _rule, steering=tuple(range(TENSORS, MOST_INPUTS)))
+@composite(STRIDED_ATTENTION, _rule, steering=tuple(range(TENSORS, MOST_INPUTS)))
+@composite(STRIDED_MATMUL, _rule, steering=tuple(range(TENSORS, MOST_INPUTS)))
 def through_views(
     steps: ArraySteps,
     out: Array,
@@ -146,8 +175,7 @@ def through_views(
         return
     result = row_major(steps, result.shape, result.dtype)
     inner.operator.function(steps, result, *operands, **inner.attributes)
-    moved = _follow(steps, result, after, inputs)[-1].data
-    steps.copy(out.reshape(moved.shape, copy=False), moved)
+    _follow(steps, result, after, inputs)[-1].store(steps, out)
 
 
 def _undone(out: Array, moves: Sequence[Move], shapes: Sequence[Shape]) -> Array | None:

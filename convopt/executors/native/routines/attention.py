@@ -12,7 +12,7 @@ from math import prod
 import numpy as np
 
 from convopt.arithmetic.epilogue import Epilogue, Operand
-from convopt.arithmetic.primitives import Array
+from convopt.arithmetic.primitives import Array, Lanes
 from convopt.codegen.code import Code
 from convopt.codegen.values import Index, Pointer, Vector, ceil_div, least, round_up
 from convopt.executors.native.array_code import ArrayLoop, Row
@@ -191,7 +191,7 @@ class Attend(ArrayLoop):
     def _inverse(self, code: Code, total: Vector) -> Vector:
         if self.zeroed is Zeroed.NONE:
             return 1.0 / total
-        is_kept = total > 0 if self.zeroed is Zeroed.ALL else total != 0
+        is_kept: Lanes = total > 0 if self.zeroed is Zeroed.ALL else total != code.vector(0.0)
         inverse: Vector = code.where(is_kept, 1.0 / total, 0.0)
         return inverse
 
