@@ -11,6 +11,7 @@ from convopt.arithmetic.elementwise import divide, square, unchanged
 from convopt.arithmetic.primitives import Array, Lanes, Math
 from convopt.operators.array_steps import ArraySteps
 from convopt.operators.operation import Shape, Unsupported, composite, phantom, same_shape
+from convopt.operators.row_normalisation import RowNormalisation, are_rows
 
 
 def scale_and_shift(
@@ -126,6 +127,10 @@ def layer_norm(
     stash_type: int = 1,
 ) -> None:
     axes = tuple(range(axis % x.ndim, x.ndim))
+    is_usual = len(axes) == len(outs) == 1
+    if is_usual and gain is not None and offset is not None and are_rows(*outs, x, gain, offset):
+        steps.run(RowNormalisation(epsilon), *outs, x, gain, offset)
+        return
     statistics = _normalise(
         steps,
         outs[0],

@@ -1,3 +1,3 @@
 """The generated forms of routines. Importing a module registers its own."""
 
-from convopt.executors.native.routines import attention, matrix_product  # noqa: F401
+from convopt.executors.native.routines import attention, matrix_product, row_normalisation  # noqa: F401
