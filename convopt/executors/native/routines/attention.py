@@ -120,10 +120,11 @@ class Attend(ArrayLoop):
         sums, scores = Matrix(block.at(depth), size), Matrix(code.stack(_CHUNK * size), size)
         zeros = [code.vector(0.0)] * self.vectors
 
-        self._fill(code, block, depth + width, zeros)
+        # The lanes past the last query hold whatever was there, and reach no result.
         transpose(code, Matrix(q + first * q_down, q_down), block, count, depth)
         self._scale(code, block, depth, [scale.broadcast(code.lanes)] * self.vectors)
-        self._fill(code, scores, _CHUNK, zeros)
+        for index, place in self._each(code, sums, width):
+            place.store(zeros[index])
         pitches = (down for down, _ in row.strides[5:])
         sink = Sink(code, scores, self.scoring, tuple(map(Matrix, operands, pitches)))
         mask = code.first_lanes(count - (size - code.lanes)) if operands else None
@@ -202,10 +203,6 @@ class Attend(ArrayLoop):
         for row in code.range(0, rows, carry=carry):
             for index in range(self.vectors):
                 yield index, matrix.at(row, index * code.lanes)
-
-    def _fill(self, code: Code, matrix: Matrix, rows: Index, values: list[Vector]) -> None:
-        for index, place in self._each(code, matrix, rows):
-            place.store(values[index])
 
     def _scale(self, code: Code, matrix: Matrix, rows: Index, factors: list[Vector]) -> None:
         for index, place in self._each(code, matrix, rows):
