@@ -23,7 +23,12 @@ from convopt.executors.native.array_steps import (
     note_routine,
     require_floats,
 )
-from convopt.executors.native.routines.matrix_product import in_rows, matrix_strides, rows_of
+from convopt.executors.native.routines.matrix_product import (
+    compact,
+    in_rows,
+    matrix_strides,
+    rows_of,
+)
 from convopt.executors.native.transposing import transpose
 from convopt.kernels.micro_kernel import Panel
 from convopt.kernels.summation import LONGEST_CHUNK, Summation
@@ -32,7 +37,7 @@ from convopt.kernels.task import Sink
 from convopt.kernels.window import Span
 from convopt.operators import Unsupported
 from convopt.operators.attention import Attention, Zeroed
-from convopt.operators.views import packed, row_major
+from convopt.operators.views import row_major
 from convopt.targets import Target
 
 _CHUNK = 96  # keys, whose scores stay in L1
@@ -58,8 +63,8 @@ def _note(
     vectors = _vectors(queries, steps.target)
     block = vectors * steps.target.lanes
     k, blocks = k.swapaxes(-1, -2), ceil_div(queries, block)
-    if blocks >= _BLOCKS_WORTH_PACKING:  # Rows that lie far apart share few sets of the cache.
-        k, v = _without_gaps(steps, k), _without_gaps(steps, v)
+    if blocks >= _BLOCKS_WORTH_PACKING:
+        k, v = compact(steps, k), compact(steps, v)
     turned = [np.atleast_2d(operand).swapaxes(-1, -2) for operand in operands]
     turned = [rows_of(steps, each) if each.strides[-1] else each[..., :1] for each in turned]
     kinds = tuple(Operand(index, True, each.shape[-1] > 1) for index, each in enumerate(turned))
@@ -86,11 +91,6 @@ def _vectors(queries: int, target: Target) -> int:
     needed = ceil_div(queries, target.lanes)
     widths = range(1, min(needed, 4 if target.registers >= 32 else 2) + 1)
     return min(widths, key=lambda width: round_up(needed, width) * _SLOWNESS[width])
-
-
-def _without_gaps(steps: NativeArraySteps, x: Array) -> Array:
-    has_gaps = x.strides[-1] == x.itemsize and x.strides[-2] > x.shape[-1] * x.itemsize
-    return packed(steps, x) if has_gaps else x
 
 
 @dataclass(frozen=True)

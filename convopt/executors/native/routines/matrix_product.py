@@ -28,6 +28,7 @@ from convopt.operators.matrices import MatrixProduct
 from convopt.operators.views import packed, row_major
 
 MATMUL_BLOCK = 48  # rows of the result in one row of the loop
+_DEEPEST_STRIDED = 64  # beyond which a copy costs less than the lines that strides evict
 
 
 @note_routine.register(MatrixProduct)
@@ -43,6 +44,8 @@ def _note(
     (m, k), n, lanes = a.shape[-2:], b.shape[-1], steps.target.lanes
     if not (k and out.size):
         raise Unsupported
+    if k > _DEEPEST_STRIDED:
+        a, b = rows_of(steps, a), compact(steps, b) if m > MATMUL_BLOCK else b
     b, *others = (rows_of(steps, np.atleast_2d(each)) for each in (b, *operands))
     kinds = tuple(Operand(index, True, each.shape[-1] > 1) for index, each in enumerate(others))
     epilogue = replace(product.epilogue, operands=kinds)
@@ -65,9 +68,17 @@ def _has_rows(x: Array) -> bool:
 
 
 def rows_of(steps: NativeArraySteps, x: Array) -> Array:
-    """With no gaps along the last axis. That may take a copy, which stays broadcast as `x` is."""
-    if _has_rows(x):
-        return x
+    """With no gaps along the last axis. That may take a copy."""
+    return x if _has_rows(x) else _copied(steps, x)
+
+
+def compact(steps: NativeArraySteps, x: Array) -> Array:
+    """With no gaps within a matrix, since rows that lie far apart share few sets of the cache."""
+    return x if x[(0,) * (x.ndim - 2)].flags.c_contiguous else _copied(steps, x)
+
+
+def _copied(steps: NativeArraySteps, x: Array) -> Array:
+    """What is broadcast stays so."""
     distinct = x[*(slice(None if stride else 1) for stride in x.strides[:-1])]
     return np.broadcast_to(packed(steps, distinct), x.shape)
 
