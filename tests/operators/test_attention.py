@@ -6,6 +6,7 @@ import numpy as np
 import onnx.reference
 import pytest
 from support.graphs import ALL_BACKENDS, WIDTHS, Graph, assert_close, check, noise, structure
+from support.guards import guarded as guard_pages
 
 import convopt
 from convopt.estimate import stopwatch
@@ -257,3 +258,15 @@ def test_a_routine_is_priced_as_itself(cost_model, monkeypatch):
     assert layer.macs == 2 * 512 * 384 * 24
     assert layer.estimated_seconds > layer.macs / WIDTHS[0].multiply_rate
     assert len(timed) == (cost_model == "measured")
+
+
+@pytest.mark.parametrize("target", WIDTHS[:3], ids=lambda target: str(target.lanes))
+@pytest.mark.parametrize("form", [guarded, channels_first])
+def test_it_keeps_within_its_buffers(form, target):
+    model = built(form)
+    with guard_pages() as guards:
+        shapes = shapes_of(feed(model, 1, 9, 9))
+        session = convopt.compile(model, shapes, target=target, strict=True).session(threads=2)
+        for sizes in ((1, 3, 2), (2, 41, 97), (1, 401, 13)):
+            feeds = {name: guards.copy(x) for name, x in feed(model, *sizes).items()}
+            assert_close(session.run(None, feeds), node_by_node(model, feeds))
