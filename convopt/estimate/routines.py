@@ -92,7 +92,8 @@ def _invocation(group: Group, evaluation: Evaluation) -> Invocation:
 
 
 def _efforts(group: Group, evaluation: Evaluation) -> tuple[Effort, ...]:
-    if group.head in evaluation.foreign:
+    results = (evaluation.facts.get(name_of(value)) for value in group.nodes[-1].outputs)
+    if group.head in evaluation.foreign or any(x and x.value is not None for x in results):
         return ()
     if (key := (group, Effort)) not in evaluation.memo:
         evaluation.memo[key] = _tallied(*_invocation(group, evaluation))
@@ -105,10 +106,8 @@ def _tallied(operation: Operation, inputs: tuple[Fact | None, ...]) -> tuple[Eff
     tally = _Tally()
     with suppress(MemoryError, ShapeError, Unsupported):
         if operation.operator.is_composite:
-            results = operation.evaluate(inputs)
-            if results[0].value is None:
-                outputs = [*map(_blank, results)]
-                operation.run_into(tally, outputs, [x and _blank(x) for x in inputs], ahead=True)
+            outputs = [*map(_blank, operation.evaluate(inputs))]
+            operation.run_into(tally, outputs, [x and _blank(x) for x in inputs], ahead=True)
     return tuple(tally.efforts)
 
 
