@@ -1,7 +1,9 @@
 """ONNX operators as plain functions, with shape rules. Importing a module lists its operators."""
 
 from convopt.operators import (  # noqa: F401
+    attention,
     conditional,
+    einsum,
     matrices,
     movement,
     normalisation,
@@ -14,6 +16,7 @@ from convopt.operators import (  # noqa: F401
     resampling,
     spectra,
     transposed,
+    views,
     windowed,
 )
 from convopt.operators.operation import OPERATORS, Fact, Operation, Shape, Unsupported

@@ -12,6 +12,7 @@ from convopt.arithmetic.elementwise import divide, square, unchanged
 from convopt.arithmetic.primitives import Array, ArrayMath, Lanes, Math
 from convopt.operators.array_steps import ArraySteps, Routine
 from convopt.operators.operation import Unsupported, composite, phantom, same_shape
+from convopt.operators.row_normalisation import RowNormalisation, are_rows
 
 STATISTICS = "A normalisation's statistics"
 
@@ -120,6 +121,10 @@ def layer_norm(
     stash_type: int = 1,
 ) -> None:
     axes = tuple(range(axis % x.ndim, x.ndim))
+    is_usual = len(axes) == len(outs) == 1
+    if is_usual and gain is not None and offset is not None and are_rows(*outs, x, gain, offset):
+        steps.run(RowNormalisation(epsilon), *outs, x, gain, offset)
+        return
     statistics = _normalise(
         steps,
         outs[0],

@@ -27,8 +27,11 @@ DISPUTED = (
 
 
 # onnxruntime returns float8 as bytes, and sequences as lists. Its transforms are less accurate
-# than these cases ask.
+# than these cases ask. Its Attention gives masked scores as finite, and rounds float16 otherwise.
 UNLIKE_IN_ONNXRUNTIME = (
+    "attention_4d_causal_fp16",
+    "qk_matmul_bias_3d_mask_causal",
+    "qk_matmul_bias_4d_mask_causal",
     "FLOAT8",
     "identity_sequence",
     "identity_opt",
