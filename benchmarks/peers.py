@@ -1,5 +1,6 @@
 """The other runtimes, held to float32 unless told otherwise."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 
@@ -16,6 +17,7 @@ def onnxruntime(network: Network, threads: int, feeds: dict) -> Call:
 
 
 def openvino(network: Network, threads: int, feeds: dict, precision: str = "f32") -> Call:
+    sys.modules["openvino_telemetry"] = None  # It then sends no reports of its use.
     import openvino
 
     # Unless told otherwise, it computes in bf16 where the CPU can, and pins the calling thread.

@@ -10,9 +10,10 @@ import onnx_ir as ir
 
 from convopt.compiler.context import Context
 from convopt.graph.decisions import decision_of
-from convopt.graph.groups import groups_of
+from convopt.graph.groups import Group, groups_of
 from convopt.graph.shapes import Evaluation
 from convopt.lowering.epilogues import is_elementwise
+from convopt.lowering.normalisations import normalisation_from
 from convopt.lowering.patterns import fused_product, strided_product
 from convopt.lowering.stages import stage_for
 
@@ -25,17 +26,22 @@ class FuseEpilogues:
     name = "fuse_epilogues"
 
     def run(self, graph: ir.Graph, context: Context) -> None:
-        heads = [group.head for group in groups_of(graph) if group.nodes == (group.head,)]
+        groups = groups_of(graph)
         # A node that is in a layer already, such as a quantised Add, may not join another.
-        free = set(heads)
+        free = {group.head for group in groups if len(group.nodes) == 1}
         places = {node: place for place, node in enumerate(graph) if node in free}
+        cores = [
+            group
+            for group in groups
+            if group.head in free or normalisation_from(group.head, context.evaluation)
+        ]
         # Of two layers that a residual Add joins, the later takes it, so neither has to move.
-        kernels = [head for head in reversed(heads) if not is_elementwise(head)]
-        for head in [*kernels, *filter(is_elementwise, heads)]:
-            if decision_of(head).epilogue_of is None:
-                for node in _longest_epilogue(head, places, context.evaluation):
-                    decision_of(node).epilogue_of = head.name
-                    decision_of(head).notes += decision_of(node).notes
+        kernels = [core for core in reversed(cores) if not is_elementwise(core.head)]
+        for core in [*kernels, *(core for core in cores if is_elementwise(core.head))]:
+            if core.decision.epilogue_of is None:
+                for node in _longest_epilogue(core, places, context.evaluation):
+                    decision_of(node).epilogue_of = core.name
+                    core.decision.notes += decision_of(node).notes
                     decision_of(node).notes = []
         free = free_nodes(graph, context.evaluation)
         for core in groups_of(graph):
@@ -47,9 +53,9 @@ class FuseEpilogues:
 
 
 def _longest_epilogue(
-    head: ir.Node, places: dict[ir.Node, int], evaluation: Evaluation
+    core: Group, places: dict[ir.Node, int], evaluation: Evaluation
 ) -> tuple[ir.Node, ...]:
-    groups = grown_groups(head, is_elementwise, places, _LONGEST)
+    groups = grown_groups(core, is_elementwise, places, _LONGEST)
     fused = (
         each for each in groups if stage_for(each, evaluation) or fused_product(each, evaluation)
     )

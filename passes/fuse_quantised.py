@@ -62,7 +62,7 @@ class FuseQuantised:
 
 def _candidates(head: ir.Node, places: dict[ir.Node, int]) -> Iterator[Group]:
     """The longest first. One may turn out not to end in 8 bits."""
-    for group in grown_groups(head, _may_follow, places, _LONGEST):
+    for group in grown_groups(Group(head), _may_follow, places, _LONGEST):
         prologue = _dequantisers(group.nodes)
         if prologue or head.domain:
             yield Group(head, group.epilogue, prologue)

@@ -10,10 +10,10 @@ from convopt.graph.shapes import Evaluation
 
 
 def grown_groups(
-    head: ir.Node, may_join: Callable[[ir.Node], bool], places: Mapping[ir.Node, int], longest: int
+    group: Group, may_join: Callable[[ir.Node], bool], places: Mapping[ir.Node, int], longest: int
 ) -> list[Group]:
-    """The closed groups that `head` makes as readers join it in graph order, the longest first."""
-    closed, group = [], Group(head)
+    """The closed groups that `group` becomes as readers join it in graph order, longest first."""
+    closed = []
     while len(group.epilogue) < longest:
         readers = {reader for node in group.nodes for reader in node.outputs[0].consumers()}
         readers -= {*group.nodes}
@@ -22,7 +22,7 @@ def grown_groups(
         reader = min(readers, key=places.__getitem__)
         if not may_join(reader) or decision_of(reader).epilogue_of is not None:
             break
-        group = Group(head, (*group.epilogue, reader))
+        group = Group(group.head, (*group.epilogue, reader))
         if group.is_closed:
             closed.append(group)
     return closed[::-1]

@@ -102,6 +102,12 @@ def bytes_of(tensor: ir.TensorProtocol) -> int:
     return array.nbytes if is_plain(array.dtype) else tensor.nbytes
 
 
+def next_node(node: ir.Node | None, op_type: str) -> ir.Node | None:
+    """The only reader of `node`, if it is of this type."""
+    reader = sole_reader(node.outputs[0]) if node else None
+    return reader if reader and is_standard(reader, op_type) else None
+
+
 def sole_reader(value: ir.Value) -> ir.Node | None:
     """The node that reads `value`, if it does so once and nothing else sees the value."""
     uses = list(value.uses())

@@ -8,15 +8,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain, takewhile
 
-import numpy as np
 import onnx_ir as ir
 
 from convopt.arithmetic.elementwise import FORMULAS
 from convopt.graph.groups import Group
-from convopt.graph.nodes import is_standard, name_of, operation_of, sole_reader
+from convopt.graph.nodes import is_standard, name_of, next_node, operation_of
 from convopt.graph.shapes import Evaluation
 from convopt.lowering.attention import attention_from, is_computed_product
 from convopt.lowering.epilogues import StridedEpilogueWriter
+from convopt.lowering.normalisations import group_norm_from, layer_norm_from
 from convopt.lowering.quantisation import by_tensor
 from convopt.lowering.stages import stage_for
 from convopt.lowering.views import (
@@ -33,9 +33,8 @@ from convopt.operators import Operation
 from convopt.operators.matrices import FUSED_MATMUL
 from convopt.operators.qlinear import QLINEAR_CONCAT
 from convopt.operators.rearranging import REARRANGE
-from convopt.operators.reductions import reduced_axes
 from convopt.operators.views import STRIDED_MATMUL
-from convopt.program.layout import Layout, with_rank
+from convopt.program.layout import Layout
 
 _MOVES = ("Flatten", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
@@ -141,19 +140,9 @@ def quantised_pattern(group: Group, evaluation: Evaluation) -> Pattern | None:
     return None
 
 
-def _then(node: ir.Node | None, op_type: str) -> ir.Node | None:
-    """The only reader of `node`, if it is of this type."""
-    reader = sole_reader(node.outputs[0]) if node else None
-    return reader if reader and is_standard(reader, op_type) else None
-
-
-def _other_input(node: ir.Node, writer: ir.Node) -> ir.Value | None:
-    return node.inputs[node.inputs[0] is writer.outputs[0]]
-
-
 def _shuffle(split: ir.Node, evaluation: Evaluation) -> Pattern | None:
-    swap = _then(split, "Transpose")
-    merge = _then(swap, "Reshape")
+    swap = next_node(split, "Transpose")
+    merge = next_node(swap, "Reshape")
     if (
         not swap
         or not merge
@@ -165,108 +154,7 @@ def _shuffle(split: ir.Node, evaluation: Evaluation) -> Pattern | None:
     return Pattern(Group(split, (swap, merge)), operation, (*split.inputs, merge.inputs[1]))
 
 
-def _group_norm(split: ir.Node, evaluation: Evaluation) -> Pattern | None:
-    """PyTorch's: InstanceNormalization of [batch, group, -1], [and then a gain and an offset]."""
-    norm = _then(split, "InstanceNormalization")
-    merge = _then(norm, "Reshape")
-    if not norm or not merge or any(node in evaluation.foreign for node in (norm, merge)):
-        return None
-    x, grouped = evaluation.of(split.inputs[0]), evaluation.of(norm.outputs[0]).shape
-    is_by_groups = x.is_map and grouped[0] == x.shape[0] and x.shape[1] % max(1, grouped[1]) == 0
-    if not (is_by_groups and x.dtype == np.float32 and _always_restores(split, merge, evaluation)):
-        return None
-    nodes, parameters = [norm, merge], norm.inputs[1:]
-    scale, offset = map(evaluation.constant, parameters)
-    affine = _affine_after(merge, evaluation)
-    by_channel = (1, x.shape[1], *[1] * (len(x.shape) - 2))
-    shapes = [with_rank(evaluation.of(value).shape, len(x.shape)) for value in affine.values()]
-    if shapes == [by_channel] * 2 and np.all(scale == 1) and np.all(offset == 0):
-        nodes, parameters = [*nodes, *affine], tuple(affine.values())
-    attributes = {**operation_of(norm).attributes, "num_groups": grouped[1]}
-    operation = Operation("GroupNormalization", 21, attributes)
-    return Pattern(Group(split, tuple(nodes)), operation, (split.inputs[0], *parameters))
-
-
-def _always_restores(split: ir.Node, merge: ir.Node, evaluation: Evaluation) -> bool:
-    """Whether, at any input shape, `split` makes the same groups and `merge` undoes that."""
-    x, sizes = evaluation.of(split.inputs[0]), evaluation.constant(split.inputs[1])
-    if sizes is None or evaluation.of(merge.outputs[0]).shape != x.shape:
-        return False
-    if x.fixed and evaluation.constant(merge.inputs[1]) is not None:
-        return True
-    source = merge.inputs[1].producer() if merge.inputs[1] else None
-    is_own_shape = source and is_standard(source, "Shape") and source.inputs[0] is split.inputs[0]
-    groups = evaluation.of(split.outputs[0]).shape[1]
-    return bool(is_own_shape) and sizes.tolist() == [0, groups, -1]
-
-
-def _affine_after(last: ir.Node, evaluation: Evaluation) -> dict[ir.Node, ir.Value | None]:
-    """A Mul and then an Add that keep the shape, as far as there are such, with their constants."""
-    found, shape = {}, evaluation.of(last.outputs[0]).shape
-    for op_type in ("Mul", "Add"):
-        node = _then(last, op_type)
-        other = _other_input(node, last) if node else None
-        if (
-            not node
-            or evaluation.constant(other) is None
-            or evaluation.of(node.outputs[0]).shape != shape
-        ):
-            break
-        found[node], last = other, node
-    return found
-
-
-def _layer_norm(mean: ir.Node, evaluation: Evaluation) -> Pattern | None:
-    """(x - mean(x)) / sqrt(mean((x - mean(x)) ** 2) + epsilon) [* gain [+ offset]]"""
-    x, centre = mean.inputs[0], _then(mean, "Sub")
-    if not centre or centre.inputs[0] is not x or evaluation.of(x).dtype != np.float32:
-        return None
-    centred, shape = centre.outputs[0], evaluation.of(x).shape
-    square = next(
-        (node for node in centred.consumers() if _squares(node, centred, evaluation)), None
-    )
-    variance = _then(square, "ReduceMean")
-    shift = _then(variance, "Add")
-    root = _then(shift, "Sqrt")
-    divide = _then(root, "Div")
-    if not (square and variance and shift and root and divide) or divide.inputs[0] is not centred:
-        return None
-    axes, epsilon = _mean_axes(mean, evaluation), evaluation.constant(_other_input(shift, variance))
-    is_trailing = axes and axes == _mean_axes(variance, evaluation) == tuple(
-        range(axes[0], len(shape))
-    )
-    if not is_trailing or epsilon is None or epsilon.size != 1 or epsilon.ndim > len(shape):
-        return None
-
-    affine = _affine_after(divide, evaluation)
-    nodes = centre, square, variance, shift, root, divide, *affine
-    operation = Operation(
-        "LayerNormalization", 17, {"axis": -len(axes), "epsilon": float(epsilon.item())}
-    )
-    return Pattern(Group(mean, nodes), operation, (x, *affine.values()))
-
-
-def _squares(node: ir.Node, value: ir.Value, evaluation: Evaluation) -> bool:
-    if not is_standard(node, "Mul", "Pow") or node.inputs[0] is not value:
-        return False
-    exponent = evaluation.constant(node.inputs[1])
-    return (
-        node.inputs[1] is value
-        if node.op_type == "Mul"
-        else exponent is not None and exponent.tolist() in (2, [2])
-    )
-
-
-def _mean_axes(node: ir.Node, evaluation: Evaluation) -> tuple[int, ...]:
-    """None, unless they are constant and are kept."""
-    attributes = operation_of(node).attributes
-    axes = attributes.get("axes") if len(node.inputs) == 1 else evaluation.constant(node.inputs[1])
-    if node in evaluation.foreign or axes is None or not attributes.get("keepdims", 1):
-        return ()
-    return reduced_axes(len(evaluation.of(node.inputs[0]).shape), axes, noop_with_empty_axes=1)
-
-
 _MATCHERS: dict[str, list[Callable[[ir.Node, Evaluation], Pattern | None]]] = {
-    "Reshape": [_shuffle, _group_norm],
-    "ReduceMean": [_layer_norm],
+    "Reshape": [_shuffle, group_norm_from],
+    "ReduceMean": [layer_norm_from],
 }

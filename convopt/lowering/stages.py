@@ -24,7 +24,8 @@ from convopt.lowering.node_kernels import (
 )
 from convopt.lowering.normalisations import normalisation_from, write_normalisation
 from convopt.lowering.quantised_layers import quantised_layer
-from convopt.operators import Fact, Operation
+from convopt.lowering.views import Pattern
+from convopt.operators import Fact, Operation, Shape
 from convopt.operators.operation import MAP_RANKS
 from convopt.operators.quantised import BYTES
 from convopt.program.layout import Layout
@@ -72,12 +73,14 @@ def _undecided_stage(group: Group, channels_last: bool, evaluation: Evaluation) 
     if output.dtype != np.float32 or output.value is not None:
         return None
 
+    if normalisation := normalisation_from(head, evaluation):
+        return _normalising_stage(group, normalisation, channels_last, evaluation)
+
     parameters, epilogue_nodes, finish = None, group.epilogue, None
-    normalisation = normalisation_from(head, evaluation)
-    if normalisation or is_elementwise(head):
-        source = normalisation.inputs[0] if normalisation else _whole_input(head, evaluation)
+    if is_elementwise(head):
+        source = _whole_input(head, evaluation)
         layout = _elementwise_layout(len(output.shape), channels_last)
-        kernel: Kernel | None = Elementwise(None if layout is Layout.PLAIN else output.shape[1])
+        kernel: Kernel | None = _elementwise_kernel(output.shape, layout)
         start, epilogue_nodes = source, group.nodes
     else:
         source, start = head.inputs[0], head.outputs[0]
@@ -89,13 +92,6 @@ def _undecided_stage(group: Group, channels_last: bool, evaluation: Evaluation) 
         return None
 
     writer = EpilogueWriter(start, view_of(layout, parameters), evaluation)
-    statistics = None
-    if normalisation:
-        own = normalisation.group.nodes
-        statistics = write_normalisation(normalisation, writer, layout, evaluation)
-        if statistics is None or group.nodes[: len(own)] != own:
-            return None
-        epilogue_nodes = group.nodes[len(own) :]
     if parameters:
         parameters, scaling = with_alpha(head, parameters)
         writer.by_channel(head, name_of(start), scaling)
@@ -105,7 +101,28 @@ def _undecided_stage(group: Group, channels_last: bool, evaluation: Evaluation) 
     layer = Computation(
         kernel, source, writer.epilogue, writer.operands, parameters, writer.constants
     )
-    return replace(_stage(group, layer, layout, evaluation, finish), statistics=statistics)
+    return _stage(group, layer, layout, evaluation, finish)
+
+
+def _normalising_stage(
+    group: Group, normalisation: Pattern, channels_last: bool, evaluation: Evaluation
+) -> Stage | None:
+    source, own = normalisation.inputs[0], normalisation.group.nodes
+    shape = evaluation.of(source).shape
+    if source is None or group.nodes[: len(own)] != own or not shape[1]:
+        return None
+    layout = _elementwise_layout(len(shape), channels_last)
+    writer = EpilogueWriter(source, layout, evaluation)
+    statistics = write_normalisation(normalisation, writer, layout, evaluation)
+    if not (statistics and all(map(writer.add, group.nodes[len(own) :]))):
+        return None
+    kernel = _elementwise_kernel(shape, layout)
+    layer = Computation(kernel, source, writer.epilogue, writer.operands, None, writer.constants)
+    return replace(_stage(group, layer, layout, evaluation), statistics=statistics)
+
+
+def _elementwise_kernel(shape: Shape, layout: Layout) -> Elementwise:
+    return Elementwise(None if layout is Layout.PLAIN else shape[1])
 
 
 def quantised_stage(

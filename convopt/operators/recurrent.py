@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convopt.arithmetic.activations import sigmoid, tanh
+from convopt.arithmetic.elementwise import FORMULAS
 from convopt.arithmetic.primitives import Array, ArrayMath, Lanes, Math
-from convopt.operators.array_steps import RUN, ArraySteps, Routine
+from convopt.operators.array_steps import RUN, ArraySteps, Effort, Product, Routine
 from convopt.operators.matrices import MatrixProduct
 from convopt.operators.operation import Operation, Unsupported, composite, phantom
 
@@ -80,6 +81,12 @@ class Recurrence(Routine):
 
     cell: Cell
     reversed: tuple[bool, ...]  # for each direction
+
+    def effort(self, y: Array, *others: Any) -> Effort:
+        sides, times, batch, units = y.shape
+        step = Product(sides * times, batch, units, self.cell.gates * units)
+        weight_bytes = step.matrices * step.depth * step.columns * y.itemsize
+        return Effort((step,), y.size * (self.cell.gates + 1) * FORMULAS["Tanh"].cost, weight_bytes)
 
     def compute(
         self,

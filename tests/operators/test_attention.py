@@ -270,3 +270,10 @@ def test_it_keeps_within_its_buffers(form, target):
         for sizes in ((1, 3, 2), (2, 41, 97), (1, 401, 13)):
             feeds = {name: guards.copy(x) for name, x in feed(model, *sizes).items()}
             assert_close(session.run(None, feeds), node_by_node(model, feeds))
+
+
+def test_values_near_the_largest_float_do_not_overflow_as_keys_add_up():
+    separate(graph := Graph())
+    feed = noise(graph.model(), q=(1, 5, 24), k=(1, 300, 24), v=(1, 300, 24))
+    feed["v"] = np.float32(2e38 + 1e37 * feed["v"])
+    check(graph.model(), feed, strict=True)

@@ -140,7 +140,7 @@ def test_pytorchs_group_norm_is_one_layer_in_nhwc(size, groups, affine):
     shapes = [(2, 3, 9, 70), *[(2, 3, 5, 4)] * isinstance(size[0], str)]
     compiled = check(model, *[noise(model, x=shape) for shape in shapes], strict=True)
     (layer,) = (layer for layer in compiled.layers if "GroupNormalization" in layer.reason)
-    assert (layer.layout, "Mul" in layer.fused) == ("NHWC", affine != "own")
+    assert (layer.layout, "Mul" in layer.fused) == ("NHWC", True)
 
 
 def test_a_reshape_that_only_fits_one_size_makes_no_group_norm():

@@ -2,7 +2,8 @@
 
 Queries lie in the lanes. So keys and values are read in place whatever their strides, a head of any
 size fills the vectors, and the Softmax never works across lanes. Each query keeps the peak of its
-scores so far; its sums are relative to that, and shrink whenever it rises.
+scores so far; its sums are relative to that, and shrink whenever it rises. Weights are
+divided by a power of two that is at least the number of keys, so no sum exceeds the largest value.
 """
 
 from collections.abc import Iterator
@@ -70,7 +71,7 @@ def _note(
     kinds = tuple(Operand(index, True, each.shape[-1] > 1) for index, each in enumerate(turned))
     scoring = replace(attention.scoring, operands=kinds)
     scratch = row_major(steps, (steps.threads, (depth + width) * block))
-    scale = steps.constant(np.full((1, 1), attention.scale, np.float32))
+    scale = steps.constant(np.array([[attention.scale, 0.5 ** keys.bit_length()]], np.float32))
     with in_rows(steps, out) as result:
         arrays = [result, rows_of(steps, q), k, v, scale, *turned]
         rows = [*loop_axes(out.shape[:-2], *(array[..., 0, 0] for array in [*arrays, scratch]))]
@@ -97,9 +98,9 @@ def _vectors(queries: int, target: Target) -> int:
 class Attend(ArrayLoop):
     """A row is a block of queries. Own numbers: queries and keys. Own strides: down and across.
 
-    The arrays are the result, queries, keys, values, the scale, the operands with a row for each
-    key, and scratch. That has a part for each task, and its strides are the sizes of a key and of
-    a value.
+    The arrays are the result, queries, keys, values, the factors of scores and of weights, the
+    operands with a row for each key, and scratch. That has a part for each task, and its strides
+    are the sizes of a key and of a value.
     """
 
     vectors: int  # of a block
@@ -135,7 +136,7 @@ class Attend(ArrayLoop):
             rows = k + key * k_strides[0]
             for top, tile in self._tiles(code, rows, k_strides, chunk, block, depth, self.is_long):
                 own.at(top).put_tile(tile, len(tile) // self.vectors, mask)
-            shrinking = self._weigh(code, scores, chunk, running)
+            shrinking = self._weigh(code, scores, chunk, running, (scale + 1).broadcast(code.lanes))
             rows = v + key * v_down
             for top, tile in self._tiles(code, rows, (v_across, v_down), width, scores, chunk):
                 for index, value in enumerate(tile):
@@ -169,7 +170,7 @@ class Attend(ArrayLoop):
             yield top, multiply.finish(sums)
 
     def _weigh(
-        self, code: Code, scores: Matrix, keys: Index, running: list[Vector]
+        self, code: Code, scores: Matrix, keys: Index, running: list[Vector], share: Vector
     ) -> list[Vector]:
         """Turn scores into weights, and return the factors by which earlier sums shrink."""
         before, totals = running[: self.vectors], running[self.vectors :]
@@ -177,7 +178,7 @@ class Attend(ArrayLoop):
         for index, place in self._each(code, scores, keys, peaks):
             peaks[index] = code.at_least(peaks[index], place.load(code.lanes))
         for index, place in self._each(code, scores, keys, parts):
-            weight = code.exp(place.load(code.lanes) - peaks[index])
+            weight = code.exp(place.load(code.lanes) - peaks[index]) * share
             parts[index] += weight
             place.store(self._guarded(code, weight))
         factors = [code.exp(old - new) for old, new in zip(before, peaks, strict=True)]
