@@ -34,6 +34,7 @@ class BitTrueMath(ArrayMath):
 
     at_least, at_most, maximum = Math.at_least, Math.at_most, Math.maximum
     exp, log, power = Math.exp, Math.log, Math.power
+    sin, cos, atan = Math.sin, Math.cos, Math.atan
     full_range_exp, one_plus_exp_of_minus = Math.full_range_exp, Math.one_plus_exp_of_minus
 
 

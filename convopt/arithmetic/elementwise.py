@@ -146,6 +146,21 @@ def logarithm(math: Math, x: Lanes) -> Lanes:
     return math.log(x)
 
 
+@formula("Sin", cost=22, any_type=True)
+def sine(math: Math, x: Lanes) -> Lanes:
+    return math.sin(x)
+
+
+@formula("Cos", cost=23, any_type=True)
+def cosine(math: Math, x: Lanes) -> Lanes:
+    return math.cos(x)
+
+
+@formula("Atan", cost=24, any_type=True)
+def arctangent(math: Math, x: Lanes) -> Lanes:
+    return math.atan(x)
+
+
 @formula("Dequantize", cost=3, is_operator=False)
 def dequantize(math: Math, x: Lanes, scale: Lanes, zero: Lanes) -> Lanes:
     return (math.to_float(x) - math.to_float(zero)) * scale

@@ -1,8 +1,8 @@
 """The few operations, beyond + - * / and comparisons, that shared arithmetic is built from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from math import factorial, inf, log, nan
+from collections.abc import Callable, Sequence
+from math import factorial, inf, log, nan, pi, tan
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,6 +22,18 @@ _EXP2_POLYNOMIAL = [each * log(2) ** (5 - index) for index, each in enumerate(_E
 # The Taylor series of 2**r, which for |r| <= 1/2 has a relative error of 1e-11.
 _EXP2_SERIES = [log(2) ** n / factorial(n) for n in reversed(range(10))]
 _EXPONENT_REACH = 160.0  # 2**n is zero or infinite in float32 well before |n| is this large
+_SIGN_BIT = -(2**31)
+# pi / 2 in three parts. Up to `_NEAR_ANGLE`, the multiples of the first two are exact.
+_HALF_PI_PARTS = (51470 / 2**15, 60752 / 2**30, pi / 2 - 51470 / 2**15 - 60752 / 2**30)
+_NEAR_ANGLE = 200.0
+# 1 / (2 pi) in parts of 28 bits, each of whose products with a float32 is exact in float64.
+_TURN_DIGITS = 0xA2F9836, 0xE4E4415, 0x29FC275, 0x7D1F534, 0xDDC0DB6, 0x295993C, 0x439041F
+_TURN_PARTS = [digits * 2.0 ** (-30 - 28 * place) for place, digits in enumerate(_TURN_DIGITS)]
+# Fits in r * r of sin(r) / r and cos(r) for |r| <= pi / 4, and of (atan(r) - r) / r**3 for
+# |r| <= tan(pi / 8).
+_SIN_POLYNOMIAL = (-1.9515296e-4, 8.3321609e-3, -0.16666655, 1.0)
+_COS_POLYNOMIAL = (2.4433157e-5, -1.3887316e-3, 4.1666646e-2, -0.5, 1.0)
+_ATAN_POLYNOMIAL = (8.0537445e-2, -0.13877686, 0.19977711, -0.33332949)
 
 
 class Math(ABC):
@@ -67,6 +79,12 @@ class Math(ABC):
     def spread(self, x: Lanes) -> Lanes:
         """A float as lanes, for arithmetic that needs more of it than + - x."""
         return x
+
+    def where_rarely(
+        self, condition: Lanes, chosen: Callable[[], Sequence[Lanes]], otherwise: Sequence[Lanes]
+    ) -> list[Lanes]:
+        """`where` on several values. Generated code skips `chosen` if no lane needs it."""
+        return [self.where(condition, *pair) for pair in zip(chosen(), otherwise, strict=True)]
 
     def at_least(self, x: Lanes, low: Lanes) -> Lanes:
         """Compared this way round, a NaN in `x` stays NaN, in one instruction."""
@@ -154,6 +172,55 @@ class Math(ABC):
         size = self.where(whole > _EXPONENT_REACH, inf, size)
         return self.where(x != 1, self.where(whole < -_EXPONENT_REACH, 0.0, size), 1.0)
 
+    def sin(self, x: Lanes) -> Lanes:
+        """Like `cos` and `atan`, it is within 3 ulp for every float32."""
+        return self._sin_in_quadrant(*self._split_angle(x))
+
+    def cos(self, x: Lanes) -> Lanes:
+        r, quadrant = self._split_angle(x)
+        return self._sin_in_quadrant(r, quadrant + 1)
+
+    def _sin_in_quadrant(self, r: Lanes, quadrant: Lanes) -> Lanes:
+        squared = r * r
+        sine, cosine = (self.polynomial(fit, squared) for fit in (_SIN_POLYNOMIAL, _COS_POLYNOMIAL))
+        size = self.where((quadrant & 1) != 0, cosine, r * sine)
+        return self.from_bits(self.to_bits(size) ^ ((quadrant << 30) & _SIGN_BIT))
+
+    def _split_angle(self, x: Lanes) -> tuple[Lanes, Lanes]:
+        """r, and an int32 that ends in the last two bits of n, where x = n pi / 2 + r."""
+        r, rounded = x, self.fma(x, 2 / pi, ROUNDER)
+        n = rounded - ROUNDER
+        for part in _HALF_PI_PARTS:
+            r = self.fma(n, -part, r)
+        is_far = self.absolute(x) > _NEAR_ANGLE
+        r, rounded = self.where_rarely(is_far, lambda: self._split_far_angle(x), (r, rounded))
+        return r, self.to_bits(rounded)
+
+    def _split_far_angle(self, x: Lanes) -> tuple[Lanes, Lanes]:
+        """r and n + ROUNDER, by Payne and Hanek's reduction.
+
+        Whole turns are dropped from each exact product. Whole quadrants are taken out of the sum
+        after each term, so that a remainder near zero keeps its digits.
+        """
+        wide, rest, n = self.widen(x), self.widen(0.0), self.widen(ROUNDER)
+        for part in _TURN_PARTS:
+            turns = wide * part
+            rest = rest + (turns - self.round(turns)) * 4.0
+            quadrants = self.round(rest)
+            rest, n = rest - quadrants, n + quadrants
+        return self.to_float(rest * (pi / 2)), self.to_float(n)
+
+    def atan(self, x: Lanes) -> Lanes:
+        """The angle is measured from the nearest of 0, pi / 4 and pi / 2."""
+        size = self.absolute(x)
+        is_low, is_high = size < tan(pi / 8), size > tan(3 * pi / 8)
+        rise = self.where(is_low, size, self.where(is_high, -1.0, size - 1.0))
+        r = rise / self.where(is_low, 1.0, self.where(is_high, size, size + 1.0))
+        eighths = self.where(is_low, 0.0, self.where(is_high, 2.0, self.spread(1.0)))
+        angle = self.fma(r * r * r, self.polynomial(_ATAN_POLYNOMIAL, r * r), r)
+        angle = self.fma(eighths, pi / 4, angle)
+        return self.from_bits(self.to_bits(angle) ^ (self.to_bits(x) & _SIGN_BIT))
+
     def polynomial(self, coefficients: Sequence[float], x: Lanes, *, fused: bool = True) -> Lanes:
         """Highest power first. `fma` is for float32, so a float64 `x` must not be `fused`."""
         total: Lanes = coefficients[0]
@@ -237,6 +304,15 @@ class ArrayMath(Math):
 
     def log(self, x: Lanes) -> Lanes:
         return np.log(x)
+
+    def sin(self, x: Lanes) -> Lanes:
+        return np.sin(x)
+
+    def cos(self, x: Lanes) -> Lanes:
+        return np.cos(x)
+
+    def atan(self, x: Lanes) -> Lanes:
+        return np.arctan(x)
 
     def power(self, x: Lanes, y: Lanes) -> Lanes:
         if np.result_type(x, y).kind == "i":  # NumPy refuses negative exponents; ONNX truncates

@@ -213,6 +213,14 @@ class Code(Math):
     def where(self, condition: Lanes, chosen: Lanes, otherwise: Lanes) -> Lanes:
         return condition.select(self.vector(chosen), otherwise)
 
+    def where_rarely(
+        self, condition: Lanes, chosen: Callable[[], Sequence[Lanes]], otherwise: Sequence[Lanes]
+    ) -> list[Lanes]:
+        values = list(otherwise)
+        for _ in self.once_if(condition.any(), values):
+            values[:] = super().where_rarely(condition, chosen, otherwise)
+        return values
+
     def sqrt(self, x: Lanes) -> Lanes:
         return self._lanewise("sqrt", x)
 
