@@ -54,6 +54,10 @@ class Math(ABC):
     def floor(self, x: Lanes) -> Lanes: ...
 
     @abstractmethod
+    def quotient(self, a: Lanes, b: Lanes) -> Lanes:
+        """Of integers, rounded towards zero. It is zero where `b` is."""
+
+    @abstractmethod
     def to_bits(self, x: Lanes) -> Lanes:
         """The int32 that is stored as this float32 is."""
 
@@ -277,6 +281,9 @@ class ArrayMath(Math):
 
     def floor(self, x: Lanes) -> Lanes:
         return np.floor(x)
+
+    def quotient(self, a: Lanes, b: Lanes) -> Lanes:
+        return (a - np.fmod(a, b)) // b
 
     def to_bits(self, x: Lanes) -> Lanes:
         return x.view(np.int32)

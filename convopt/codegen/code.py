@@ -177,8 +177,10 @@ class Code(Math):
         """A mask of the first `count` lanes, or None when that is known to be all."""
         if isinstance(count, int) and count >= self.lanes:
             return None
-        numbers = lane_numbers(*range(self.lanes))
-        return Vector(self.builder, numbers) < self.vector(least(count, self.lanes), I32)
+        return self.lane_indices() < self.vector(least(count, self.lanes), I32)
+
+    def lane_indices(self) -> Vector:
+        return Vector(self.builder, lane_numbers(*range(self.lanes)))
 
     def pointer(self, address: Int, element: ir.Type) -> Pointer:
         return Pointer(self.builder, self.builder.cast("inttoptr", address.llvm, ADDRESS), element)
@@ -211,7 +213,8 @@ class Code(Math):
         return self._lanewise("fma", a, b, c)
 
     def where(self, condition: Lanes, chosen: Lanes, otherwise: Lanes) -> Lanes:
-        return condition.select(self.vector(chosen), otherwise)
+        is_typed = isinstance(otherwise, Vector)
+        return condition.select(chosen if is_typed else self.vector(chosen), otherwise)
 
     def where_rarely(
         self, condition: Lanes, chosen: Callable[[], Sequence[Lanes]], otherwise: Sequence[Lanes]
@@ -225,7 +228,12 @@ class Code(Math):
         return self._lanewise("sqrt", x)
 
     def absolute(self, x: Lanes) -> Lanes:
-        return self._lanewise("fabs", x)
+        return self._lanewise("fabs", x) if self.vector(x).is_float else (x < 0).select(-x, x)
+
+    def quotient(self, a: Lanes, b: Lanes) -> Lanes:
+        # The processor traps on a division by zero, and on one of the least integer by -1.
+        is_safe = (b > 0) | (b < -1)
+        return is_safe.select(a / is_safe.select(b, 1), a * b)
 
     def to_float(self, x: Lanes) -> Lanes:
         return self.vector(x).convert(F32)

@@ -58,6 +58,11 @@ class Flag(Value):
         operands = ir.listed([self.llvm, model.coerce(chosen), model.coerce(otherwise)])
         return model.like(self.builder.emit(model.llvm.type, f"select {operands}"))
 
+    def as_numbers(self, element: ir.Type) -> Vector:
+        """One in each lane where it holds, and zero in the others."""
+        kind = ir.vector_type(element, self.llvm.type.lanes)
+        return Vector(self.builder, self.builder.cast("zext", self.llvm, kind))
+
     def any(self) -> Flag:
         bits = self.builder.cast("bitcast", self.llvm, ir.integer_type(self.llvm.type.lanes))
         return self.like(self.builder.compare("icmp ne", bits, bits.type(0)))
@@ -158,10 +163,10 @@ class Vector(Number):
     def __rtruediv__(self, other: Any) -> Self:
         return self._emit("sdiv", "fdiv", other, self)
 
-    def __and__(self, mask: int) -> Self:
+    def __and__(self, mask: Vector | int) -> Self:
         return self._binary("and", mask)
 
-    def __xor__(self, mask: int) -> Self:
+    def __xor__(self, mask: Vector | int) -> Self:
         return self._binary("xor", mask)
 
     def __lshift__(self, bits: int) -> Self:
@@ -171,14 +176,14 @@ class Vector(Number):
         return self._binary("ashr", bits)
 
     def convert(self, element: ir.Type, signed: bool = True) -> Vector:
-        """To another type, in whose range the values must lie. F64 goes only to and from F32."""
+        """To another type, in whose range the values must lie."""
         own = self.llvm.type.element
-        if F64 in (own, element):
+        if own.is_float and element.is_float:
             return self._cast("fptrunc" if own is F64 else "fpext", element, self.lanes)
-        if element is F32:
+        if element.is_float:
             return self._cast("sitofp", element, self.lanes)
-        if own is F32:
-            return self._cast("fptosi", I32, self.lanes).convert(element)
+        if own.is_float:
+            return self._cast("fptosi", I64 if element is I64 else I32, self.lanes).convert(element)
         widening = "sext" if signed else "zext"
         return self._cast(widening if element.width > own.width else "trunc", element, self.lanes)
 
@@ -191,6 +196,11 @@ class Vector(Number):
         kind = ir.vector_type(self.llvm.type.element, len(picks))
         operands = ir.listed([self.llvm, other.llvm, lane_numbers(*picks)])
         return self.like(self.builder.emit(kind, f"shufflevector {operands}"))
+
+    def first(self) -> Int:
+        """The integer in its first lane."""
+        lane = self.builder.emit(self.llvm.type.element, f"extractelement {self.llvm.typed}, i32 0")
+        return Int(self.builder, self.builder.cast("sext", lane, I64))
 
     def _cast(self, operation: str, element: ir.Type, lanes: int) -> Vector:
         return self.like(self.builder.cast(operation, self.llvm, ir.vector_type(element, lanes)))
@@ -234,6 +244,15 @@ class Pointer(Value):
             return Vector(self.builder, self._load(kind))
         name, arguments = f"masked.load.{kind.mangled}.p0", (self.llvm, I32(1), mask.llvm, kind(0))
         return Vector(self.builder, self.builder.intrinsic(name, kind, *arguments))
+
+    def gather(self, offsets: Vector) -> Vector:
+        """The element at each lane's offset from here."""
+        lanes = offsets.lanes
+        instruction = f"getelementptr {self.element.name}, {self.llvm.typed}, {offsets.llvm.typed}"
+        addresses = self.builder.emit(ir.vector_type(ADDRESS, lanes), instruction)
+        kind, every = ir.vector_type(self.element, lanes), ir.vector_type(I1, lanes)(True)
+        name = f"masked.gather.{kind.mangled}.v{lanes}p0"
+        return offsets.like(self.builder.intrinsic(name, kind, addresses, I32(1), every, kind(0)))
 
     def store(self, vector: Vector, mask: Flag | None = None) -> None:
         if mask is None:

@@ -52,12 +52,15 @@ class ArraySteps:
         """Arguments broadcast to `out`."""
         out[...] = formula(ArrayMath(), *arguments, **attributes)
 
-    def convert(self, out: Array, formula: Formula, *arguments: Array | float) -> None:
-        """A map that may take integers, through `to_float`, or give them, whole and in range.
+    def convert(
+        self, out: Array, formula: Formula, *arguments: Array | float | None, **attributes: Any
+    ) -> None:
+        """A map of other types than float32. Its result is cast to the type of `out`.
 
-        It may also take or give float64. If its first argument is that, so are its Python floats.
+        Generated code reads a byte or a bool as an int32, and takes a comparison for a bool.
+        If the first argument is float64, so are the Python floats.
         """
-        self.map(out, formula, *arguments)
+        self.map(out, formula, *arguments, **attributes)
 
     def reduce(
         self, reduction: str, x: Array, axes: tuple[int, ...], before: Formula | None = None

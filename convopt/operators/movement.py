@@ -164,8 +164,8 @@ def gather(steps: ArraySteps, out: Array, x: Array, indices: Array, axis: int = 
         steps.mix(rows, x, axis, places[:, None] % max(1, extent), None)
 
 
-def _as_float(math: Math, x: Lanes) -> Lanes:
-    return math.to_float(x)
+def _is_not_zero(math: Math, x: Lanes) -> Lanes:
+    return x != 0
 
 
 @composite(
@@ -183,7 +183,7 @@ def cast(
     saturate: int = 1,
     round_mode: str = "up",
 ) -> None:
-    if out.dtype == np.float32:
-        steps.convert(out, _as_float, x)
+    if out.dtype == x.dtype:
+        steps.copy(out, x)
     else:
-        steps.map(out, unchanged, x)
+        steps.convert(out, _is_not_zero if out.dtype == bool else unchanged, x)

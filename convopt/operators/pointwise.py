@@ -1,41 +1,49 @@
-"""Operators that work element by element: the formulas, and the logic that steers shapes."""
+"""Operators that work element by element: the formulas, comparisons and logic."""
 
 import inspect
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
+from math import inf, nan
 from typing import Any
 
 import numpy as np
 
 from convopt.arithmetic import activations  # noqa: F401
-from convopt.arithmetic.elementwise import FORMULAS, Formula
-from convopt.arithmetic.primitives import Array
-from convopt.operators.array_steps import ArraySteps
-from convopt.operators.operation import Unsupported, composite, operator, phantom
+from convopt.arithmetic.elementwise import FORMULAS, Formula, Function
+from convopt.arithmetic.primitives import Array, Lanes, Math
+from convopt.operators.array_steps import ArraySteps, Routine
+from convopt.operators.operation import Unsupported, composite, phantom
+
+# The formulas that generated code can apply to integers as they stand.
+_ON_INTEGERS = ("Abs", "Add", "Clip", "Max", "Min", "Mul", "Neg", "Relu", "Sub", "Sum")
 
 
-def _broadcast(*inputs: Array | None, dtype: Any = None, **attributes: Any) -> Array:
+def _broadcast(*inputs: Array | None) -> Array:
     arrays = [array for array in inputs if array is not None]
     shape = arrays[0].shape
     for array in arrays[1:]:
         if array.shape != shape:
             shape = np.broadcast(phantom(shape, bool), array).shape
-    return phantom(shape, dtype or arrays[0].dtype)
+    return phantom(shape, arrays[0].dtype)
+
+
+def _of_one_type(x: Array, *others: Array | None, **attributes: Any) -> Array:
+    if any(other is not None and other.dtype != x.dtype for other in others):
+        raise ValueError("its inputs are of different types")
+    return _broadcast(x, *others)
 
 
 def _list_formula(op_type: str, formula: Formula) -> None:
     def rule(x: Array, *others: Array | None, **attributes: Any) -> Array:
         if x.dtype != np.float32 and not formula.any_type:
             raise Unsupported(f"convopt's {op_type} takes only float32")
-        if op_type != "Pow" and any(
-            other is not None and other.dtype != x.dtype for other in others
-        ):
-            raise ValueError("its inputs are of different types")
-        return _broadcast(x, *others)
+        return _broadcast(x, *others) if op_type == "Pow" else _of_one_type(x, *others)
 
     def form(steps: ArraySteps, out: Array, x: Array, *others: Any, **attributes: Any) -> None:
         if op_type == "Div" and x.dtype.kind in "iu":
-            steps.map(out, _divide_towards_zero, x, *others)
+            steps.convert(out, _quotient, x, *others)
+        elif op_type in _ON_INTEGERS and x.dtype.kind in "iu" and not attributes:
+            steps.convert(out, formula.function, x, *others)
         else:
             steps.map(out, formula.function, x, *others, **attributes)
 
@@ -43,8 +51,8 @@ def _list_formula(op_type: str, formula: Formula) -> None:
     composite(op_type, rule, any_layout=True, attributes=attributes)(form)
 
 
-def _divide_towards_zero(math: object, a: Array, b: Array) -> Array:
-    return np.asarray((a - np.fmod(a, b)) // b)
+def _quotient(math: Math, a: Lanes, b: Lanes) -> Lanes:
+    return math.quotient(a, b)
 
 
 for _op_type, _formula in FORMULAS.items():
@@ -52,28 +60,113 @@ for _op_type, _formula in FORMULAS.items():
         _list_formula(_op_type, _formula)
 
 
-def _list_test(op_type: str, test: Callable[..., Array]) -> None:
-    operator(op_type, rule=partial(_broadcast, dtype=bool))(lambda *inputs: test(*inputs))
+def _tested(x: Array, *others: Array, **attributes: int) -> Array:
+    return phantom(_of_one_type(x, *others).shape, bool)
 
 
-for _op_type, _test in {
-    "And": np.logical_and,
-    "Equal": np.equal,
-    "Greater": np.greater,
-    "GreaterOrEqual": np.greater_equal,
-    "Less": np.less,
-    "LessOrEqual": np.less_equal,
-    "Not": np.logical_not,
-    "Or": np.logical_or,
-}.items():
-    _list_test(_op_type, _test)
+def _test(*op_types: str) -> Callable[[Function], Function]:
+    """List a formula that gives a bool. Generated code reads a bool as a number, 0 or 1."""
+
+    def register(test: Function) -> Function:
+        def form(steps: ArraySteps, out: Array, *inputs: Array, **attributes: int) -> None:
+            steps.convert(out, test, *inputs, **attributes)
+
+        attributes = tuple(inspect.signature(test).parameters)
+        for op_type in op_types:
+            composite(op_type, _tested, any_layout=True, attributes=attributes)(form)
+        return test
+
+    return register
 
 
-@operator("Where", rule=lambda condition, a, b: _broadcast(a, b, condition))
-def where(condition: Array, a: Array, b: Array) -> Array:
-    return np.where(condition, a, b)
+@_test("Equal")
+def _equal(math: Math, a: Lanes, b: Lanes) -> Lanes:
+    return ~(a != b)
 
 
-@operator("Mod", rule=_broadcast)
-def modulo(a: Array, b: Array, fmod: int = 0) -> Array:
-    return np.asarray(np.fmod(a, b) if fmod else a % b)
+@_test("Greater")
+def _greater(math: Math, a: Lanes, b: Lanes) -> Lanes:
+    return a > b
+
+
+@_test("GreaterOrEqual")
+def _greater_or_equal(math: Math, a: Lanes, b: Lanes) -> Lanes:
+    return a >= b
+
+
+@_test("Less")
+def _less(math: Math, a: Lanes, b: Lanes) -> Lanes:
+    return a < b
+
+
+@_test("LessOrEqual")
+def _less_or_equal(math: Math, a: Lanes, b: Lanes) -> Lanes:
+    return a <= b
+
+
+@_test("Not")
+def _not(math: Math, x: Lanes) -> Lanes:
+    return ~(x != 0)
+
+
+@_test("And")
+def _and(math: Math, a: Lanes, b: Lanes) -> Lanes:
+    return (a != 0) & (b != 0)
+
+
+@_test("Or")
+def _or(math: Math, a: Lanes, b: Lanes) -> Lanes:
+    return (a != 0) | (b != 0)
+
+
+@_test("Xor")
+def _xor(math: Math, a: Lanes, b: Lanes) -> Lanes:
+    return a != b
+
+
+@_test("IsNaN")
+def _is_nan(math: Math, x: Lanes) -> Lanes:
+    return x != x
+
+
+@_test("IsInf")
+def _is_infinite(math: Math, x: Lanes, detect_negative: int = 1, detect_positive: int = 1) -> Lanes:
+    """Nothing compares with NaN."""
+    return (x <= (-inf if detect_negative else nan)) | (x >= (inf if detect_positive else nan))
+
+
+def _choose(math: Math, condition: Lanes, a: Lanes, b: Lanes) -> Lanes:
+    return math.where(condition != 0, a, b)
+
+
+def _where_rule(condition: Array, a: Array, b: Array) -> Array:
+    return _broadcast(_of_one_type(a, b), condition)
+
+
+@composite("Where", _where_rule, any_layout=True, only_moves=True)
+def where(steps: ArraySteps, out: Array, condition: Array, a: Array, b: Array) -> None:
+    steps.convert(out, _choose, condition, a, b)
+
+
+def _remainder(math: Math, a: Lanes, b: Lanes, fmod: int) -> Lanes:
+    """Of integers. It has the sign of `a` with `fmod`, and otherwise that of `b`."""
+    rest = math.where(b != 0, a - math.quotient(a, b) * b, 0)
+    return rest if fmod else math.where((rest != 0) & ((rest ^ b) < 0), rest + b, rest)
+
+
+@dataclass(frozen=True)
+class _FloatRemainder(Routine):
+    """It has no generated form, since an exact one takes a loop over the exponent."""
+
+    fmod: int
+
+    def compute(self, out: Array, a: Array, b: Array) -> None:
+        out[...] = np.fmod(a, b) if self.fmod else a % b
+
+
+@composite("Mod", _of_one_type)
+def modulo(steps: ArraySteps, out: Array, a: Array, b: Array, fmod: int = 0) -> None:
+    if a.dtype.kind == "f":
+        steps.run(_FloatRemainder(fmod), out, a, b)
+    else:
+        steps.convert(out, _remainder, a, b, fmod=fmod)

@@ -54,7 +54,9 @@ def _list_reduction(
         if reduction == "sum" and x.dtype.kind == "f":
             total, finish = steps.wide_sum(x, reduced, before), steps.convert
         else:
-            total, finish = steps.reduce(reduction, x, reduced, before), steps.map
+            total = steps.reduce(reduction, x, reduced, before)
+            is_whole = op_type not in ("ReduceMean", "ReduceL2")
+            finish = steps.convert if is_whole else steps.map
         if op_type == "ReduceMean":
             finish(out, divide, total, float(prod(x.shape[axis] for axis in reduced)))
         elif op_type == "ReduceLogSum":  # generated code has no logarithm of a float64

@@ -22,7 +22,9 @@ from convopt.codegen.values import (
     ADDRESS,
     F32,
     F64,
+    I8,
     I64,
+    Flag,
     Index,
     Pointer,
     Vector,
@@ -105,6 +107,10 @@ class ArrayLoop(ABC):
         )
         return address
 
+    def _decoded(self, array: int, stored: Vector) -> Vector:
+        """Bytes become int32."""
+        return Encoding(self.dtype(array)).decode(stored) if self.element(array) is I8 else stored
+
 
 @dataclass(frozen=True)
 class Formula:
@@ -137,6 +143,7 @@ class Map(ArrayLoop):
                 if self.formula
                 else values[0]
             )
+            result = result.as_numbers(I8) if isinstance(result, Flag) else result
             self._at(row, 0, place).store(code.vector(result).convert(self.element(0)), mask)
 
     def _load(self, code: Code, row: Row, array: int, kind: str, place: Index, mask: Any) -> Vector:
@@ -145,8 +152,7 @@ class Map(ArrayLoop):
             if kind == "along"
             else row.starts[array].broadcast(code.lanes)
         )
-        is_decoded = self.formula and not stored.is_float
-        return Encoding(self.dtype(array)).decode(stored) if is_decoded else stored
+        return self._decoded(array, stored) if self.formula else stored
 
 
 @dataclass(frozen=True)
@@ -208,9 +214,7 @@ class Reduce(ArrayLoop):
             self._at(row, 0, place).store(total[0], mask)
 
     def _nothing(self, code: Code) -> Vector:
-        return code.vector(
-            float(identity_of(self.reduction, np.dtype(np.float32))), self.element(0)
-        )
+        return code.vector(identity_of(self.reduction, np.dtype(self.dtype(0))), self.element(0))
 
     def _take(self, code: Code, total: Vector, address: Pointer, mask: Any) -> Any:
         value = address.load(code.lanes, mask).convert(self.element(0))
@@ -230,7 +234,10 @@ class Mix(ArrayLoop):
     the indices and the weights. The source's first own stride is along the mixed axis."""
 
     taps: int
-    is_weighted: bool
+    source_dtype: str  # float32 if it is weighted, and otherwise an integer type, which is copied
+
+    def dtype(self, array: int) -> str:
+        return self.source_dtype
 
     def emit_row(self, code: Code, row: Row) -> None:
         length, *tables = row.numbers
@@ -239,9 +246,8 @@ class Mix(ArrayLoop):
             for table, kind in zip(tables, (I64, F32), strict=True)
         )
         offsets = [(indices + tap).read() * row.strides[1][0] for tap in range(self.taps)]
-        factors = [
-            (weights + tap).broadcast(code.lanes) for tap in range(self.taps * self.is_weighted)
-        ]
+        weighted = self.taps if self.source_dtype == "float32" else 0
+        factors = [(weights + tap).broadcast(code.lanes) for tap in range(weighted)]
         for place, mask in code.whole_vectors_first(0, length):
             total, *others = [
                 (self._at(row, 1, place) + offset).load(code.lanes, mask) for offset in offsets

@@ -29,7 +29,8 @@ from convopt.targets import Target
 TEMPORARY, _OWN_CONSTANT = -1, -2  # in place of the index of a tensor
 _SMALLEST_SHARED_LOOP = 20_000  # elements
 _FLOAT32 = np.dtype(np.float32)
-_CONVERTIBLE = frozenset(map(np.dtype, ("float32", "float64", "int32", "int8", "uint8")))
+_WORDS = frozenset(map(np.dtype, ("float32", "int32", "int64")))
+_CONVERTIBLE = _WORDS | {*map(np.dtype, ("float64", "int8", "uint8", "bool"))}
 
 
 class Noted(NamedTuple):
@@ -86,18 +87,20 @@ class NativeArraySteps(ArraySteps):
         self, out: Array, formula: Formula, *arguments: Array | float | None, **attributes: Any
     ) -> None:
         require_floats(out, *arguments)
-        self._map(out, array_code.Formula(formula, tuple(sorted(attributes.items()))), arguments)
+        self.convert(out, formula, *arguments, **attributes)
 
-    def convert(self, out: Array, formula: Formula, *arguments: Array | float) -> None:
+    def convert(
+        self, out: Array, formula: Formula, *arguments: Array | float | None, **attributes: Any
+    ) -> None:
         for each in (out, *arguments):
             if isinstance(each, np.ndarray) and each.dtype not in _CONVERTIBLE:
                 raise Unsupported
-        self._map(out, array_code.Formula(formula), arguments)
+        self._map(out, array_code.Formula(formula, tuple(sorted(attributes.items()))), arguments)
 
     def reduce(
         self, reduction: str, x: Array, axes: tuple[int, ...], before: Formula | None = None
     ) -> Array:
-        return self._reduce(reduction, x, axes, before, "float32")
+        return self._reduce(reduction, x, axes, before, type_name(x))
 
     def wide_sum(self, x: Array, axes: tuple[int, ...], before: Formula | None = None) -> Array:
         return self._reduce("sum", x, axes, before, "float64")
@@ -105,8 +108,7 @@ class NativeArraySteps(ArraySteps):
     def _reduce(
         self, reduction: str, x: Array, axes: tuple[int, ...], before: Formula | None, dtype: str
     ) -> Array:
-        require_floats(x)
-        if not x.size:
+        if not x.size or x.dtype not in _WORDS:
             raise Unsupported
         runs = _runs(x, axes)
         while True:
@@ -128,7 +130,7 @@ class NativeArraySteps(ArraySteps):
         """The run's first axis keeps one result for each block."""
         stride = x.strides[run[-1]] // x.itemsize if run else 0
         formula = array_code.Formula(before) if before else None
-        loop = array_code.Reduce(2, False, reduction, formula, stride == 1, (dtype, _name(x.dtype)))
+        loop = array_code.Reduce(2, False, reduction, formula, stride == 1, (dtype, type_name(x)))
         shape, blocks = list(x.shape), ceil_div(extent, loop.block)
         for axis in run:
             shape[axis] = 1
@@ -148,14 +150,16 @@ class NativeArraySteps(ArraySteps):
         return out
 
     def mix(self, out: Array, x: Array, axis: int, indices: Array, weights: Array | None) -> None:
-        require_floats(x)
+        if weights is not None:
+            require_floats(x)
         others = loop_axes(
             [1 if each == axis else size for each, size in enumerate(out.shape)], out, x
         )
         along, across = (array.strides[axis] // array.itemsize for array in (out, x))
         inner = others.pop() if others and others[-1].strides[0] < along else LoopAxis(1, (0, 0))
         tables = [np.ascontiguousarray(table) for table in (indices, weights) if table is not None]
-        loop = array_code.Mix(2, inner.strides != (1, 1), indices.shape[1], weights is not None)
+        dtype = bits_name(x) if weights is None else "float32"
+        loop = array_code.Mix(2, inner.strides != (1, 1), indices.shape[1], dtype)
         rows = [*others, LoopAxis(out.shape[axis], (along, 0))]
         self.note(
             loop,
@@ -195,7 +199,7 @@ class NativeArraySteps(ArraySteps):
         is_scalar = strides[0] != 1 or not {0, 1}.issuperset(strides)
         moving = iter(strides[1:])
         kinds = ["absent" if x is None else "along" if next(moving) else "broadcast" for x in given]
-        dtypes = [_name(x.dtype) for x in arrays] if formula else [f"int{8 * out.itemsize}"] * 2
+        dtypes = [*map(type_name, arrays)] if formula else [bits_name(out)] * 2
         loop = array_code.Map(len(arrays), is_scalar, formula, tuple(kinds), tuple(dtypes))
         self.note(loop, arrays, axes, [(0, stride) for stride in strides], [length], out.size)
 
@@ -251,6 +255,15 @@ def _owner(array: Array) -> Array:
     while isinstance(base := array.base, np.ndarray):
         array = base
     return array
+
+
+def type_name(x: Array) -> str:
+    return _name(x.dtype)
+
+
+def bits_name(x: Array) -> str:
+    """The type as which its elements are copied, so that types of one size share their loops."""
+    return f"int{8 * x.itemsize}"
 
 
 @cache
