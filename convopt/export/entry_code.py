@@ -10,6 +10,7 @@ from convopt.codegen.code import Code
 from convopt.codegen.values import ADDRESS, I1, I32, I64, VOID, Flag, Int, Pointer
 from convopt.executors.native.entries import generator_of
 from convopt.executors.native.runtime_code import emit_runtime, worker_symbol
+from convopt.executors.native.step_code import FAULT_SLOT
 from convopt.export.network import Network, Run
 from convopt.program.memory import ALIGNMENT
 
@@ -20,6 +21,7 @@ class Status(IntEnum):
     OK = 0
     MISALIGNED = 2
     WRONG_WEIGHTS = 3
+    BAD_INDEX = 4
 
 
 def module_of(network: Network, name: str) -> ir.Module:
@@ -47,11 +49,12 @@ def _emit_run(code: Code, network: Network, run: Run, team: Pointer) -> None:
 
     sources = [(inputs.to(ADDRESS) + index).read() for index in range(len(network.inputs))]
     sinks = [(outputs.to(ADDRESS) + index).read() for index in range(len(network.outputs))]
-    slots = [weights, workspace, *sources, *(sinks[index] for index in run.results)]
+    slots = [weights, 0, workspace, *sources, *(sinks[index] for index in run.results)]
     entries = run.entries
     table = _on_stack(code, [_step_table(code, run), len(entries.all), entries.scratch_stride])
     context, scratch = _on_stack(code, slots), workspace + entries.scratch_offset
     _call(code, _RUNTIME, team, run.threads, table, context, scratch, 0)
+    _fail_if(code, (context + FAULT_SLOT).read() != 0, Status.BAD_INDEX)
     for index, (slot, offset, _) in run.copies.items():
         ends = sinks[index].llvm, (slots[slot] + offset).llvm
         code.builder.intrinsic(

@@ -2,6 +2,7 @@
 
 import ctypes
 from array import array
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -11,12 +12,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from convopt.arithmetic.primitives import Array
+from convopt.errors import ShapeError
 from convopt.executors.executor import Memory, address_of, new_aligned_results, new_results
 from convopt.executors.native.constants import Constants
 from convopt.executors.native.entries import Entries
 from convopt.executors.native.runtime_code import STEP_FIELDS, TIMESPEC
-from convopt.executors.native.step_code import FIRST_REGION_SLOT
+from convopt.executors.native.step_code import FAULT_SLOT, FIRST_REGION_SLOT
 from convopt.executors.profiling import StepTime, recording, step_time
+from convopt.operators.indexing import BAD_INDEX
 from convopt.program.plan import Plan, total_bytes
 from convopt.program.schedule import Call, Step, Tensor
 from convopt.program.tiling import TiledChain, unsized
@@ -60,7 +63,7 @@ class NativeRunner:
         results = (new_aligned_results if self._is_large else new_results)(self._results)
         workspace = executor.take_workspace(self._workspace_bytes, self._result_bytes)
         memory, address = workspace
-        context = self._context(0, address, *map(address_of, inputs), *map(address_of, results))
+        context = self._context(0, 0, address, *map(address_of, inputs), *map(address_of, results))
         scratch = address + self._scratch_offset
         try:
             for segment in self._segments:
@@ -70,11 +73,26 @@ class NativeRunner:
                     segment.run(context, scratch)
                 else:
                     self._run_timed(segment, context, scratch, record)
+                if context[FAULT_SLOT]:
+                    raise self._bad_index(context[FAULT_SLOT])
             if self._returns_results:
                 return results
             return self._memory(memory, *inputs, *results).outputs(executor.schedule)
         finally:
             executor.idle_workspaces.append(workspace)
+
+    def _bad_index(self, arguments: int) -> ShapeError:
+        """The error of the step whose arguments have this address."""
+        steps = [
+            step
+            for segment in self._segments
+            for step in (segment.steps if isinstance(segment, _Table) else [segment])
+        ]
+        addresses = self._tables[1][1::STEP_FIELDS]
+        # A step in NumPy has no arguments, and so shares its address with the next.
+        call = steps[bisect_right(addresses, arguments) - 1]
+        assert isinstance(call, Call)
+        return ShapeError(f"node {call.layer!r} ({call.operation.op_type}): {BAD_INDEX}")
 
     def _memory(self, *regions: Array) -> Memory:
         return Memory(self._facts, self._places, regions)

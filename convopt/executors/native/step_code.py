@@ -2,8 +2,8 @@
 
     void step(const int64 *arguments, int64 task, void **context, void *scratch)
 
-A context is the address of the constants, and that of each region of the run. Arguments refer
-to memory as (context slot, offset), so one table serves every run of a plan.
+A context is the address of the constants, a slot for a fault, and the address of each region of the
+run. Arguments refer to memory as (context slot, offset), so one table serves every run of a plan.
 """
 
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,7 @@ from convopt.program.tiling import TiledChain, strip_pitch
 from convopt.targets import Target
 
 STEP_PARAMETERS = [ADDRESS, I64, ADDRESS, ADDRESS]
-CONSTANTS_SLOT, FIRST_REGION_SLOT = range(2)
+CONSTANTS_SLOT, FAULT_SLOT, FIRST_REGION_SLOT = range(3)
 
 
 class Reference(NamedTuple):
@@ -125,6 +125,16 @@ def emit_step(recipe: Recipe, symbol: str, target: Target, module: ir.Module) ->
                 kernel.emit(Task(code, stage.frame, *places, move.fresh, part, parts))
             reading = writing
     code.finish()
+
+
+def report_bad_index(code: Code) -> None:
+    """The first step of a run to report one leaves its arguments' address in the fault slot.
+
+    The run goes on, so later steps must be safe on any data.
+    """
+    arguments, _, context, _ = code.parameters
+    with code.when((slot := context.to(I64) + FAULT_SLOT).read() < 1):
+        slot.write(arguments)
 
 
 def _reference(numbers: Iterator[Index]) -> Reference:
