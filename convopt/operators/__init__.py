@@ -1,9 +1,12 @@
 """ONNX operators as plain functions, with shape rules. Importing a module lists its operators."""
 
 from convopt.operators import (  # noqa: F401
+    grid_sample,
+    indexing,
     matrices,
     movement,
     normalisation,
+    ordering,
     pointwise,
     qlinear,
     quantised,

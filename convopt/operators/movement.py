@@ -6,7 +6,6 @@ Where a later opset turned an attribute into an input, one parameter takes eithe
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from math import ceil, prod
-from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -142,26 +141,6 @@ def concat(steps: ArraySteps, out: Array, *parts: Array, axis: int) -> None:
     for part in parts:
         steps.copy(out[*before, start : start + part.shape[axis]], part)
         start += part.shape[axis]
-
-
-def _gather_rule(x: Array, indices: Array, axis: int = 0) -> Array:
-    axis = normalize_axis_index(axis, x.ndim)
-    return phantom((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
-
-
-@composite("Gather", _gather_rule, tables=(1,), only_moves=True)
-def gather(steps: ArraySteps, out: Array, x: Array, indices: Array, axis: int = 0) -> None:
-    axis = normalize_axis_index(axis, x.ndim)
-    extent, places = x.shape[axis], indices.ravel().astype(np.int64)
-    extremes = (places.min(), places.max()) if len(places) > 1 else places.tolist()
-    if extremes and not -extent <= extremes[0] <= extremes[-1] < extent:
-        raise IndexError(f"an index is out of bounds for axis {axis}, whose size is {extent}")
-    if indices.ndim == 0:
-        place: Any = *[slice(None)] * axis, int(indices), ...
-        steps.copy(out, x[place])
-    else:
-        rows = out.reshape(*x.shape[:axis], len(places), *x.shape[axis + 1 :], copy=False)
-        steps.mix(rows, x, axis, places[:, None] % max(1, extent), None)
 
 
 def _is_not_zero(math: Math, x: Lanes) -> Lanes:

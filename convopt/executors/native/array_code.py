@@ -50,6 +50,11 @@ class Row(NamedTuple):
     numbers: list[Index]
     constants: Pointer
 
+    def table(self, number: int, length: int) -> list[Index]:
+        """The int64s of the loop's own table, whose offset is that one of its own numbers."""
+        first = (self.constants + self.numbers[number]).to(I64)
+        return [(first + index).read() for index in range(length)]
+
 
 @dataclass(frozen=True)
 class ArrayLoop(ABC):

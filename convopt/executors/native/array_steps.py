@@ -29,8 +29,8 @@ from convopt.targets import Target
 TEMPORARY, _OWN_CONSTANT = -1, -2  # in place of the index of a tensor
 _SMALLEST_SHARED_LOOP = 20_000  # elements
 _FLOAT32 = np.dtype(np.float32)
-_WORDS = frozenset(map(np.dtype, ("float32", "int32", "int64")))
-_CONVERTIBLE = _WORDS | {*map(np.dtype, ("float64", "int8", "uint8", "bool"))}
+WORDS = frozenset(map(np.dtype, ("float32", "int32", "int64")))
+_CONVERTIBLE = WORDS | {*map(np.dtype, ("float64", "int8", "uint8", "bool"))}
 
 
 class Noted(NamedTuple):
@@ -108,7 +108,7 @@ class NativeArraySteps(ArraySteps):
     def _reduce(
         self, reduction: str, x: Array, axes: tuple[int, ...], before: Formula | None, dtype: str
     ) -> Array:
-        if not x.size or x.dtype not in _WORDS:
+        if not x.size or x.dtype not in WORDS:
             raise Unsupported
         runs = _runs(x, axes)
         while True:
@@ -275,6 +275,11 @@ def require_floats(*arguments: Array | float | None) -> None:
     for each in arguments:
         if isinstance(each, np.ndarray) and each.dtype != _FLOAT32:
             raise Unsupported
+
+
+def last_strides(*arrays: Array) -> list[tuple[int, int]]:
+    """Own strides for a loop along the last axis of each."""
+    return [(each.strides[-1] // each.itemsize, 0) for each in arrays]
 
 
 def loop_axes(shape: Sequence[int], *arrays: Array) -> list[LoopAxis]:

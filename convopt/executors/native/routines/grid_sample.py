@@ -1,0 +1,130 @@
+"""GridSample's loop. It finds the taps of a vector of pixels, and then blends every channel."""
+
+from dataclasses import dataclass
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from convopt.arithmetic.primitives import Array
+from convopt.codegen.code import Code
+from convopt.codegen.values import F32, I32, Index, Pointer, Vector, ceil_div, least
+from convopt.executors.native.array_code import ArrayLoop, Row
+from convopt.executors.native.array_steps import (
+    LoopAxis,
+    NativeArraySteps,
+    loop_axes,
+    note_routine,
+    require_floats,
+)
+from convopt.operators import Unsupported
+from convopt.operators.grid_sample import Sampling
+
+_BLOCK = 256  # pixels in one row of the loop
+
+
+@note_routine.register(Sampling)
+def _note(sampling: Sampling, steps: NativeArraySteps, out: Array, x: Array, grid: Array) -> None:
+    require_floats(x, grid)
+    if not out.size:
+        return
+    pixels = loop_axes(out.shape[2:], out[0, 0], x[0, 0, 0, 0, ...], grid[0, ..., 0])
+    *rows, (length, (out_step, _, grid_step)) = pixels or [LoopAxis(1, (1, 0, 0))]
+    if not (is_planar := out_step == 1) and x.strides[1] != x.itemsize:  # as a constant map is
+        stored = steps.temporary(np.empty(0, x.dtype), np.moveaxis(x, 1, -1).shape)
+        steps.copy(channels_last := np.moveaxis(stored, -1, 1), x)
+        x = channels_last
+    arrays = [out, x, grid]
+    out_steps, x_steps, grid_steps = ([step // 4 for step in each.strides] for each in arrays)
+    # Offsets within a vector are int32.
+    reach = max(np.abs(x_steps[2:]) @ x.shape[2:], abs(grid_step) * steps.target.lanes)
+    if reach >= 2**31 or 1 not in (out_step, out_steps[1]):
+        raise Unsupported
+    images = LoopAxis(len(x), (out_steps[0], x_steps[0], grid_steps[0]))
+    blocks = LoopAxis(ceil_div(length, _BLOCK), (_BLOCK * out_step, 0, _BLOCK * grid_step))
+    steps.note(
+        Sample(3, False, sampling, is_planar),
+        arrays,
+        [images, *rows, blocks],
+        [(out_steps[1], out_step), (x_steps[1], 0), (grid_steps[3], grid_step)],
+        [length, x.shape[1]],
+        4 * out.size,
+        [np.array([*x.shape[2:], *x_steps[2:]], np.int64)],
+    )
+
+
+class _Taps(NamedTuple):
+    """Of a vector of pixels, or of one pixel in every lane."""
+
+    offsets: list[Vector]  # of each tap, row by row
+    masks: list[Vector]  # of its bits, which are clear if it counts as zero
+    weights: list[Vector]  # two down and two across; none for the nearest pixel
+
+
+@dataclass(frozen=True)
+class Sample(ArrayLoop):
+    """The arrays are the result, the map and the grid. The last axis of rows counts blocks.
+
+    Own numbers: the pixels in all those blocks, the channels, and the offset of the map's height,
+    width and their strides. Own strides: to the next channel or coordinate, and to the next pixel.
+    """
+
+    sampling: Sampling
+    is_planar: bool  # the lanes are pixels, which are gathered; otherwise they are channels
+
+    def emit_row(self, code: Code, row: Row) -> None:
+        (total, channels, _), (out, x, _) = row.numbers, row.starts
+        (out_plane, out_step), (plane, _), _ = row.strides
+        length = least(total - row.index * _BLOCK, _BLOCK)
+        for first, mask in code.vectors(0, length):
+            count = least(length - first, code.lanes)
+            taps = self._taps(code, row, first, count)
+            if self.is_planar:
+                for channel in code.range(0, channels):
+                    pixels = [(x + channel * plane).gather(offsets) for offsets in taps.offsets]
+                    (out + channel * out_plane + first).store(self._blend(pixels, taps), mask)
+                continue
+            spilled = [[_spill(code, vector) for vector in vectors] for vectors in taps]
+            for lane in code.range(0, count):
+                own = _Taps(
+                    *([(at + lane).broadcast(code.lanes) for at in each] for each in spilled)
+                )
+                sources = [x + offsets.first() for offsets in own.offsets]
+                for channel, some in code.whole_vectors_first(0, channels):
+                    pixels = [(source + channel).load(code.lanes, some) for source in sources]
+                    (out + (first + lane) * out_step + channel).store(
+                        self._blend(pixels, own), some
+                    )
+
+    def _taps(self, code: Code, row: Row, first: Index, count: Index) -> _Taps:
+        """Lanes beyond `count` repeat the last pixel, so that they read within the grid."""
+        (to_y, step), numbers = row.strides[2], row.table(2, 4)
+        lanes = code.at_most(code.lane_indices(), code.vector(count - 1, I32))
+        down, across = (
+            self.sampling.taps(
+                code,
+                (row.starts[2] + first * step + start).gather(lanes * code.vector(step, I32)),
+                code.vector(size),
+            )
+            for start, size in zip((to_y, 0), numbers, strict=False)
+        )
+        pitch, stride = (code.vector(number, I32) for number in numbers[2:])
+        pairs = list(product(down, across))
+        insides = [y.is_inside & x.is_inside for y, x in pairs]
+        return _Taps(
+            [y.pixel.convert(I32) * pitch + x.pixel.convert(I32) * stride for y, x in pairs],
+            [-inside.as_numbers(I32) for inside in insides if inside is not True],
+            [tap.weight for tap in (*down, *across) if tap.weight is not None],
+        )
+
+    def _blend(self, pixels: list[Vector], taps: _Taps) -> Vector:
+        """A pixel outside is cleared, since a weight of zero would not clear a NaN."""
+        for index, mask in enumerate(taps.masks):
+            pixels[index] = (pixels[index].bits_as(I32) & mask).bits_as(F32)
+        blended: Vector = self.sampling.blend(pixels, taps.weights[:2], taps.weights[2:])
+        return blended
+
+
+def _spill(code: Code, vector: Vector) -> Pointer:
+    (slot := code.stack(code.lanes, vector.llvm.type.element)).store(vector)
+    return slot

@@ -1,0 +1,107 @@
+"""Operators that go along one axis in order: CumSum, ArgMax, ArgMin and TopK."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from convopt.arithmetic.primitives import Array
+from convopt.operators.array_steps import ArraySteps, Routine
+from convopt.operators.operation import Unsupported, composite, phantom, same_shape
+
+
+@dataclass(frozen=True)
+class RunningSum(Routine):
+    """Along the last axis. Like onnxruntime, it rounds to the array's type after each term."""
+
+    def compute(self, out: Array, x: Array) -> None:
+        np.cumsum(x, -1, x.dtype, out)
+
+
+@composite("CumSum", same_shape, since=11, steering=(1,), any_layout=True)
+def cumulative_sum(
+    steps: ArraySteps, out: Array, x: Array, axis: Array, exclusive: int = 0, reverse: int = 0
+) -> None:
+    out, x = (np.moveaxis(each, axis.item(), -1)[..., :: -1 if reverse else 1] for each in (out, x))
+    if exclusive:
+        steps.copy(out[..., :1], 0.0)
+        out, x = out[..., 1:], x[..., :-1]
+    steps.run(RunningSum(), out, x)
+
+
+@dataclass(frozen=True)
+class ArgExtreme(Routine):
+    """Along the last axis, which the result lacks.
+
+    ONNX says nothing of NaN. As in onnxruntime, one is chosen if it comes first, and never else.
+    """
+
+    largest: bool
+    last: bool  # which of several equal values is chosen
+
+    def compute(self, out: Array, x: Array) -> None:
+        extreme = (np.fmax if self.largest else np.fmin).reduce(x, -1, keepdims=True)
+        found = x == extreme
+        place = x.shape[-1] - 1 - found[..., ::-1].argmax(-1) if self.last else found.argmax(-1)
+        out[...] = np.where(np.isnan(x[..., 0]), 0, place)
+
+
+def _places(x: Array, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Array:
+    if not x.ndim or not x.shape[axis := normalize_axis_index(axis, x.ndim)]:
+        raise Unsupported("it has nothing to choose from")
+    return phantom((*x.shape[:axis], *[1] * bool(keepdims), *x.shape[axis + 1 :]), np.int64)
+
+
+def _list_arg_extreme(op_type: str, *, largest: bool) -> None:
+    @composite(op_type, _places, any_layout=True)
+    def form(
+        steps: ArraySteps,
+        out: Array,
+        x: Array,
+        axis: int = 0,
+        keepdims: int = 1,
+        select_last_index: int = 0,
+    ) -> None:
+        routine = ArgExtreme(largest, bool(select_last_index))
+        steps.run(routine, out.squeeze(axis) if keepdims else out, np.moveaxis(x, axis, -1))
+
+
+_list_arg_extreme("ArgMax", largest=True)
+_list_arg_extreme("ArgMin", largest=False)
+
+
+@dataclass(frozen=True)
+class TopK(Routine):
+    """Along the last axis, sorted. Equal values keep their order, and NaN is the largest."""
+
+    largest: bool
+
+    def compute(self, values: Array, places: Array, x: Array) -> None:
+        if self.largest:
+            order = x.shape[-1] - 1 - np.argsort(x[..., ::-1], stable=True)[..., ::-1]
+        else:
+            order = np.argsort(x, stable=True)
+        places[...] = order[..., : places.shape[-1]]
+        values[...] = np.take_along_axis(x, places, -1)
+
+
+def _top(x: Array, k: Any, axis: int = -1, **options: int) -> list[Array]:
+    axis, count = normalize_axis_index(axis, x.ndim), np.asarray(k).item()
+    if not 0 <= count <= x.shape[axis]:
+        raise ValueError(f"cannot take {count} of {x.shape[axis]} values")
+    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+    return [phantom(shape, x.dtype), phantom(shape, np.int64)]
+
+
+@composite("TopK", _top, steering=(1,), outputs=None, only_moves=True)
+def top_k(
+    steps: ArraySteps,
+    outputs: list[Array],
+    x: Array,
+    k: Any,
+    axis: int = -1,
+    largest: int = 1,
+    sorted: int = 1,
+) -> None:
+    steps.run(TopK(bool(largest)), *(np.moveaxis(each, axis, -1) for each in (*outputs, x)))
