@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper
-from support.graphs import Graph, assert_close, check, noise, run_reference
+from support.graphs import FOREIGN, Graph, assert_close, check, noise, run_reference
 
 import convopt
 from convopt.graph.handover import OnnxRuntime
@@ -21,7 +21,7 @@ def engines(compiled):
 def test_independent_foreign_nodes_share_one_sub_model():
     graph = Graph()
     x = graph.input(1, 32, 40, 40)
-    graph.conv(graph.Sum(*(graph.Sin(graph.conv(x, 32, 32)) for _ in range(3))), 32, 32)
+    graph.conv(graph.Sum(*(graph.foreign(graph.conv(x, 32, 32)) for _ in range(3))), 32, 32)
     assert engines(check(graph.model())) == "cccooocc"
 
 
@@ -29,7 +29,7 @@ def test_a_model_that_would_keep_changing_engine_is_handed_over():
     graph = Graph()
     x = graph.input(1, 4, 6, 6)
     for _ in range(30):
-        x = graph.Sin(graph.conv(x, 4, 4, 1))
+        x = graph.foreign(graph.conv(x, 4, 4, 1))
     compiled = check(graph.model())
     assert engines(compiled).count("c") <= 2
     assert "would take an estimated" in compiled.layers[30].reason
@@ -38,8 +38,10 @@ def test_a_model_that_would_keep_changing_engine_is_handed_over():
 
 def test_strict_refuses_to_hand_over():
     graph = Graph()
-    graph.Sin(graph.conv(graph.input(1, 4, 6, 6), 4, 4), name="wave")
-    with pytest.raises(convopt.ConvoptError, match=r"'wave' \(Sin\): convopt has no Sin"):
+    graph.foreign(graph.conv(graph.input(1, 4, 6, 6), 4, 4), name="wave")
+    with pytest.raises(
+        convopt.ConvoptError, match=rf"'wave' \({FOREIGN}\): convopt has no {FOREIGN}"
+    ):
         convopt.compile(graph.model(), strict=True)
 
 
@@ -94,7 +96,7 @@ def test_the_trial_run_leaves_out_what_no_size_depends_on(monkeypatch):
     monkeypatch.setattr(
         OnnxRuntime, "run", lambda self, names, feed: made.extend(names) or run(self, names, feed)
     )
-    model = after_compress(lambda graph, x: graph.Sin(graph.Sigmoid(x)))
+    model = after_compress(lambda graph, x: graph.foreign(graph.Sigmoid(x)))
     assert convopt.compile(model).layers[-1].input_shape == (1, 32, 224)
     assert made == [node.output[0] for node in model.graph.node if node.op_type == "Compress"]
 
@@ -197,8 +199,8 @@ def test_other_float_types_are_kept(dtype):
 def test_a_sequence_passes_around_convopts_steps():
     graph = Graph()
     x = graph.input(1, 32, 40, 40)
-    sequence = graph.SequenceConstruct(x, graph.Sin(x))
-    graph.SequenceInsert(sequence, graph.conv(graph.Cos(x), 32, 32))
+    sequence = graph.SequenceConstruct(x, graph.foreign(x))
+    graph.SequenceInsert(sequence, graph.conv(graph.foreign(x), 32, 32))
     model = graph.model()
     compiled = convopt.compile(model)
     assert engines(compiled) == "oooco"

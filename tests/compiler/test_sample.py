@@ -21,7 +21,7 @@ def speech_model():
     places = graph.Range(np.int64(0), graph.Gather(graph.Shape(x), np.int64(2)), np.int64(1))
     mask = graph.Less(places, graph.Reshape(lengths, [-1]))
     kept = graph.Compress(
-        graph.Sin(x),
+        graph.foreign(x),
         graph.And(mask, graph.Greater(graph.ReduceMax(x, axes=[0, 1], keepdims=0), -9.0)),
         axis=2,
     )

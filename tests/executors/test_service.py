@@ -80,7 +80,7 @@ def test_layers_that_read_the_same_weights_share_one_packed_copy():
     graph = Graph()
     x, weights = graph.input(64, 256), graph.constant(graph.normal(256, 256, scale=1 / 16))
     for _ in range(3):
-        x = graph.CumSum(graph.MatMul(graph.Tanh(graph.MatMul(x, weights)), weights), 0)
+        x = graph.foreign(graph.MatMul(graph.Tanh(graph.MatMul(x, weights)), weights))
     graph.Gemm(graph.Gemm(x, weights, transB=1), weights, graph.normal(256))
     model = graph.model()
     session = convopt.compile(model, algorithm="gemm").session()

@@ -215,7 +215,7 @@ def test_the_object_cache_is_used_checked_and_optional(tmp_path, monkeypatch):
 def test_operators_that_convopt_lacks_go_to_onnxruntime():
     graph = Graph()
     x = graph.conv(graph.input(1, 32, 40, 40), 32, 32)
-    graph.conv(graph.Add(graph.LRN(x, size=3), graph.Cos(graph.Sin(x))), 32, 32)
+    graph.conv(graph.Add(graph.LRN(x, size=3), graph.foreign(graph.foreign(x))), 32, 32)
     layers = check(graph.model()).layers
     assert [layer.engine for layer in layers] == [
         "convopt",

@@ -12,7 +12,7 @@ import pytest
 from click.testing import CliRunner
 from support.contract import compile_preferring, hurtful, one_layer, weights_of, worst_share
 from support.convolution import Case
-from support.graphs import MOBILENET, RESNET, Graph, assert_close, noise, run_reference
+from support.graphs import FOREIGN, MOBILENET, RESNET, Graph, assert_close, noise, run_reference
 from support.quantised import float_network, quantised_network
 
 import convopt
@@ -248,12 +248,12 @@ def test_exporting_twice_gives_the_same_files(tmp_path):
 def refused():
     dynamic, foreign, in_numpy = Graph(), Graph(), Graph()
     dynamic.conv(dynamic.input("n", 3, 8, 8), 3, 4)
-    foreign.Sin(foreign.conv(foreign.input(1, 3, 8, 8), 3, 4), name="wave")
+    foreign.foreign(foreign.conv(foreign.input(1, 3, 8, 8), 3, 4), name="wave")
     x = in_numpy.conv(in_numpy.input(1, 3, 8, 8), 3, 4)
-    in_numpy.Less(x, 0.0, name="test")
+    in_numpy.Mod(x, 2.0, fmod=1, name="rest")
     yield dynamic.model(), {}, "net", "input 'x' has no fixed shape.*--input-shape"
-    yield foreign.model(), {}, "net", "onnxruntime for 'wave' .Sin"
-    yield in_numpy.model(), {}, "net", "NumPy for 'test' .Less"
+    yield foreign.model(), {}, "net", f"onnxruntime for 'wave' .{FOREIGN}"
+    yield in_numpy.model(), {}, "net", "NumPy for 'rest' .Mod"
     yield small_network(), {"target": "edge-tpu"}, "net", "only estimated.*--target"
     yield small_network(), {}, "../net", "must be a letter"
 

@@ -167,7 +167,7 @@ def test_a_model_over_2_gb(tmp_path):
     graph = Graph()
     x = graph.input(1, 12_000)
     for _ in range(4):
-        x = graph.Sin(graph.Gemm(x, graph.random.random((12_000, 12_000), np.float32) / 6000))
+        x = graph.foreign(graph.Gemm(x, graph.random.random((12_000, 12_000), np.float32) / 6000))
     model = onnx.helper.make_model(
         onnx.helper.make_graph(graph.nodes, "large", graph.inputs, [onnx.ValueInfoProto(name=x)]),
         ir_version=8,

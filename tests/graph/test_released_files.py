@@ -82,7 +82,7 @@ def test_an_old_formats_reasons_for_handing_over_get_their_causes():
     graph = Graph()
     x = graph.input(1, 4, 6, 6)
     for _ in range(9):
-        x = graph.Sin(graph.conv(x, 4, 4, 1))
+        x = graph.foreign(graph.conv(x, 4, 4, 1))
     graph.LpPool(x, kernel_shape=[2, 2], p=9)
     compiled = convopt.compile(graph.model())
     file = compiled.to_onnx()

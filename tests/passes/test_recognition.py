@@ -111,7 +111,7 @@ def test_only_zeros_around_the_pixels_merge_into_a_conv(pads, options, merges):
 
 def test_weights_computed_by_an_operator_that_convopt_lacks():
     graph = Graph()
-    graph.Conv(graph.input(1, 4, 6, 6), graph.Sin(graph.normal(4, 4, 3, 3)))
+    graph.Conv(graph.input(1, 4, 6, 6), graph.foreign(graph.normal(4, 4, 3, 3)))
     assert structure(check(graph.model(), strict=True)) == ["Conv"]
 
 

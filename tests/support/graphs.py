@@ -17,6 +17,7 @@ SAMPLES = Path(__file__).parents[2] / "samples"
 MOBILENET, RESNET = SAMPLES / "tiny_mobilenet.onnx", SAMPLES / "tiny_resnet.onnx"
 BACKENDS = ("native", "numpy")
 ALL_BACKENDS = (*BACKENDS, "bit-true")
+FOREIGN = "Asinh"  # an operator that only onnxruntime has
 # The generator's forms for AVX-512, AVX2 and NEON, as far as this CPU can run them.
 WIDTHS = [
     replace(host_target(), lanes=lanes, registers=registers)
@@ -50,6 +51,10 @@ class Graph:
             return results[0] if outputs == 1 else results
 
         return add
+
+    def foreign(self, x, **options):
+        """A smooth element-wise node that convopt hands over."""
+        return getattr(self, FOREIGN)(x, **options)
 
     def input(self, *shape, name="x", dtype=np.float32):
         kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))

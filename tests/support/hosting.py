@@ -18,7 +18,7 @@ def mixed_model():
     """Convolutions on both sides of an operator that only onnxruntime has."""
     graph = Graph()
     first = graph.Relu(graph.conv(graph.input(1, 8, 16, "width"), 8, 32))
-    graph.conv(graph.CumSum(first, 1), 32, 8)
+    graph.conv(graph.foreign(first), 32, 8)
     return graph.model()
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from support.graphs import Graph
+from support.graphs import FOREIGN, Graph
 
 UNARY = [
     "Relu",
@@ -18,6 +18,7 @@ UNARY = [
     "Abs",
     "Identity",
     "Sin",
+    FOREIGN,
 ]
 
 

@@ -35,7 +35,7 @@ def around_a_sequence():
     graph = Graph()
     x = graph.conv(graph.input(1, 8, 9, 9), 8, 8, 1)
     channels = graph.SplitToSequence(x, axis=1)
-    graph.Add(graph.conv(graph.Sin(x), 8, 8, 1), graph.SequenceAt(channels, np.array(1)))
+    graph.Add(graph.conv(graph.foreign(x), 8, 8, 1), graph.SequenceAt(channels, np.array(1)))
     return graph.model()
 
 

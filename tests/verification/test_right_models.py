@@ -32,8 +32,8 @@ def float16_after_a_layer(graph, change):
 
 
 def live_dropout(graph, change, x=None):
-    x = graph.Sin(graph.Mul(x or graph.input(1, 8, 9, 9), change))
-    graph.Cos(graph.Dropout(x, 0.5, np.array(True)))
+    x = graph.foreign(graph.Mul(x or graph.input(1, 8, 9, 9), change))
+    graph.foreign(graph.Dropout(x, 0.5, np.array(True)))
 
 
 def live_dropout_after_a_layer(graph, change):

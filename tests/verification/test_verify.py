@@ -39,7 +39,7 @@ def test_a_planted_weight_is_traced_to_its_layer_even_inside_a_fused_step(layer)
 
 def test_steps_that_onnxruntime_ran_are_not_agreement():
     graph = Graph()
-    graph.Sin(graph.conv(graph.input(1, 4, 5, 5), 4, 4))
+    graph.foreign(graph.conv(graph.input(1, 4, 5, 5), 4, 4))
     report = convopt.verify(graph.model())
     assert [(row.engine, row.passed) for row in report.rows] == [
         ("convopt", True),
