@@ -182,6 +182,20 @@ class Code(Math):
     def lane_indices(self) -> Vector:
         return Vector(self.builder, lane_numbers(*range(self.lanes)))
 
+    def load_spaced(self, first: Pointer, stride: Index, count: Index) -> Vector:
+        """Elements that lie `stride` apart, within an int32. Lanes from `count` repeat the last."""
+        lanes = self.at_most(self.lane_indices(), self.vector(least(count, self.lanes) - 1, I32))
+        return first.gather(lanes * self.vector(stride, I32))
+
+    def each_lane(self, condition: Flag) -> Iterator[Int]:
+        """Loop over the lanes in which it holds."""
+        builder = self.builder
+        bits = builder.cast("bitcast", condition.llvm, ir.integer_type(self.lanes))
+        left = [Int(builder, builder.cast("zext", bits, I64))]
+        for _ in self.repeat(left, lambda: left[0] != 0):
+            yield Int(builder, builder.intrinsic("cttz.i64", I64, left[0].llvm, I1(1)))
+            left[0] = Int(builder, builder.binary("and", left[0].llvm, (left[0] - 1).llvm))
+
     def pointer(self, address: Int, element: ir.Type) -> Pointer:
         return Pointer(self.builder, self.builder.cast("inttoptr", address.llvm, ADDRESS), element)
 

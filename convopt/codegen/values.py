@@ -119,6 +119,10 @@ class Number(Value):
     def __ne__(self, other: Any) -> Flag:  # type: ignore[override]
         return self._compare("ne", "une", other)
 
+    def within(self, extent: Index) -> Flag:
+        """0 <= self < extent, for integers."""
+        return self._compare("ult", "", extent)
+
 
 class Int(Number):
     """A 64-bit integer. Division and remainder are for values that are not negative."""
@@ -146,10 +150,6 @@ class Int(Number):
 
     def __mod__(self, other: Index) -> Self:
         return self._binary("urem", other)
-
-    def within(self, extent: Index) -> Flag:
-        """0 <= self < extent."""
-        return self._compare("ult", "", extent)
 
 
 class Vector(Number):

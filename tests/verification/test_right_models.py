@@ -226,7 +226,8 @@ def vocoder(has_branch_cut=True):
     """As in a speech model: a pitch adds up to a large phase, whose waves give an angle."""
     graph = Graph()
     pitch = graph.Softmax(graph.conv(graph.input(1, 16, 4, 200), 16, 16, name="before"), axis=1)
-    waves = graph.conv(graph.Sin(graph.Mul(graph.CumSum(pitch, 3), 3e5)), 16, 16, 1)
+    phase = graph.CumSum(graph.foreign(pitch), 3)
+    waves = graph.conv(graph.Sin(graph.Mul(phase, 3e5)), 16, 16, 1)
     real, imaginary = graph.Split(waves, [8, 8], axis=1, outputs=2)
     angle = graph.Atan(graph.Div(imaginary, real))
     if has_branch_cut:

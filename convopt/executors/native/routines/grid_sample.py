@@ -97,16 +97,11 @@ class Sample(ArrayLoop):
                     )
 
     def _taps(self, code: Code, row: Row, first: Index, count: Index) -> _Taps:
-        """Lanes beyond `count` repeat the last pixel, so that they read within the grid."""
         (to_y, step), numbers = row.strides[2], row.table(2, 4)
-        lanes = code.at_most(code.lane_indices(), code.vector(count - 1, I32))
+        xs = row.starts[2] + first * step
         down, across = (
-            self.sampling.taps(
-                code,
-                (row.starts[2] + first * step + start).gather(lanes * code.vector(step, I32)),
-                code.vector(size),
-            )
-            for start, size in zip((to_y, 0), numbers, strict=False)
+            self.sampling.taps(code, code.load_spaced(start, step, count), code.vector(size))
+            for start, size in zip((xs + to_y, xs), numbers, strict=False)
         )
         pitch, stride = (code.vector(number, I32) for number in numbers[2:])
         pairs = list(product(down, across))

@@ -1,6 +1,5 @@
 """Gathering and scattering. An index is checked before anything is read or written at it."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 from operator import and_
@@ -10,7 +9,7 @@ import numpy as np
 from convopt.arithmetic.elementwise import FORMULAS
 from convopt.arithmetic.primitives import Array
 from convopt.codegen.code import Code
-from convopt.codegen.values import Flag, Index, Pointer
+from convopt.codegen.values import I64, Flag, Index, Pointer, Vector
 from convopt.executors.native.array_code import ArrayLoop, Row
 from convopt.executors.native.array_steps import (
     WORDS,
@@ -24,8 +23,6 @@ from convopt.executors.native.array_steps import (
 from convopt.executors.native.step_code import report_bad_index
 from convopt.operators import Unsupported
 from convopt.operators.indexing import Gather, Scatter
-
-_SHORTEST_SLICE = 4  # elements; a shorter one is quicker to move with its index checked for each
 
 
 @note_routine.register(Gather)
@@ -53,10 +50,13 @@ def _note(
     ordered = loop_axes(dense.shape, np.empty(dense.shape, np.uint8), *arrays)
     rows = [LoopAxis(size, strides[1:]) for size, strides in ordered]
     length, strides = rows.pop() if rows else (1, (0, 0, 0))
-    is_slice = strides == (1, 1, 0) and length >= _SHORTEST_SLICE
+    is_slice = strides == (1, 1, 0)
+    is_gathered = reduction is None and strides[::2] == (1, 1)
     dtype = bits_name(x) if reduction in (None, "none") else type_name(x)
     steps.note(
-        Indexed(3, not is_slice, depth, reduction, dtype, type_name(indices)),
+        Indexed(
+            3, not (is_slice or is_gathered), is_slice, depth, reduction, dtype, type_name(indices)
+        ),
         arrays,
         rows,
         [(0, strides[0]), (0, strides[1]), (indices.strides[-1] // indices.itemsize, strides[2])],
@@ -74,6 +74,7 @@ class Indexed(ArrayLoop):
     The first own stride of the indices is from one coordinate to the next.
     """
 
+    is_slice: bool  # a row is a run of the indexed array, with one index for all of it
     depth: int  # how many axes are indexed
     reduction: str | None  # None for a gather
     data_dtype: str
@@ -83,30 +84,42 @@ class Indexed(ArrayLoop):
         return self.index_dtype if array == 2 else self.data_dtype
 
     def emit_row(self, code: Code, row: Row) -> None:
-        length, numbers = row.numbers[0], row.table(1, 2 * self.depth)
-        axes = list(zip(numbers[: self.depth], numbers[self.depth :], strict=True))
-        for first in code.range(0, length if self.is_scalar else 1):
-            for offset in self._if_within(code, self._at(row, 2, first), row.strides[2][0], axes):
-                places = [(first, None)] if self.is_scalar else code.whole_vectors_first(0, length)
-                for place, mask in places:
-                    indexed = self._at(row, 1, place) + offset
-                    self._move(code, self._at(row, 0, place), indexed, mask)
+        length, (dense, indexed, _) = row.numbers[0], row.starts
+        axes = row.table(1, 2 * self.depth)
+        if self.is_slice:
+            offset, is_within = self._offsets(code.with_lanes(1), row, axes, 0, None)
+            with code.when(is_within.any()):
+                for place, mask in code.whole_vectors_first(0, length):
+                    self._move(code, dense + place, indexed + offset.first() + place, mask)
+            return
+        for place, mask in code.whole_vectors_first(0, length):
+            offsets, is_within = self._offsets(code, row, axes, place, mask)
+            step = row.strides[1][1]
+            if self.is_scalar:
+                with code.when(is_within.any()):
+                    there = indexed + offsets.first() + place * step
+                    self._move(code, self._at(row, 0, place), there, None)
+            else:  # A lane that has nothing to read reads the first lane's line at index 0.
+                offsets += code.lane_indices().convert(I64) * code.vector(step, I64)
+                values = (indexed + place * step).gather(is_within.select(offsets, 0))
+                (dense + place).store(values, mask)
 
-    def _if_within(
-        self, code: Code, coordinates: Pointer, step: Index, axes: list[tuple[Index, Index]]
-    ) -> Iterator[Index]:
-        """The offset that the coordinates give, in code that runs only if they are in bounds."""
-        offset, checks = 0, []
-        for axis, (extent, stride) in enumerate(axes):
-            index = (coordinates + axis * step).load(1).first()
+    def _offsets(
+        self, code: Code, row: Row, axes: list[Index], place: Index, mask: Flag | None
+    ) -> tuple[Vector, Flag]:
+        """What the indices of some elements give, and which are in bounds. It reports any other."""
+        offsets, checks = code.vector(0, I64), []
+        for axis in range(self.depth):
+            extent, stride = (code.vector(number, I64) for number in axes[axis :: self.depth])
+            address = self._at(row, 2, place) + axis * row.strides[2][0]
+            index = address.load(code.lanes, mask).convert(I64)
             index += (index < 0).select(extent, 0)
             checks.append(index.within(extent))
-            offset += index * stride
+            offsets += index * stride
         is_within = reduce(and_, checks)
-        with code.when(is_within):
-            yield offset
-        with code.when(~is_within):
+        with code.when((~is_within).any()):
             report_bad_index(code)
+        return offsets, is_within if mask is None else is_within & mask
 
     def _move(self, code: Code, dense: Pointer, indexed: Pointer, mask: Flag | None) -> None:
         source, destination = (dense, indexed) if self.reduction else (indexed, dense)

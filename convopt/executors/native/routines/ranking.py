@@ -5,8 +5,10 @@ which the processor is set to read as zero.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from convopt.arithmetic.primitives import Array
 from convopt.codegen.code import Code
@@ -21,162 +23,165 @@ from convopt.executors.native.array_steps import (
     type_name,
 )
 from convopt.operators import Unsupported
+from convopt.operators.indexing import Gather
 from convopt.operators.ordering import ArgExtreme, TopK
 
 _WITH_INT32_KEYS = ("float32", "int32", "int8", "uint8")
 _LOWEST, _HIGHEST = -(2**31), 2**31 - 1
 _INFINITY_BITS = 0x7F800000
 _BLOCK = 1024  # results in one row of the loop, so that threads can share a single map
-_FEWEST_ALONG_LANES = 6  # candidates; fewer are quicker to compare one by one
+_FEWEST_ALONG_LANES = 20  # candidates; fewer are quicker to gather for a vector of results
 
 
-def _keys(values: Vector, *, largest: bool, nan: int) -> Any:
-    """Integers that are greater for the values that are preferred. `nan` is the key of a NaN."""
-    if not values.is_float:
-        return values if largest else values ^ -1
-    bits = values.bits_as(I32)
-    size = bits & _HIGHEST
-    return (size > _INFINITY_BITS).select(
-        nan, (bits < 0 if largest else bits >= 0).select(-size, size)
-    )
+@dataclass(frozen=True)
+class _Ranking(ArrayLoop):
+    """The arrays are the places that it finds, and the source."""
+
+    source_dtype: str
+    largest: bool
+    nan_wins: bool
+
+    def dtype(self, array: int) -> str:
+        return self.source_dtype if array else "int64"
+
+    def _key(self, stored: Vector) -> Any:
+        """An integer that is greater for a value that is preferred."""
+        if not stored.is_float:
+            return self._decoded(1, stored) ^ (0 if self.largest else -1)
+        bits = stored.bits_as(I32)
+        size = bits & _HIGHEST
+        key = (bits < 0 if self.largest else bits >= 0).select(-size, size)
+        return (size > _INFINITY_BITS).select(_HIGHEST if self.nan_wins else _LOWEST, key)
 
 
 @note_routine.register(ArgExtreme)
 def _note_extreme(routine: ArgExtreme, steps: NativeArraySteps, out: Array, x: Array) -> None:
-    if type_name(x) not in (*_WITH_INT32_KEYS, "int64") or x.shape[-1] > _HIGHEST // 2:
+    loop = Extreme(2, False, type_name(x), routine.largest, False, routine.last, True)
+    _note_search(loop, steps, out, x)
+
+
+@note_routine.register(TopK)
+def _note_top(top: TopK, steps: NativeArraySteps, values: Array, places: Array, x: Array) -> None:
+    if not values.size:
+        return
+    ranking = type_name(x), top.largest, top.largest
+    if values.shape[-1] == 1:
+        _note_search(Extreme(2, False, *ranking), steps, places[..., 0], x)
+    elif type_name(x) in _WITH_INT32_KEYS and x.shape[-1] <= _HIGHEST:
+        rows, strides = loop_axes(x.shape[:-1], places[..., 0], x[..., 0]), last_strides(places, x)
+        loop, numbers = Heap(2, strides[1][0] != 1, *ranking), [values.shape[-1], x.shape[-1]]
+        steps.note(loop, [places, x], rows, strides, numbers, x.size)
+    else:
         raise Unsupported
-    rows, (_, (step, _)) = loop_axes(out.shape, out, x[..., 0]), last_strides(x, x)
-    length, inner = rows.pop() if rows else (1, (0, 0))
+    steps.run(Gather(), values, np.moveaxis(x, -1, 0)[..., None], places[..., None])
+
+
+def _note_search(loop: "Extreme", steps: NativeArraySteps, out: Array, x: Array) -> None:
+    rows, ((step, _),) = loop_axes(out.shape, out, x[..., 0]), last_strides(x)
+    length, (_, stride) = rows.pop() if rows and rows[-1].strides[0] == 1 else (1, (1, 1))
+    is_too_large = max(x.shape[-1], abs(stride)) * steps.target.lanes > _HIGHEST
+    if is_too_large or type_name(x) not in (*_WITH_INT32_KEYS, "int64"):
+        raise Unsupported
     is_along = step == 1 and x.shape[-1] >= _FEWEST_ALONG_LANES
-    block = ceil_div(_BLOCK * 16, x.shape[-1]) if is_along else _BLOCK
+    block = ceil_div(_BLOCK * _FEWEST_ALONG_LANES, x.shape[-1]) if is_along else _BLOCK
     steps.note(
-        Extreme(2, not is_along and inner != (1, 1), routine, is_along, type_name(x)),
+        replace(loop, lanes="candidates" if is_along else "results" if stride == 1 else "gathered"),
         [out, x],
-        [*rows, LoopAxis(ceil_div(length, block), (block * inner[0], block * inner[1]))],
-        [(0, inner[0]), (step, inner[1])],
+        [*rows, LoopAxis(ceil_div(length, block), (block, block * stride))],
+        [(0, 1), (step, stride)],
         [length, block, x.shape[-1]],
         x.size,
     )
 
 
 @dataclass(frozen=True)
-class Extreme(ArrayLoop):
-    """The last axis of rows counts blocks of results.
+class Extreme(_Ranking):
+    """Finds the best candidate. The last axis of rows counts blocks of results.
 
     Own numbers: the results in all those blocks, the results in one, and the candidates for each.
-    The source's first own stride is from candidate to candidate.
+    The source's own strides: to the next candidate, and to the next result.
     """
 
-    routine: ArgExtreme
-    lanes_are_candidates: bool  # as over the channels of a channels-last map
-    source_dtype: str
-
-    def dtype(self, array: int) -> str:
-        return self.source_dtype if array else "int64"
+    last: bool = False  # which of several equal candidates wins
+    leading_nan_wins: bool = False
+    lanes: str = "results"  # or "gathered" results, or the "candidates" for one result
 
     def emit_row(self, code: Code, row: Row) -> None:
-        total, block, candidates = row.numbers
+        (total, block, candidates), (out, x), (step, stride) = (
+            row.numbers,
+            row.starts,
+            row.strides[1],
+        )
         length = least(total - row.index * block, block)
-        if self.lanes_are_candidates:
+        if self.lanes == "candidates":
             for place in code.range(0, length):
-                out, x = (row.starts[each] + place * row.strides[each][1] for each in range(2))
-                found = self._along_lanes(code, x, candidates)
-                out.write(_unless_nan(x.load(1), found.shuffle(found, [0])).first())
+                (out + place).write(self._along_lanes(code, x + place * stride, candidates).first())
             return
+
+        def load(index: Index, place: Index, mask: Flag | None) -> Any:
+            if self.lanes == "gathered":
+                return code.load_spaced(x + index * step + place * stride, stride, length - place)
+            return (x + index * step + place).load(code.lanes, mask)
+
         for place, mask in code.whole_vectors_first(0, length):
-            first = (x := self._at(row, 1, place)).load(code.lanes, mask)
-            best = [self._key(first), code.vector(0, I32)]
+            best = [self._key(first := load(0, place, mask)), code.vector(0, I32)]
             for index in code.range(1, candidates, carry=best):
-                key = self._key((x + index * row.strides[1][0]).load(code.lanes, mask))
-                best[:] = self._better(best, key, code.vector(code.integer(index), I32))
-            self._at(row, 0, place).store(_unless_nan(first, best[1]).convert(I64), mask)
+                key = self._key(load(index, place, mask))
+                best[:] = self._better(best, key, code.vector(index, I32))
+            (out + place).store(self._chosen(first, best[1]).convert(I64), mask)
 
-    def _along_lanes(self, code: Code, x: Pointer, candidates: Index) -> Vector:
+    def _along_lanes(self, code: Code, x: Pointer, candidates: Index) -> Any:
         """Each lane starts with the first candidate, so it never holds one that does not exist."""
-        best = [self._key(x.broadcast(code.lanes)), code.vector(0, I32)]
-        for first, mask in code.whole_vectors_first(0, candidates, best):
-            indices = code.lane_indices() + code.vector(code.integer(first), I32)
-            best[:] = self._better(
-                best, self._key((x + first).load(code.lanes, mask)), indices, mask
-            )
-        (keys, indices), is_last = best, self.routine.last
-        has_lost = keys < code.across(keys, code.at_least)
-        winners = has_lost.select(-1 if is_last else _HIGHEST, indices)
-        return code.across(winners, code.at_least if is_last else code.at_most)
-
-    def _key(self, stored: Vector) -> Any:
-        return _keys(self._decoded(1, stored), largest=self.routine.largest, nan=_LOWEST)
+        best = [self._key(first := x.broadcast(code.lanes)), code.vector(0, I32)]
+        for start, mask in code.whole_vectors_first(0, candidates, best):
+            key = self._key((x + start).load(code.lanes, mask))
+            best[:] = self._better(best, key, code.lane_indices() + code.vector(start, I32), mask)
+        has_lost = best[0] < code.across(best[0], code.at_least)
+        winners = has_lost.select(-1 if self.last else _HIGHEST, best[1])
+        return self._chosen(
+            first, code.across(winners, code.at_least if self.last else code.at_most)
+        )
 
     def _better(
         self, best: Sequence[Vector], key: Vector, index: Vector, mask: Flag | None = None
     ) -> list[Vector]:
-        wins = key >= best[0] if self.routine.last else key > best[0]
+        wins = key >= best[0] if self.last else key > best[0]
         wins = wins if mask is None else wins & mask
         return [wins.select(key, best[0]), wins.select(index, best[1])]
 
-
-def _unless_nan(first: Vector, index: Vector) -> Any:
-    return (first != first).select(0, index) if first.is_float else index
-
-
-@note_routine.register(TopK)
-def _note_top(
-    routine: TopK, steps: NativeArraySteps, values: Array, places: Array, x: Array
-) -> None:
-    if type_name(x) not in _WITH_INT32_KEYS or x.shape[-1] > _HIGHEST:
-        raise Unsupported
-    if not values.size:
-        return
-    arrays = [values, places, x]
-    rows, strides = (
-        loop_axes(x.shape[:-1], *(each[..., 0] for each in arrays)),
-        last_strides(*arrays),
-    )
-    loop = Heap(3, strides[2][0] != 1, routine.largest, type_name(x))
-    steps.note(loop, arrays, rows, strides, [values.shape[-1], x.shape[-1]], x.size)
+    def _chosen(self, first: Vector, index: Vector) -> Any:
+        return (first != first).select(0, index) if self.leading_nan_wins else index
 
 
 @dataclass(frozen=True)
-class Heap(ArrayLoop):
+class Heap(_Ranking):
     """Keeps the best candidates so far in a heap with the worst on top, and then sorts that.
 
-    The arrays are the values, their places, and the source. The heap lies where the places go.
-    An entry has a key in its upper half, and in its lower half a number that falls with its place.
+    The heap lies where the places go. An entry has a key in its upper half, and in its lower half
+    a number that falls as its place rises.
     Own numbers: how many are kept, and of how many. Own stride: along that axis.
     """
 
-    largest: bool
-    source_dtype: str
-
-    def dtype(self, array: int) -> str:
-        return "int64" if array == 1 else self.source_dtype
-
     def emit_row(self, code: Code, row: Row) -> None:
-        (kept, candidates, _), (values, places, x) = row.numbers, row.starts
-        (value_step, _), (place_step, _), (step, _) = row.strides
-        heap = _Heap(code, places, place_step)
+        (kept, candidates, _), (places, x), step = row.numbers, row.starts, row.strides[1][0]
+        heap = _Heap(code, places, row.strides[0][0])
 
         def entry(place: Index) -> Index:
             return self._key((x + place * step).load(1)).first() * 2**32 + (_HIGHEST - place)
 
         for back in code.range(0, kept):
             heap.sink(entry(place := kept - 1 - back), place, kept)
-        for first, mask in code.vectors(kept, candidates):
+        for first, mask in code.whole_vectors_first(kept, candidates):
             # Most vectors hold nothing better than the worst that is kept.
             worst = (places.broadcast(code.lanes) >> 32).convert(I32)
-            with code.when((self._key((x + first * step).load(code.lanes, mask)) > worst).any()):
-                for place in code.range(first, least(first + code.lanes, candidates)):
-                    with code.when((new := entry(place)) > places.read()):
-                        heap.sink(new, 0, kept)
+            may_enter = self._key((x + first * step).load(code.lanes, mask)) > worst
+            for lane in code.each_lane(may_enter if mask is None else may_enter & mask):
+                with code.when((new := entry(first + lane)) > places.read()):
+                    heap.sink(new, 0, kept)
         for back in code.range(0, kept):
             size, top = kept - 1 - back, places.load(1)
             heap.sink(heap.at(size).read(), 0, size)
-            heap.at(size).write(place := _HIGHEST - (top & _HIGHEST).first())
-            (values + size * value_step).store((x + place * step).load(1))
-
-    def _key(self, stored: Vector) -> Any:
-        nan = _HIGHEST if self.largest else _LOWEST
-        return _keys(self._decoded(2, stored), largest=self.largest, nan=nan)
+            heap.at(size).write(_HIGHEST - (top & _HIGHEST).first())
 
 
 @dataclass(frozen=True)

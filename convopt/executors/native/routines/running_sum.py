@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from convopt.arithmetic.primitives import Array
 from convopt.codegen.code import Code
+from convopt.codegen.values import least
 from convopt.executors.native.array_code import ArrayLoop, Row
 from convopt.executors.native.array_steps import (
     WORDS,
@@ -15,6 +16,9 @@ from convopt.executors.native.array_steps import (
 )
 from convopt.operators import Unsupported
 from convopt.operators.ordering import RunningSum
+
+# Few enough lines for the cache to hold, while the loop crosses them a vector at a time.
+_TERMS_IN_REGISTERS = 16
 
 
 @note_routine.register(RunningSum)
@@ -41,17 +45,12 @@ class Accumulate(ArrayLoop):
     def emit_row(self, code: Code, row: Row) -> None:
         (length, terms, _), (out, x) = row.numbers, row.starts
         (out_step, _), (step, _) = row.strides
-        if self.is_scalar:
-            total = [x.load(1)]
-            out.store(total[0])
-            for term in code.range(1, terms, carry=total):
-                total[0] += (x + term * step).load(1)
-                (out + term * out_step).store(total[0])
-            return
-        # A line at a time, so that memory is read in the order in which it lies.
+        length, chunk = (1, terms) if self.is_scalar else (length, _TERMS_IN_REGISTERS)
         code.copy(x, out, length, whole=False)
-        for term in code.range(1, terms):
+        for first in code.range(1, terms, chunk):
+            end = least(first + chunk, terms)
             for place, mask in code.whole_vectors_first(0, length):
-                before = (out + (term - 1) * out_step + place).load(code.lanes, mask)
-                value = (x + term * step + place).load(code.lanes, mask)
-                (out + term * out_step + place).store(before + value, mask)
+                total = [(out + (first - 1) * out_step + place).load(code.lanes, mask)]
+                for term in code.range(first, end, carry=total):
+                    total[0] += (x + term * step + place).load(code.lanes, mask)
+                    (out + term * out_step + place).store(total[0], mask)
