@@ -5,6 +5,7 @@ Concat's inputs are written straight into its output, and a Slice's output is re
 The operators stay in the schedule: a copy onto itself is skipped.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -37,7 +38,8 @@ def share_channels(
     }
     parents: dict[Tensor, tuple[Tensor, int]] = {}
     for step in steps:
-        for part, whole, first in _parts(step, facts) if isinstance(step, Call) else ():
+        parts = list(_parts(step, facts)) if isinstance(step, Call) else []
+        for part, whole, first in (*parts, *_rejoined(parts, parents, facts)):
             if (
                 {part, whole} <= made
                 and part not in dense
@@ -64,6 +66,20 @@ def share_channels(
         )
 
     return [pitched(step) if isinstance(step, Chain) else step for step in steps], views
+
+
+def _rejoined(
+    parts: Sequence[tuple[Tensor, Tensor, int]],
+    parents: Mapping[Tensor, tuple[Tensor, int]],
+    facts: Mapping[str, Fact],
+) -> list[tuple[Tensor, Tensor, int]]:
+    """The maps that were split, and all of whose pieces a Concat puts back in their order."""
+    covered: Counter[tuple[Tensor, Tensor, int]] = Counter()
+    for part, whole, first in parts:
+        if part in parents:
+            source, start = parents[part]
+            covered[source, whole, first - start] += facts[part.name].shape[1]
+    return [key for key, channels in covered.items() if channels == facts[key[0].name].shape[1]]
 
 
 def _needs_dense_maps(step: Step) -> bool:
