@@ -43,6 +43,10 @@ class ArraySteps:
         """Its axes lie in memory in the same order as those of `like`."""
         return np.empty_like(like, dtype, shape=tuple(shape), order="K", subok=False)
 
+    def constant(self, array: Array) -> Array:
+        """An array that the operator has made itself, for later steps to read."""
+        return array
+
     def copy(self, out: Array, source: Array | float) -> None:
         out[...] = source
 
@@ -57,7 +61,7 @@ class ArraySteps:
     ) -> None:
         """A map of other types than float32. Its result is cast to the type of `out`.
 
-        Generated code reads a byte or a bool as an int32, and takes a comparison for a bool.
+        Generated code reads a bool or a narrower integer as an int32, and takes a comparison for a bool.
         If the first argument is float64, so are the Python floats.
         """
         self.map(out, formula, *arguments, **attributes)

@@ -63,7 +63,6 @@ class Operator:
     rule: Callable[..., Any] | None = None
     steering: tuple[int, ...] = ()  # inputs whose values decide the output's shape
     constants: tuple[int, ...] = ()  # inputs that must be the same on every run
-    tables: tuple[int, ...] = ()  # inputs without whose values ahead it runs in NumPy
     only_moves: bool = False  # so float16 need not be widened for it
     is_view: bool = False  # the output is the input's memory under another shape
     any_layout: bool = False  # it is as quick on NHWC maps
@@ -76,7 +75,7 @@ class Operator:
     @property
     def read_ahead(self) -> tuple[int, ...]:
         """The only inputs whose values it may look at while its shapes and steps are planned."""
-        return self.steering + self.constants + self.tables
+        return self.steering + self.constants
 
     @cached_property
     def keywords(self) -> frozenset[str]:
@@ -175,6 +174,8 @@ class Operation:
         elif entry.is_composite:
             out = outputs[0] if entry.outputs else outputs
             _quietly(entry.function, (steps, out, *arrays), self.attributes)
+        elif entry.steering == tuple(range(len(arrays))):  # It has no data to wait for.
+            steps.copy(outputs[0], steps.constant(self.run(arrays)[0]))
         elif ahead and entry.rule:
             raise Unsupported
         else:

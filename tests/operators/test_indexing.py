@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx.numpy_helper import from_array
 from support.graphs import BACKENDS
 from support.guards import guarded
 from support.natively import FedGraph, assert_same, check_natively
@@ -93,10 +94,10 @@ def test_an_index_out_of_bounds_is_an_error_of_that_run_alone(op_type, backend):
     x = graph.Mod(graph.input("rows", 9), 9.0, fmod=1)  # a step in NumPy
     y = USES[op_type](graph, x, graph.input(3000, 1, name="at", dtype=np.int64))
     graph.Gather(y, np.array([0, -1]), name="later")
-    compiled = convopt.compile(graph.model(), {"x": (5, 9)}, threads=2, strict=True)
+    compiled = convopt.compile(graph.model(), {"x": (5, 9)}, strict=True)
     named = rf"'use' \({op_type}\): " if backend == "native" else ""
     with guarded() as guards:
-        session = compiled.session(backend)
+        session = compiled.session(backend, threads=2)
         feeds = {"x": guards.copy(graph.normal(5, 9)), "at": np.full((3000, 1), -5)}
         expected = session.run(None, feeds)
         for index, rows in ((5, 5), (-6, 5), (2**32, 5), (2**63 - 1, 5), (-(2**63), 5), (0, 0)):
@@ -106,3 +107,12 @@ def test_an_index_out_of_bounds_is_an_error_of_that_run_alone(op_type, backend):
             with pytest.raises(InputError, match=message):
                 session.run(None, {"x": feeds["x"][:rows], "at": at})
         assert_same(session.run(None, feeds), expected)
+
+
+def test_fills_and_ranges_that_follow_a_shape_need_no_numpy():
+    graph = FedGraph()
+    graph.feeds["x"] = graph.normal(70)
+    shape = graph.Shape(graph.input("length"))
+    places = graph.Range(graph.Squeeze(shape), np.int64(0), np.int64(-1))
+    fill = graph.ConstantOfShape(shape, value=from_array(np.int64([-1])))
+    check_natively(graph, [graph.Gather("x", graph.Add(places, fill))])

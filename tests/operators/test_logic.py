@@ -36,7 +36,7 @@ def test_logic():
     check_natively(graph, [*outputs, graph.Not(a), graph.IsNaN(x), graph.IsInf(x)])
 
 
-@pytest.mark.parametrize("dtype", [np.int32, np.int64, np.uint8])
+@pytest.mark.parametrize("dtype", [np.int32, np.int64, np.int8, np.uint16])
 def test_integer_arithmetic_wraps_and_never_traps(dtype):
     """Python's integers are the reference, since onnxruntime traps on the least integer by -1."""
     graph, bits = FedGraph(), 8 * np.dtype(dtype).itemsize

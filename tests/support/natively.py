@@ -43,8 +43,8 @@ def check_natively(graph, outputs, expected=None, atol=0):
     with guarded() as guards:
         feeds = {name: guards.copy(array) for name, array in graph.feeds.items()}
         for target, threads in zip(WIDTHS[:3], (2, 1, 2), strict=False):
-            compiled = convopt.compile(model, target=target, threads=threads, strict=True)
-            session = compiled.session()
+            compiled = convopt.compile(model, target=target, strict=True)
+            session = compiled.session(threads=threads)
             assert_same(results := session.run(None, feeds), expected, atol)
         steps = profile(lambda: session.run(None, feeds), 1)
     assert not [step for step in steps if "NumPy" in step.what]

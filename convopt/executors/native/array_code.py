@@ -23,6 +23,7 @@ from convopt.codegen.values import (
     F32,
     F64,
     I8,
+    I32,
     I64,
     Flag,
     Index,
@@ -113,8 +114,9 @@ class ArrayLoop(ABC):
         return address
 
     def _decoded(self, array: int, stored: Vector) -> Vector:
-        """Bytes become int32."""
-        return Encoding(self.dtype(array)).decode(stored) if self.element(array) is I8 else stored
+        """Narrower integers become int32."""
+        is_signed = not self.dtype(array).startswith("u")
+        return stored.convert(I32, is_signed) if self.element(array).width < 32 else stored
 
 
 @dataclass(frozen=True)

@@ -224,10 +224,6 @@ def _noted(
     target: Target,
     threads: int,
 ) -> CallArguments:
-    if any(
-        facts[call.inputs[index].name].value is None for index in call.operation.operator.tables
-    ):
-        return CallArguments(None)
     steps = NativeArraySteps(target, threads)
     regions: dict[Tensor, Array] = {}  # Never touched: operators only take views of them.
     arrays: list[Any] = []
