@@ -12,7 +12,8 @@ from convopt.executors.profiling import profile
 )
 def test_only_pieces_that_keep_their_order_are_left_in_place(pieces, is_copied):
     graph = Graph()
-    a, b = graph.Split(graph.conv(graph.input(2, 8, 9, 7), 8, 20), [10, 10], axis=1, outputs=2)
+    x = graph.conv(graph.input(2, 32, 9, 7), 32, 20)
+    a, b = graph.Split(x, [10, 10], axis=1, outputs=2)
     maps = {"a": a, "b": b, "c": graph.Add(graph.conv(b, 10, 10), b)}
     graph.conv(graph.Concat(*map(maps.get, pieces), axis=1), 10 * len(pieces), 8, 1)
     model = graph.model()
