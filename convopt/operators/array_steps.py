@@ -44,7 +44,7 @@ class ArraySteps:
         return np.empty_like(like, dtype, shape=tuple(shape), order="K", subok=False)
 
     def constant(self, array: Array) -> Array:
-        """An array that the operator has made itself, for later steps to read."""
+        """Data that the operator makes by itself, and that is the same in every run."""
         return array
 
     def copy(self, out: Array, source: Array | float) -> None:

@@ -185,31 +185,6 @@ class Interleave(ArrayLoop):
 
 
 @dataclass(frozen=True)
-class Transpose(ArrayLoop):
-    """Copies a matrix in square tiles, which it transposes in registers.
-
-    The last axis of rows counts bands of the result's rows. Own numbers: the result's rows and
-    columns. Own stride: from row to row.
-    """
-
-    BAND = 64
-
-    def emit_row(self, code: Code, row: Row) -> None:
-        (rows, columns, _), (out, source) = row.numbers, row.starts
-        (pitch, _), (source_pitch, _) = row.strides
-        height, lanes = least(rows - row.index * self.BAND, self.BAND), code.lanes
-        for top, upper in code.vectors(0, height):
-            for left, mask in code.whole_vectors_first(0, columns):
-                # Lines past the source's last repeat it, and fill lanes that are not stored.
-                lines = [left + lane for lane in range(lanes)]
-                lines = lines if mask is None else [least(line, columns - 1) for line in lines]
-                tile = [(source + line * source_pitch + top).load(lanes, upper) for line in lines]
-                for lane, vector in enumerate(interleave(tile)):
-                    with code.when(lane == 0 or top + lane < height):
-                        (out + (top + lane) * pitch + left).store(vector, mask)
-
-
-@dataclass(frozen=True)
 class Reduce(ArrayLoop):
     """The last axis of rows counts blocks of the reduced axis, each of which gets a result.
 

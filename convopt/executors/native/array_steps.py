@@ -81,18 +81,7 @@ class NativeArraySteps(ArraySteps):
                 strides = [(0, 0), (inner.strides[1], 0)]
                 self.note(loop, [out, source], rows, strides, [outer.size], out.size)
                 return
-        across = next((axis for axis in axes[:-1] if axis.strides[1] == 1), None)
-        if across and out.itemsize == 4 and axes[-1].strides[0] == 1 < axes[-1].strides[1]:
-            self._transpose(out, source, [axis for axis in axes if axis is not across], across)
-        else:
-            self._note_map([out, source], axes, None, [source])
-
-    def _transpose(self, out: Array, source: Array, axes: list[LoopAxis], down: LoopAxis) -> None:
-        """The source has no gaps along `down`, and the result has none along the last of `axes`."""
-        (*rows, along), band = axes, array_code.Transpose.BAND
-        rows.append(LoopAxis(ceil_div(down.size, band), (band * down.strides[0], band)))
-        strides, numbers = [(down.strides[0], 0), (along.strides[1], 0)], [down.size, along.size]
-        self.note(array_code.Transpose(2, False), [out, source], rows, strides, numbers, out.size)
+        self._note_map([out, source], axes, None, [source])
 
     def map(
         self, out: Array, formula: Formula, *arguments: Array | float | None, **attributes: Any
