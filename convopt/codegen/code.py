@@ -187,14 +187,16 @@ class Code(Math):
         lanes = self.at_most(self.lane_indices(), self.vector(least(count, self.lanes) - 1, I32))
         return first.gather(lanes * self.vector(stride, I32))
 
-    def each_lane(self, condition: Flag) -> Iterator[Int]:
+    def each_lane(self, condition: Flag, carry: list[Any] | None = None) -> Iterator[Int]:
         """Loop over the lanes in which it holds."""
-        builder = self.builder
+        builder, carry = self.builder, [] if carry is None else carry
         bits = builder.cast("bitcast", condition.llvm, ir.integer_type(self.lanes))
-        left = [Int(builder, builder.cast("zext", bits, I64))]
-        for _ in self.repeat(left, lambda: left[0] != 0):
-            yield Int(builder, builder.intrinsic("cttz.i64", I64, left[0].llvm, I1(1)))
-            left[0] = Int(builder, builder.binary("and", left[0].llvm, (left[0] - 1).llvm))
+        state = [Int(builder, builder.cast("zext", bits, I64)), *carry]
+        for _ in self.repeat(state, lambda: state[0] != 0):
+            left, *carry[:] = state
+            yield left.like(builder.intrinsic("cttz.i64", I64, left.llvm, I1(1)))
+            state[:] = left.like(builder.binary("and", left.llvm, (left - 1).llvm)), *carry
+        carry[:] = state[1:]
 
     def pointer(self, address: Int, element: ir.Type) -> Pointer:
         return Pointer(self.builder, self.builder.cast("inttoptr", address.llvm, ADDRESS), element)

@@ -13,6 +13,7 @@ from convopt.operators import (  # noqa: F401
     rearranging,
     reductions,
     resampling,
+    suppression,
     transposed,
     windowed,
 )

@@ -61,8 +61,8 @@ class ArraySteps:
     ) -> None:
         """A map of other types than float32. Its result is cast to the type of `out`.
 
-        Generated code reads a bool or a narrower integer as an int32, and takes a comparison for a bool.
-        If the first argument is float64, so are the Python floats.
+        Generated code reads a bool or a narrower integer as an int32, and stores a comparison as
+        a bool. If the first argument is float64, so are the Python floats.
         """
         self.map(out, formula, *arguments, **attributes)
 

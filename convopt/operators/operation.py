@@ -71,6 +71,9 @@ class Operator:
     has_function: bool = True  # if not, `function` is only a shape rule, and a kernel computes it
     attributes: tuple[str, ...] = ()  # that its function takes without naming them
     outputs: int | None = 1  # the most that it gives; with None it is told how many
+    # Where the output's length depends on the data, the rule gives room for the longest, and this
+    # cuts the output from that. Nothing may read it within the same part.
+    trim: Callable[[Array], Array] | None = None
 
     @property
     def read_ahead(self) -> tuple[int, ...]:
@@ -146,7 +149,8 @@ class Operation:
 
     def run(self, arrays: Sequence[Array | None]) -> list[Array]:
         entry = self.operator
-        return self._run(arrays, self._call(entry.rule, arrays) if entry.is_composite else [])
+        results = self._run(arrays, self._call(entry.rule, arrays) if entry.is_composite else [])
+        return [*map(entry.trim, results)] if entry.trim else results
 
     def run_into(
         self,
@@ -206,6 +210,8 @@ class Operation:
             _check_type(result.dtype)
             size += result.size
 
+        if entry.trim:
+            return [Fact(result.shape, result.dtype) for result in results]
         if (known or not entry.reads_data) and entry.has_function:
             room = LARGEST_GROWTH + sum(prod(x.shape) for x in inputs if x) if fixed else SMALL
             # Without a rule it made views, which take no memory however large they are.

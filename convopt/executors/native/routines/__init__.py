@@ -6,4 +6,5 @@ from convopt.executors.native.routines import (  # noqa: F401
     matrix_product,
     ranking,
     running_sum,
+    suppression,
 )

@@ -37,7 +37,7 @@ def _note(sampling: Sampling, steps: NativeArraySteps, out: Array, x: Array, gri
     arrays = [out, x, grid]
     out_steps, x_steps, grid_steps = ([step // 4 for step in each.strides] for each in arrays)
     # Offsets within a vector are int32.
-    reach = max(np.abs(x_steps[2:]) @ x.shape[2:], abs(grid_step) * steps.target.lanes)
+    reach = max(int(np.abs(x_steps[2:]) @ x.shape[2:]), abs(grid_step) * steps.target.lanes)
     if reach >= 2**31 or 1 not in (out_step, out_steps[1]):
         raise Unsupported
     images = LoopAxis(len(x), (out_steps[0], x_steps[0], grid_steps[0]))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import reduce
 from operator import and_
+from typing import Any
 
 import numpy as np
 
@@ -45,7 +46,8 @@ def _note(
     depth = indices.shape[-1]
     if not dense.size:
         return
-    arrays = [dense, x[*[0] * depth, ...], indices[..., 0]]
+    origin: Any = *[0] * depth, ...
+    arrays = [dense, x[origin], indices[..., 0]]
     # Of two updates to one place the later wins, so the order must not follow the strides.
     ordered = loop_axes(dense.shape, np.empty(dense.shape, np.uint8), *arrays)
     rows = [LoopAxis(size, strides[1:]) for size, strides in ordered]

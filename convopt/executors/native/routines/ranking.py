@@ -1,8 +1,4 @@
-"""ArgMax, ArgMin and TopK.
-
-They compare integer keys in place of floats. That gives NaN a rank, and tells denormals apart,
-which the processor is set to read as zero.
-"""
+"""The loops of ArgMax, ArgMin and TopK."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +8,7 @@ import numpy as np
 
 from convopt.arithmetic.primitives import Array
 from convopt.codegen.code import Code
-from convopt.codegen.values import I32, I64, Flag, Index, Pointer, Vector, ceil_div, least, most
+from convopt.codegen.values import I32, I64, Flag, Index, Pointer, Vector, ceil_div, least
 from convopt.executors.native.array_code import ArrayLoop, Row
 from convopt.executors.native.array_steps import (
     LoopAxis,
@@ -22,13 +18,12 @@ from convopt.executors.native.array_steps import (
     note_routine,
     type_name,
 )
+from convopt.executors.native.ranks import HIGHEST, Heap, entry_of, key_of, place_of
 from convopt.operators import Unsupported
 from convopt.operators.indexing import Gather
 from convopt.operators.ordering import ArgExtreme, TopK
 
 _WITH_INT32_KEYS = ("float32", "int32", "int8", "uint8")
-_LOWEST, _HIGHEST = -(2**31), 2**31 - 1
-_INFINITY_BITS = 0x7F800000
 _BLOCK = 1024  # results in one row of the loop, so that threads can share a single map
 _FEWEST_ALONG_LANES = 20  # candidates; fewer are quicker to gather for a vector of results
 
@@ -45,13 +40,7 @@ class _Ranking(ArrayLoop):
         return self.source_dtype if array else "int64"
 
     def _key(self, stored: Vector) -> Any:
-        """An integer that is greater for a value that is preferred."""
-        if not stored.is_float:
-            return self._decoded(1, stored) ^ (0 if self.largest else -1)
-        bits = stored.bits_as(I32)
-        size = bits & _HIGHEST
-        key = (bits < 0 if self.largest else bits >= 0).select(-size, size)
-        return (size > _INFINITY_BITS).select(_HIGHEST if self.nan_wins else _LOWEST, key)
+        return key_of(self._decoded(1, stored), largest=self.largest, nan_wins=self.nan_wins)
 
 
 @note_routine.register(ArgExtreme)
@@ -67,9 +56,9 @@ def _note_top(top: TopK, steps: NativeArraySteps, values: Array, places: Array, 
     ranking = type_name(x), top.largest, top.largest
     if values.shape[-1] == 1:
         _note_search(Extreme(2, False, *ranking), steps, places[..., 0], x)
-    elif type_name(x) in _WITH_INT32_KEYS and x.shape[-1] <= _HIGHEST:
+    elif type_name(x) in _WITH_INT32_KEYS and x.shape[-1] <= HIGHEST:
         rows, strides = loop_axes(x.shape[:-1], places[..., 0], x[..., 0]), last_strides(places, x)
-        loop, numbers = Heap(2, strides[1][0] != 1, *ranking), [values.shape[-1], x.shape[-1]]
+        loop, numbers = Best(2, strides[1][0] != 1, *ranking), [values.shape[-1], x.shape[-1]]
         steps.note(loop, [places, x], rows, strides, numbers, x.size)
     else:
         raise Unsupported
@@ -79,7 +68,7 @@ def _note_top(top: TopK, steps: NativeArraySteps, values: Array, places: Array, 
 def _note_search(loop: "Extreme", steps: NativeArraySteps, out: Array, x: Array) -> None:
     rows, ((step, _),) = loop_axes(out.shape, out, x[..., 0]), last_strides(x)
     length, (_, stride) = rows.pop() if rows and rows[-1].strides[0] == 1 else (1, (1, 1))
-    is_too_large = max(x.shape[-1], abs(stride)) * steps.target.lanes > _HIGHEST
+    is_too_large = max(x.shape[-1], abs(stride)) * steps.target.lanes > HIGHEST
     if is_too_large or type_name(x) not in (*_WITH_INT32_KEYS, "int64"):
         raise Unsupported
     is_along = step == 1 and x.shape[-1] >= _FEWEST_ALONG_LANES
@@ -137,7 +126,7 @@ class Extreme(_Ranking):
             key = self._key((x + start).load(code.lanes, mask))
             best[:] = self._better(best, key, code.lane_indices() + code.vector(start, I32), mask)
         has_lost = best[0] < code.across(best[0], code.at_least)
-        winners = has_lost.select(-1 if self.last else _HIGHEST, best[1])
+        winners = has_lost.select(-1 if self.last else HIGHEST, best[1])
         return self._chosen(
             first, code.across(winners, code.at_least if self.last else code.at_most)
         )
@@ -154,23 +143,23 @@ class Extreme(_Ranking):
 
 
 @dataclass(frozen=True)
-class Heap(_Ranking):
+class Best(_Ranking):
     """Keeps the best candidates so far in a heap with the worst on top, and then sorts that.
 
-    The heap lies where the places go. An entry has a key in its upper half, and in its lower half
-    a number that falls as its place rises.
+    The heap lies where the places go.
     Own numbers: how many are kept, and of how many. Own stride: along that axis.
     """
 
     def emit_row(self, code: Code, row: Row) -> None:
         (kept, candidates, _), (places, x), step = row.numbers, row.starts, row.strides[1][0]
-        heap = _Heap(code, places, row.strides[0][0])
+        heap = Heap(code, places, row.strides[0][0])
 
         def entry(place: Index) -> Index:
-            return self._key((x + place * step).load(1)).first() * 2**32 + (_HIGHEST - place)
+            return entry_of(self._key((x + place * step).load(1)), place)
 
-        for back in code.range(0, kept):
-            heap.sink(entry(place := kept - 1 - back), place, kept)
+        for place in code.range(0, kept):
+            heap.at(place).write(entry(place))
+        heap.arrange(kept)
         for first, mask in code.whole_vectors_first(kept, candidates):
             # Most vectors hold nothing better than the worst that is kept.
             worst = (places.broadcast(code.lanes) >> 32).convert(I32)
@@ -179,38 +168,4 @@ class Heap(_Ranking):
                 with code.when((new := entry(first + lane)) > places.read()):
                     heap.sink(new, 0, kept)
         for back in code.range(0, kept):
-            size, top = kept - 1 - back, places.load(1)
-            heap.sink(heap.at(size).read(), 0, size)
-            heap.at(size).write(_HIGHEST - (top & _HIGHEST).first())
-
-
-@dataclass(frozen=True)
-class _Heap:
-    code: Code
-    first: Pointer
-    stride: Index
-
-    def at(self, node: Index) -> Pointer:
-        address: Pointer = self.first + node * self.stride
-        return address
-
-    def sink(self, entry: Index, root: Index, size: Index) -> None:
-        """Put an entry in the place of `root`, among the first `size` nodes.
-
-        The gap goes all the way down, and the entry rises from there. That mispredicts fewer
-        branches than stopping early, since most entries belong near the bottom.
-        """
-        code, gap = self.code, [root]
-        for _ in code.repeat(gap, lambda: 2 * gap[0] + 1 < size):
-            left, right = 2 * gap[0] + 1, least(2 * gap[0] + 2, size - 1)
-            entries = self.at(left).read(), self.at(right).read()
-            self.at(gap[0]).write(least(*entries))
-            gap[0] = (entries[0] < entries[1]).select(left, right)
-
-        def parent() -> Index:
-            return most(gap[0] - 1, 0) // 2
-
-        for _ in code.repeat(gap, lambda: (gap[0] > root) & (self.at(parent()).read() > entry)):
-            self.at(gap[0]).write(self.at(parent()).read())
-            gap[0] = parent()
-        self.at(gap[0]).write(entry)
+            heap.at(kept - 1 - back).write(place_of(heap.pop(kept - back)))
