@@ -55,7 +55,8 @@ class Memory:
         arrays = []
         for tensor in map(Tensor, schedule.outputs):
             array = unclaimed.pop(self._places.get(tensor, Place(0)), None)
-            arrays.append(np.array(self.view(tensor), order="C") if array is None else array)
+            array = np.array(self.view(tensor), order="C") if array is None else array
+            arrays.append(trim(array) if (trim := schedule.trims.get(tensor.name)) else array)
         return arrays
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from convopt.arithmetic.comparison import DEFAULT_TOLERANCE
 from convopt.arithmetic.primitives import Array
 from convopt.codegen.machine_code import cross_compile
-from convopt.errors import ConvoptError, InputError, OptionError
+from convopt.errors import ConvoptError, InputError, OptionError, ShapeError
 from convopt.executors.native.executor import NativeExecutor
 from convopt.executors.native.runtime_code import team_words
 from convopt.export.entry_code import Status, module_of
@@ -60,7 +60,12 @@ def _outputs_here(network: Network, inputs: list[Array]) -> list[Array]:
             )
     target = network.target if runs_here(network.target) else host_target()
     facts = [Fact(x.shape, x.dtype) for x in inputs]
-    return NativeExecutor(network.schedule, target, 1).runner(facts)(inputs)
+    try:
+        return NativeExecutor(network.schedule, target, 1).runner(facts)(inputs)
+    except ShapeError as error:
+        raise InputError(
+            f"cannot run on the input for its check program: {error}. Give one with --input"
+        ) from error
 
 
 def _render(template: str, network: Network, name: str) -> bytes:

@@ -74,6 +74,8 @@ def network_of(graph: ir.Graph, provenance: Provenance) -> Network:
     )
     inputs, outputs = (list(map(name_of, values)) for values in (graph.inputs, graph.outputs))
     schedule = lower(list(graph), evaluation, inputs, outputs)
+    for name in schedule.trims:
+        raise OptionError(f"cannot be exported: the length of {name!r} depends on the data")
     weights, facts = WeightsFile(), [evaluation.facts[name] for name in inputs]
     packed = PackedSchedule(schedule, target, weights)
 

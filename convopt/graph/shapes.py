@@ -36,6 +36,8 @@ class Evaluation:
     types: dict[str, onnx.TypeProto] = field(default_factory=dict)  # of those nodes' outputs
     refused: list[ir.Node] = field(default_factory=list)  # those whose shapes convopt refuses
     memo: dict[Hashable, Any] = field(default_factory=dict)  # of what is slow to derive from these
+    # Tensors whose lengths depend on the data, and whose facts are of the room that they get.
+    untrimmed: set[str] = field(default_factory=set)
 
     @property
     def may_optimise(self) -> bool:
@@ -168,7 +170,8 @@ def evaluate_further(
     """With a trial's help. Only the foreign nodes, and what follows from them, can change."""
     nodes, facts, stale = [], dict(earlier.facts), set[ir.Value]()
     for node in graph:
-        if node in earlier.foreign or not stale.isdisjoint(node.inputs):
+        is_untrimmed = any(value.name in earlier.untrimmed for value in node.outputs)
+        if node in earlier.foreign or is_untrimmed or not stale.isdisjoint(node.inputs):
             nodes.append(node)
             stale.update(node.outputs)
     for value in stale:
@@ -180,6 +183,12 @@ def _evaluate_node(node: ir.Node, evaluation: Evaluation, is_tolerant: bool) -> 
     """Add the facts of its outputs, or say why convopt cannot."""
     if refusal := _opset_refusal(node):
         return Handover(Cause.UNSUPPORTED, refusal)
+    if (handover := decision_of(node).handover) and handover.cause is Cause.NO_OPERATOR:
+        return handover  # An earlier release decided the layers after it without its values.
+    if evaluation.untrimmed and any(
+        value.name in evaluation.untrimmed for value in values_read(node)
+    ):
+        return Handover(Cause.UNKNOWN_SHAPE, "the length of its input depends on the data")
     facts, operation = evaluation.facts, operation_of(node)
     try:
         operation.operator  # noqa: B018 - a missing operator is the more useful reason
@@ -196,6 +205,8 @@ def _evaluate_node(node: ir.Node, evaluation: Evaluation, is_tolerant: bool) -> 
         return Handover(Cause.UNSUPPORTED, str(error))
     facts.update(zip(map(name_of, node.outputs), results, strict=True))
     facts.pop("", None)
+    if operation.operator.trim:
+        evaluation.untrimmed.update(map(name_of, node.outputs))
     return None
 
 
@@ -216,8 +227,9 @@ def _infer_with_onnx(node: ir.Node, evaluation: Evaluation) -> None:
     for value in values_read(node):
         name, fact = name_of(value), evaluation.facts.get(name_of(value))
         if fact is not None:
+            shape = (None, *fact.shape[1:]) if name in evaluation.untrimmed else fact.shape
             types[name] = onnx.helper.make_tensor_type_proto(
-                ir.DataType.from_numpy(fact.dtype), fact.shape
+                ir.DataType.from_numpy(fact.dtype), shape
             )
             if fact.value is not None and fact.value.size <= SMALL:
                 values[name] = onnx.numpy_helper.from_array(np.asarray(fact.value), name)

@@ -92,7 +92,7 @@ class Planner:
             region, offset, _, is_by_rounds = places[view.whole]
             skipped = view.first * facts[tensor.name].dtype.itemsize
             places[tensor] = Place(region, offset + skipped, view.pitch, is_by_rounds)
-        is_whole = len(results) == len(self._schedule.outputs)
+        is_whole = len(results) == len(self._schedule.outputs) and not self._schedule.trims
         return Plan(
             steps, sizings, facts, places, results, is_whole, arena_bytes, lifetimes, rounds
         )

@@ -1,11 +1,12 @@
 """The schedule: steps that hold for any batch, height and width, with nothing of ONNX in them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 from convopt.arithmetic.epilogue import Epilogue
+from convopt.arithmetic.primitives import Array
 from convopt.kernels.kernel import Kernel, Parameters
 from convopt.kernels.passthrough import Conversion
 from convopt.kernels.window import Frame
@@ -142,3 +143,11 @@ class Schedule:
     outputs: tuple[str, ...]
     constants: Mapping[str, Fact]
     views: Mapping[Tensor, ChannelView] = field(default_factory=dict)
+
+    @cached_property
+    def trims(self) -> dict[str, Callable[[Array], Array]]:
+        """For each output whose length depends on the data, what cuts it to that length."""
+        calls = (step for step in self.steps if isinstance(step, Call))
+        return {
+            call.outputs[0].name: trim for call in calls if (trim := call.operation.operator.trim)
+        }
