@@ -245,6 +245,24 @@ def test_exporting_twice_gives_the_same_files(tmp_path):
     assert [path.read_bytes() for path in first] == [path.read_bytes() for path in second]
 
 
+def test_a_segmenter_exports_and_reports_a_bad_index(tmp_path):
+    graph = Graph()
+    classes = graph.ArgMax(graph.MaxPool(graph.input(1, 5, 9, 7), kernel_shape=[1, 1]), axis=1)
+    model = graph.model(classes, graph.Gather(graph.normal(4, 3), classes))
+    with pytest.raises(convopt.ConvoptError, match=r"out of bounds.*--input"):
+        convopt.compile(model).export(tmp_path, "net")
+    x = noise(model)["x"]
+    x[:, 4] = -9
+    convopt.compile(model).export(tmp_path, "net", feeds={"x": x})
+    expected = run_reference(model, {"x": x})
+    result, outputs = run_once(HOST, tmp_path, x, expected)
+    assert result.returncode == 0
+    np.testing.assert_equal(outputs, expected)
+    x[0, 4, 8, 6] = 9
+    assert run_once(HOST, tmp_path, x)[0].returncode == 4
+    assert "#define NET_BAD_INDEX 4" in (tmp_path / "net.h").read_text()
+
+
 def refused():
     dynamic, foreign, in_numpy = Graph(), Graph(), Graph()
     dynamic.conv(dynamic.input("n", 3, 8, 8), 3, 4)

@@ -21,6 +21,13 @@ def every_operator():
     for name in filter(onnx.defs.has, FORMULAS):
         operands = [x] * onnx.defs.get_schema(name, graph.opset).min_input
         outputs.append(getattr(graph, name)(*operands))
+    places = graph.ArgMax(x, axis=3)
+    halves = graph.Mod(graph.Div(places, graph.Cast(graph.Floor(x), to=7)), places)
+    outputs += [
+        graph.Where(graph.IsNaN(x), x, graph.Cast(halves, to=1)),
+        graph.ScatterElements(x, halves, graph.GatherElements(x, halves), reduction="max"),
+        graph.GridSample(x, graph.TopK(graph.CumSum(x, 1), [2], outputs=2)[0]),
+    ]
     return graph.model(*outputs)
 
 
