@@ -22,6 +22,9 @@ from convopt.graph.nodes import (
 )
 from convopt.program.layout import TO_CHANNELS_FIRST, TO_CHANNELS_LAST
 
+# Sinking renames a node's result. A sine magnifies earlier rounding, so `verify` needs its name.
+_PASSED = FORMULAS.keys() - {"Cos", "Sin"}
+
 
 class CancelTransposes:
     name = "cancel_transposes"
@@ -39,7 +42,7 @@ class CancelTransposes:
         for node in list(graph):
             if permutation(node):
                 _merge_with_producer(graph, node)
-            elif sinking and is_standard(node, *FORMULAS) and node.outputs[0].uses():
+            elif sinking and is_standard(node, *_PASSED) and node.outputs[0].uses():
                 _sink_through(graph, node, sinking, names)
         RemoveUnusedNodesPass()(context.model)
         name_nodes(graph)

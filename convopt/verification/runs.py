@@ -178,12 +178,14 @@ class Runs:
         return not element or element == ir.DataType.STRING or is_plain(element.numpy())
 
     def _is_usable(self, name: str) -> bool:
-        """Another model's tensor of the same name may be of another shape or type."""
+        """Another model's tensor of the same name may be of another shape or type.
+
+        A shape that depends on the data may differ in the same model, after a near tie.
+        """
+        keys = ("dtype", "shape") if name in self.compiled.evaluation.facts else ("dtype",)
         theirs = self.theirs[name]
         ours = self.ours.get(name, theirs)
-        return all(
-            getattr(ours, key, None) == getattr(theirs, key, None) for key in ("dtype", "shape")
-        )
+        return all(getattr(ours, key, None) == getattr(theirs, key, None) for key in keys)
 
     def _piecewise(self, wanted: Iterable[str], *, optimise: bool) -> PiecewiseRun:
         types = self.compiled.evaluation.types
