@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from convopt.codegen.code import Code
-from convopt.codegen.ir import Type
+from convopt.codegen.ir import Type, Value
 from convopt.codegen.values import I1, I32, I64, VOID, Flag, Index, Int, Pointer
 
 _OUTCOME = Type("{i64, i1}", 128)
@@ -46,18 +46,22 @@ def pause(code: Code) -> None:
 
 
 @contextmanager
-def denormals_flushed(code: Code) -> Iterator[None]:
+def denormals_flushed(code: Code, flush: bool = True) -> Iterator[None]:
     """Denormal operands can slow a processor thirtyfold. The mode belongs to each thread."""
     builder = code.builder
+
+    def changed(mode: Value, bits: int) -> Value:
+        return builder.binary("or" if flush else "and", mode, mode.type(bits if flush else ~bits))
+
     if code.target.architecture == "x86_64":
         saved, flushing = code.stack(1, I32), code.stack(1, I32)
         builder.intrinsic("x86.sse.stmxcsr", VOID, saved.llvm)
-        flushing.write(Int(builder, builder.binary("or", saved.read().llvm, I32(_X86_FLUSH_BITS))))
+        flushing.write(Int(builder, changed(saved.read().llvm, _X86_FLUSH_BITS)))
         builder.intrinsic("x86.sse.ldmxcsr", VOID, flushing.llvm)
         yield
         builder.intrinsic("x86.sse.ldmxcsr", VOID, saved.llvm)
     else:
         mode = builder.intrinsic("aarch64.get.fpcr", I64)
-        builder.intrinsic("aarch64.set.fpcr", VOID, builder.binary("or", mode, I64(_ARM_FLUSH_BIT)))
+        builder.intrinsic("aarch64.set.fpcr", VOID, changed(mode, _ARM_FLUSH_BIT))
         yield
         builder.intrinsic("aarch64.set.fpcr", VOID, mode)

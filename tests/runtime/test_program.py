@@ -23,7 +23,9 @@ def assert_reported_as_run(compiled, feed):
     return in_numpy
 
 
-@pytest.mark.parametrize(("dtype", "is_in_numpy"), [(np.int64, True), (np.uint8, False)])
+@pytest.mark.parametrize(
+    ("dtype", "is_in_numpy"), [(np.int64, False), (np.uint64, True), (np.uint8, False)]
+)
 def test_a_cast_at_run_time(dtype, is_in_numpy):
     graph = Graph()
     graph.conv(graph.Cast(graph.input(1, 8, 9, 9, dtype=dtype), to=1, name="cast"), 8, 8)
