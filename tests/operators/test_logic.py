@@ -10,7 +10,7 @@ COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 
 def hard_values(dtype):
     if np.dtype(dtype).kind == "f":
-        return np.array([0, -0.0, 1, -1, 2.5, 1e30, np.inf, -np.inf, np.nan], dtype)
+        return np.array([0, -0.0, 1e-40, -1, 2.5, 1e30, np.inf, -np.inf, np.nan], dtype)
     limits = np.iinfo(dtype)
     return np.array([0, 1, -1, 2, -3, 7, 100, limits.min, limits.max]).astype(dtype)
 
@@ -91,7 +91,7 @@ def test_casts(values):
 
 def test_casts_of_floats_that_only_some_types_hold():
     graph = FedGraph()
-    large, odd = np.float32([-2.5, 2**40, -(2**62)]), np.float32([np.nan, -np.inf, 0])
+    large, odd = np.float32([-2.5, 2**40, -(2**62)]), np.float32([np.nan, 1e-40, 0])
     check_natively(graph, [graph.Cast(graph.fed(large), to=7), graph.Cast(graph.fed(odd), to=9)])
 
 

@@ -7,6 +7,7 @@ its slot, its offset, a stride for each axis of rows, and two strides of the loo
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import count, islice
@@ -18,6 +19,7 @@ import numpy as np
 from convopt.arithmetic.primitives import Lanes
 from convopt.codegen import ir
 from convopt.codegen.code import Code
+from convopt.codegen.system import denormals_flushed
 from convopt.codegen.values import (
     ADDRESS,
     F32,
@@ -72,8 +74,10 @@ class ArrayLoop(ABC):
         code = Code(
             module, symbol, STEP_PARAMETERS, replace(target, lanes=1) if self.is_scalar else target
         )
-        for row in self._rows(code):
-            self.emit_row(code, row)
+        # A denormal does not slow a comparison, whose answer it would change if it were flushed.
+        with denormals_flushed(code, False) if self.dtype(0) == "bool" else nullcontext():
+            for row in self._rows(code):
+                self.emit_row(code, row)
         code.finish()
 
     @abstractmethod
