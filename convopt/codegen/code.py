@@ -177,8 +177,26 @@ class Code(Math):
         """A mask of the first `count` lanes, or None when that is known to be all."""
         if isinstance(count, int) and count >= self.lanes:
             return None
-        numbers = lane_numbers(*range(self.lanes))
-        return Vector(self.builder, numbers) < self.vector(least(count, self.lanes), I32)
+        return self.lane_indices() < self.vector(least(count, self.lanes), I32)
+
+    def lane_indices(self) -> Vector:
+        return Vector(self.builder, lane_numbers(*range(self.lanes)))
+
+    def load_spaced(self, first: Pointer, stride: Index, count: Index) -> Vector:
+        """Elements that lie `stride` apart, within an int32. Lanes from `count` repeat the last."""
+        lanes = self.at_most(self.lane_indices(), self.vector(least(count, self.lanes) - 1, I32))
+        return first.gather(lanes * self.vector(stride, I32))
+
+    def each_lane(self, condition: Flag, carry: list[Any] | None = None) -> Iterator[Int]:
+        """Loop over the lanes in which it holds."""
+        builder, carry = self.builder, [] if carry is None else carry
+        bits = builder.cast("bitcast", condition.llvm, ir.integer_type(self.lanes))
+        state = [Int(builder, builder.cast("zext", bits, I64)), *carry]
+        for _ in self.repeat(state, lambda: state[0] != 0):
+            left, *carry[:] = state
+            yield left.like(builder.intrinsic("cttz.i64", I64, left.llvm, I1(1)))
+            state[:] = left.like(builder.binary("and", left.llvm, (left - 1).llvm)), *carry
+        carry[:] = state[1:]
 
     def pointer(self, address: Int, element: ir.Type) -> Pointer:
         return Pointer(self.builder, self.builder.cast("inttoptr", address.llvm, ADDRESS), element)
@@ -211,13 +229,27 @@ class Code(Math):
         return self._lanewise("fma", a, b, c)
 
     def where(self, condition: Lanes, chosen: Lanes, otherwise: Lanes) -> Lanes:
-        return condition.select(self.vector(chosen), otherwise)
+        is_typed = isinstance(otherwise, Vector)
+        return condition.select(chosen if is_typed else self.vector(chosen), otherwise)
+
+    def where_rarely(
+        self, condition: Lanes, chosen: Callable[[], Sequence[Lanes]], otherwise: Sequence[Lanes]
+    ) -> list[Lanes]:
+        values = list(otherwise)
+        for _ in self.once_if(condition.any(), values):
+            values[:] = super().where_rarely(condition, chosen, otherwise)
+        return values
 
     def sqrt(self, x: Lanes) -> Lanes:
         return self._lanewise("sqrt", x)
 
     def absolute(self, x: Lanes) -> Lanes:
-        return self._lanewise("fabs", x)
+        return self._lanewise("fabs", x) if self.vector(x).is_float else (x < 0).select(-x, x)
+
+    def quotient(self, a: Lanes, b: Lanes) -> Lanes:
+        # The processor traps on a division by zero, and on one of the least integer by -1.
+        is_safe = (b > 0) | (b < -1)
+        return is_safe.select(a / is_safe.select(b, 1), a * b)
 
     def to_float(self, x: Lanes) -> Lanes:
         return self.vector(x).convert(F32)

@@ -40,6 +40,8 @@ class Evaluation:
     # The value that costing gives to each If's condition that only a run can tell.
     assumed: dict[str, Fact] = field(default_factory=dict)
     memo: dict[Hashable, Any] = field(default_factory=dict)  # of what is slow to derive from these
+    # Tensors whose lengths depend on the data, and whose facts are of the room that they get.
+    untrimmed: set[str] = field(default_factory=set)
 
     @property
     def may_optimise(self) -> bool:
@@ -183,7 +185,8 @@ def evaluate_further(
     """With a trial's help. Only the foreign nodes, and what follows from them, can change."""
     nodes, facts, stale = [], dict(earlier.facts), set[ir.Value]()
     for node in graph:
-        if node in earlier.foreign or not stale.isdisjoint(node.inputs):
+        is_untrimmed = any(value.name in earlier.untrimmed for value in node.outputs)
+        if node in earlier.foreign or is_untrimmed or not stale.isdisjoint(node.inputs):
             nodes.append(node)
             stale.update(node.outputs)
     for value in stale:
@@ -277,11 +280,19 @@ def _evaluate_node(
     """Add the facts of its outputs, or say why convopt cannot."""
     if refusal := _opset_refusal(node):
         return Handover(Cause.UNSUPPORTED, refusal)
+    if (handover := decision_of(node).handover) and handover.cause is Cause.NO_OPERATOR:
+        return handover  # An earlier release decided the layers after it without its values.
+    if evaluation.untrimmed and any(
+        value.name in evaluation.untrimmed for value in values_read(node)
+    ):
+        return Handover(Cause.UNKNOWN_SHAPE, "the length of its input depends on the data")
     facts, operation = evaluation.facts, operation_of(node)
     try:
         operation.operator  # noqa: B018 - a missing operator is the more useful reason
         if any(value.name not in facts for value in values_read(node)):
             return Handover(Cause.UNKNOWN_SHAPE, "the shape of its input is not known ahead")
+        if is_nested and operation.operator.trim:
+            raise Unsupported("the length of its output depends on the data, within a branch")
         if operation.op_type == "If":
             results = _evaluate_if(node, evaluation, is_nested)
         else:
@@ -296,6 +307,8 @@ def _evaluate_node(
         return Handover(Cause.UNSUPPORTED, str(error))
     facts.update(zip(map(name_of, node.outputs), results, strict=True))
     facts.pop("", None)
+    if operation.operator.trim:
+        evaluation.untrimmed.update(map(name_of, node.outputs))
     return None
 
 
@@ -316,8 +329,9 @@ def _infer_with_onnx(node: ir.Node, evaluation: Evaluation) -> None:
     for value in values_read(node):
         name, fact = name_of(value), evaluation.facts.get(name_of(value))
         if fact is not None:
+            shape = (None, *fact.shape[1:]) if name in evaluation.untrimmed else fact.shape
             types[name] = onnx.helper.make_tensor_type_proto(
-                ir.DataType.from_numpy(fact.dtype), fact.shape
+                ir.DataType.from_numpy(fact.dtype), shape
             )
             if fact.value is not None and fact.value.size <= SMALL:
                 values[name] = onnx.numpy_helper.from_array(np.asarray(fact.value), name)

@@ -52,7 +52,7 @@ class Fact(NamedTuple):
         """Whether it could be stored channels last."""
         return (
             len(self.shape) in MAP_RANKS
-            and self.dtype in ("float32", "int8", "uint8")
+            and self.dtype in ("float32", "int8", "uint8", "bool")
             and self.value is None
         )
 
@@ -64,7 +64,6 @@ class Operator:
     rule: Callable[..., Any] | None = None
     steering: tuple[int, ...] = ()  # inputs whose values decide the output's shape
     constants: tuple[int, ...] = ()  # inputs that must be the same on every run
-    tables: tuple[int, ...] = ()  # inputs without whose values ahead it runs in NumPy
     only_moves: bool = False  # so float16 need not be widened for it
     is_view: bool = False  # the output is the input's memory under another shape
     any_layout: bool = False  # it is as quick on NHWC maps
@@ -74,11 +73,14 @@ class Operator:
     has_function: bool = True  # if not, `function` is only a shape rule, and a kernel computes it
     attributes: tuple[str, ...] = ()  # that its function takes without naming them
     outputs: int | None = 1  # the most that it gives; with None it is told how many
+    # Where the output's length depends on the data, the rule gives room for the longest, and this
+    # cuts the output from that. Nothing may read it within the same part.
+    trim: Callable[[Array], Array] | None = None
 
     @property
     def read_ahead(self) -> tuple[int, ...]:
         """The only inputs whose values it may look at while its shapes and steps are planned."""
-        return self.steering + self.constants + self.tables
+        return self.steering + self.constants
 
     def may_turn(self, fact: Fact | None) -> bool:
         """Whether it would take or give this tensor channels last."""
@@ -154,7 +156,8 @@ class Operation:
 
     def run(self, arrays: Sequence[Array | None]) -> list[Array]:
         entry = self.operator
-        return self._run(arrays, self._call(entry.rule, arrays) if entry.is_composite else [])
+        results = self._run(arrays, self._call(entry.rule, arrays) if entry.is_composite else [])
+        return [*map(entry.trim, results)] if entry.trim else results
 
     def run_into(
         self,
@@ -182,6 +185,8 @@ class Operation:
         elif entry.is_composite:
             out = outputs[0] if entry.outputs else outputs
             _quietly(entry.function, (steps, out, *arrays), self.attributes)
+        elif entry.steering == tuple(range(len(arrays))):  # It has no data to wait for.
+            steps.copy(outputs[0], steps.constant(self.run(arrays)[0]))
         elif ahead and entry.rule:
             raise Unsupported
         else:
@@ -212,6 +217,8 @@ class Operation:
             _check_type(result.dtype)
             size += result.size
 
+        if entry.trim:
+            return [Fact(result.shape, result.dtype) for result in results]
         if (known or not entry.reads_data) and entry.has_function:
             room = LARGEST_GROWTH + sum(prod(x.shape) for x in inputs if x) if fixed else SMALL
             # Without a rule it made views, which take no memory however large they are.

@@ -7,6 +7,7 @@ its slot, its offset, a stride for each axis of rows, and two strides of the loo
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import count, islice
@@ -18,11 +19,15 @@ import numpy as np
 from convopt.arithmetic.primitives import Lanes
 from convopt.codegen import ir
 from convopt.codegen.code import Code
+from convopt.codegen.system import denormals_flushed
 from convopt.codegen.values import (
     ADDRESS,
     F32,
     F64,
+    I8,
+    I32,
     I64,
+    Flag,
     Index,
     Pointer,
     Vector,
@@ -48,6 +53,11 @@ class Row(NamedTuple):
     numbers: list[Index]
     constants: Pointer
 
+    def table(self, number: int, length: int) -> list[Index]:
+        """The int64s of the loop's own table, whose offset is that one of its own numbers."""
+        first = (self.constants + self.numbers[number]).to(I64)
+        return [(first + index).read() for index in range(length)]
+
 
 @dataclass(frozen=True)
 class ArrayLoop(ABC):
@@ -64,8 +74,10 @@ class ArrayLoop(ABC):
         code = Code(
             module, symbol, STEP_PARAMETERS, replace(target, lanes=1) if self.is_scalar else target
         )
-        for row in self._rows(code):
-            self.emit_row(code, row)
+        # A denormal does not slow a comparison, whose answer it would change if it were flushed.
+        with denormals_flushed(code, False) if self.dtype(0) == "bool" else nullcontext():
+            for row in self._rows(code):
+                self.emit_row(code, row)
         code.finish()
 
     @abstractmethod
@@ -105,6 +117,11 @@ class ArrayLoop(ABC):
         )
         return address
 
+    def _decoded(self, array: int, stored: Vector) -> Vector:
+        """Narrower integers become int32."""
+        is_signed = not self.dtype(array).startswith("u")
+        return stored.convert(I32, is_signed) if self.element(array).width < 32 else stored
+
 
 @dataclass(frozen=True)
 class Formula:
@@ -137,6 +154,7 @@ class Map(ArrayLoop):
                 if self.formula
                 else values[0]
             )
+            result = result.as_numbers(I8) if isinstance(result, Flag) else result
             self._at(row, 0, place).store(code.vector(result).convert(self.element(0)), mask)
 
     def _load(self, code: Code, row: Row, array: int, kind: str, place: Index, mask: Any) -> Vector:
@@ -145,8 +163,7 @@ class Map(ArrayLoop):
             if kind == "along"
             else row.starts[array].broadcast(code.lanes)
         )
-        is_decoded = self.formula and not stored.is_float
-        return Encoding(self.dtype(array)).decode(stored) if is_decoded else stored
+        return self._decoded(array, stored) if self.formula else stored
 
 
 @dataclass(frozen=True)
@@ -208,9 +225,7 @@ class Reduce(ArrayLoop):
             self._at(row, 0, place).store(total[0], mask)
 
     def _nothing(self, code: Code) -> Vector:
-        return code.vector(
-            float(identity_of(self.reduction, np.dtype(np.float32))), self.element(0)
-        )
+        return code.vector(identity_of(self.reduction, np.dtype(self.dtype(0))), self.element(0))
 
     def _take(self, code: Code, total: Vector, address: Pointer, mask: Any) -> Any:
         value = address.load(code.lanes, mask).convert(self.element(0))
@@ -230,7 +245,10 @@ class Mix(ArrayLoop):
     the indices and the weights. The source's first own stride is along the mixed axis."""
 
     taps: int
-    is_weighted: bool
+    source_dtype: str  # float32 if it is weighted, and otherwise an integer type, which is copied
+
+    def dtype(self, array: int) -> str:
+        return self.source_dtype
 
     def emit_row(self, code: Code, row: Row) -> None:
         length, *tables = row.numbers
@@ -239,9 +257,8 @@ class Mix(ArrayLoop):
             for table, kind in zip(tables, (I64, F32), strict=True)
         )
         offsets = [(indices + tap).read() * row.strides[1][0] for tap in range(self.taps)]
-        factors = [
-            (weights + tap).broadcast(code.lanes) for tap in range(self.taps * self.is_weighted)
-        ]
+        weighted = self.taps if self.source_dtype == "float32" else 0
+        factors = [(weights + tap).broadcast(code.lanes) for tap in range(weighted)]
         for place, mask in code.whole_vectors_first(0, length):
             total, *others = [
                 (self._at(row, 1, place) + offset).load(code.lanes, mask) for offset in offsets

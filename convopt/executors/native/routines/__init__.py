@@ -2,8 +2,13 @@
 
 from convopt.executors.native.routines import (  # noqa: F401
     attention,
+    grid_sample,
+    indexing,
     matrix_product,
+    ranking,
     recurrence,
     row_normalisation,
+    running_sum,
     statistics,
+    suppression,
 )

@@ -1,0 +1,56 @@
+"""CumSum's loop."""
+
+from dataclasses import dataclass
+
+from convopt.arithmetic.primitives import Array
+from convopt.codegen.code import Code
+from convopt.codegen.values import least
+from convopt.executors.native.array_code import ArrayLoop, Row
+from convopt.executors.native.array_steps import (
+    WORDS,
+    NativeArraySteps,
+    last_strides,
+    loop_axes,
+    note_routine,
+    type_name,
+)
+from convopt.operators import Unsupported
+from convopt.operators.ordering import RunningSum
+
+# Few enough lines for the cache to hold, while the loop crosses them a vector at a time.
+_TERMS_IN_REGISTERS = 16
+
+
+@note_routine.register(RunningSum)
+def _note(_: RunningSum, steps: NativeArraySteps, out: Array, x: Array) -> None:
+    if x.dtype not in WORDS:
+        raise Unsupported
+    if not x.size:
+        return
+    rows = loop_axes(x.shape[:-1], out[..., 0], x[..., 0])
+    length = rows.pop().size if rows and rows[-1].strides == (1, 1) else 1
+    loop = Accumulate(2, length == 1, type_name(x))
+    steps.note(loop, [out, x], rows, last_strides(out, x), [length, x.shape[-1]], x.size)
+
+
+@dataclass(frozen=True)
+class Accumulate(ArrayLoop):
+    """Own numbers: the sums that lie side by side, and the terms. Own stride: to the next term."""
+
+    sum_dtype: str
+
+    def dtype(self, array: int) -> str:
+        return self.sum_dtype
+
+    def emit_row(self, code: Code, row: Row) -> None:
+        (length, terms, _), (out, x) = row.numbers, row.starts
+        (out_step, _), (step, _) = row.strides
+        length, chunk = (1, terms) if self.is_scalar else (length, _TERMS_IN_REGISTERS)
+        code.copy(x, out, length, whole=False)
+        for first in code.range(1, terms, chunk):
+            end = least(first + chunk, terms)
+            for place, mask in code.whole_vectors_first(0, length):
+                total = [(out + (first - 1) * out_step + place).load(code.lanes, mask)]
+                for term in code.range(first, end, carry=total):
+                    total[0] += (x + term * step + place).load(code.lanes, mask)
+                    (out + term * out_step + place).store(total[0], mask)
