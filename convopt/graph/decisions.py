@@ -116,6 +116,7 @@ class Provenance:
     frozen_inputs: Count = 0  # weights that could be overridden, and now cannot
     fixed_inputs: dict[str, Any] = field(default_factory=dict)
     nhwc: list[str] = field(default_factory=list)  # inputs and outputs
+    is_widened: bool = False  # Nodes that were float16 compute in float32.
 
 
 def decision_of(node: ir.Node) -> Decision:

@@ -39,7 +39,7 @@ class Encoding:
 
     def decode(self, stored: Vector) -> Vector:
         return (
-            stored.convert(I32, signed=self.dtype != "uint8") - self.zero
+            stored.convert(I32, signed=not self.dtype.startswith("u")) - self.zero
             if self.is_integer
             else stored
         )

@@ -14,6 +14,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from convopt.arithmetic.elementwise import unchanged
 from convopt.arithmetic.primitives import Array, Lanes, Math
 from convopt.operators.array_steps import ArraySteps
+from convopt.operators.float16 import Float16Cast
 from convopt.operators.operation import composite, operator, phantom
 
 Integers = Sequence[int] | Array
@@ -183,7 +184,9 @@ def cast(
     saturate: int = 1,
     round_mode: str = "up",
 ) -> None:
-    if out.dtype == np.float32:
+    if Float16Cast.applies_to(out, x):
+        steps.run(Float16Cast(), out, x)
+    elif out.dtype == np.float32:
         steps.convert(out, _as_float, x)
     else:
         steps.map(out, unchanged, x)

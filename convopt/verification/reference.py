@@ -138,6 +138,16 @@ def may_optimise_for(compiled: CompiledModel, feeds: Mapping[str, Any]) -> bool:
     return compiled.evaluation.may_optimise and at_feeds.may_optimise
 
 
+def float16_departure(
+    source: ModelSource, compiled: CompiledModel, feeds: Mapping[str, Any], ours: Mapping[str, Any]
+) -> float | None:
+    """How far our outputs are from those of a float16 model that onnxruntime runs as it stands."""
+    with suppress(ConvoptError):  # It lacks some operators in float16.
+        theirs = _run(to_proto(reference_model(source, compiled)), feeds, optimise=False)
+        return max(compare(ours[name], theirs[name]).relative for name in ours)
+    return None
+
+
 def reference_model(source: ModelSource, compiled: CompiledModel) -> ir.Model:
     """`source`, taking and giving what `compiled` does."""
     model, provenance = import_model(source), compiled.provenance

@@ -12,10 +12,16 @@ from convopt.graph.annotations import was_edited
 from convopt.graph.decisions import ONNXRUNTIME
 from convopt.graph.nodes import is_quantised, is_random, name_of, seed_random_nodes
 from convopt.graph.snapshot import ModelSource, snapshot_of, source_name
+from convopt.graph.widening import widen_float16
 from convopt.support.forks import delays_forks
 from convopt.support.progress import track
 from convopt.verification.outputs import OutputJudge, needed_for_outputs
-from convopt.verification.reference import Reference, may_optimise_for, reference_model
+from convopt.verification.reference import (
+    Reference,
+    float16_departure,
+    may_optimise_for,
+    reference_model,
+)
 from convopt.verification.report import Report
 from convopt.verification.runs import Runs
 from convopt.verification.steps import StepJudge
@@ -56,9 +62,10 @@ def verify(
     arrays = compiled.session(backend, threads).run(None, feeds)
     outputs = dict(zip(map(name_of, graph.outputs), arrays, strict=True))
     with naming(source_name(source)):
-        reference = Reference(
-            reference_model(source, compiled), feeds, outputs, may_optimise_for(compiled, feeds)
-        )
+        theirs = reference_model(source, compiled)
+        # float16's rounding at every step would hide errors fifty times the tolerance.
+        is_widened = compiled.provenance.is_widened and widen_float16(theirs.graph)
+        reference = Reference(theirs, feeds, outputs, may_optimise_for(compiled, feeds))
     for name in outputs:
         if len(given or ()) < len(feeds) and says_nothing(reference.outputs[name]):
             raise InputError(
@@ -85,6 +92,13 @@ def verify(
             f"Outputs are held to the error budget of {budget.max_error:g}"
             + ("." if given else ", though it was measured on other inputs than this noise.")
         )
+    if is_widened:
+        notes.append("Its float16 nodes are computed in float32, in the reference too.")
+        if (departure := float16_departure(source, compiled, feeds, outputs)) is not None:
+            notes[-1] += (
+                " onnxruntime's outputs for the model as it stands differ from convopt's by "
+                f"{departure:.1e} of the largest value."
+            )
     if by_steps_alone:
         notes.append(
             "A quantised model is judged by its steps: one quantum, once rounded otherwise, grows."

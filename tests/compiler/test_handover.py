@@ -190,7 +190,8 @@ def test_other_float_types_are_kept(dtype):
     )
     graph.Relu(graph.BatchNormalization(x, *statistics))
     compiled = check(graph.model(), tolerance=2e-3 if dtype == np.float16 else 1e-12)
-    assert compiled.layers[0].fused == ("BatchNormalization",)
+    product = next(layer for layer in compiled.layers if layer.op == "Gemm")
+    assert product.fused[0] == "BatchNormalization"
     assert convopt.verify(graph.model()).passed
 
 

@@ -113,12 +113,10 @@ def test_batch_norm_in_training_mode_is_left_and_explained():
     assert "training mode" in layer.notes[0]
 
 
-def test_a_fold_that_would_overflow_float16_is_refused():
+def test_a_fold_that_would_overflow_is_refused():
     graph = Graph()
-    x = graph.Conv(
-        graph.input(1, 1, 2, 2, dtype=np.float16), np.full((1, 1, 1, 1), 300, np.float16)
-    )
-    graph.Mul(x, np.float16(300))
+    x = graph.Conv(graph.input(1, 1, 2, 2), np.full((1, 1, 1, 1), 1e20, np.float32))
+    graph.Mul(x, 1e20)
     assert op_types(convopt.compile(graph.model())) == ["Conv", "Mul"]
 
 

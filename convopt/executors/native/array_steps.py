@@ -29,7 +29,9 @@ from convopt.targets import Target
 TEMPORARY, _OWN_CONSTANT = -1, -2  # in place of the index of a tensor
 _SMALLEST_SHARED_LOOP = 20_000  # elements
 _FLOAT32 = np.dtype(np.float32)
-_CONVERTIBLE = frozenset(map(np.dtype, ("float32", "float64", "int32", "int8", "uint8")))
+_CONVERTIBLE = frozenset(
+    map(np.dtype, ("float32", "float64", "int32", "int16", "uint16", "int8", "uint8"))
+)
 
 
 class Noted(NamedTuple):

@@ -1,3 +1,3 @@
 """The generated forms of routines. Importing a module registers its own."""
 
-from convopt.executors.native.routines import matrix_product  # noqa: F401
+from convopt.executors.native.routines import float16, matrix_product  # noqa: F401
