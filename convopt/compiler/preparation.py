@@ -24,6 +24,7 @@ from convopt.graph.shapes import (
     sample_shapes,
 )
 from convopt.graph.snapshot import Snapshot
+from convopt.graph.widening import widen_float16
 from convopt.operators import Shape
 from convopt.program.layout import TO_NCHW, TO_NHWC
 
@@ -41,6 +42,7 @@ class Interface:
     frozen_inputs: int = 0
     fixed_inputs: dict[str, Any] = field(default_factory=dict)
     nhwc: list[str] = field(default_factory=list)
+    is_widened: bool = False
 
 
 class Prepared(NamedTuple):
@@ -69,6 +71,8 @@ def prepare(model: ir.Model, options: Options, earlier: Provenance | None) -> Pr
     to_nhwc = options.io_layout == "nhwc" and not (earlier and earlier.nhwc)
     if options.io_layout == "nchw" and earlier and earlier.nhwc:
         raise OptionError("takes NHWC already: for NCHW, compile its source again")
+    # Shapes are checked only in float32, but new Transposes belong on that side of the Casts too.
+    is_widened = not to_nhwc and widen_float16(graph)
     try:
         shapes, evaluation = _working_shapes(model, given, options)
     except ConvoptError:
@@ -81,10 +85,11 @@ def prepare(model: ir.Model, options: Options, earlier: Provenance | None) -> Pr
         }
         shapes, evaluation = _working_shapes(model, turned, options)
     stated = {*stated_shapes, *(earlier.stated_inputs if earlier else ())}
-    interface = Interface(shapes, sorted(stated), frozen, fixed)
+    interface = Interface(shapes, sorted(stated), frozen, fixed, is_widened=is_widened)
     if to_nhwc:
         interface.nhwc = nchw_images(graph, evaluation)
         make_nhwc(graph, interface.nhwc)
+        interface.is_widened = widen_float16(graph)
         shapes |= {
             name: tuple(shapes[name][axis] for axis in TO_NHWC)
             for name in interface.nhwc
@@ -98,6 +103,7 @@ def prepare(model: ir.Model, options: Options, earlier: Provenance | None) -> Pr
         interface.frozen_inputs += earlier.frozen_inputs
         interface.fixed_inputs |= earlier.fixed_inputs
         interface.nhwc += earlier.nhwc
+        interface.is_widened |= earlier.is_widened
     return Prepared(interface, feed, None if to_nhwc else evaluation)
 
 
@@ -185,12 +191,18 @@ def _attempts(graph: ir.Graph, given: Mapping[str, Any]) -> Iterator[dict[str, S
             yield shapes
 
 
+def _readers(value: ir.Value) -> Iterator[ir.Node]:
+    """Directly, or after a change of type."""
+    for node in value.consumers():
+        yield from _readers(node.outputs[0]) if is_standard(node, "Cast") else [node]
+
+
 def _guess(value: ir.Value, extents: tuple[int, int]) -> Shape:
     """A shape for an input. A convolution that reads it gives the channels and the rank."""
     declared = declared_shape(value)
     rank = 4 if declared is None else len(declared)
     channels = 3 if rank == 4 else 1
-    for node in value.consumers():
+    for node in _readers(value):
         if permutation(node) == TO_NCHW and len(inner := _guess(node.outputs[0], extents)) == 4:
             return tuple(inner[axis] for axis in TO_NHWC)
         if (

@@ -1,0 +1,131 @@
+"""Computing a model's float16 nodes in float32, as onnxruntime does on a CPU.
+
+Between two such nodes, nothing is rounded and nothing overflows at 65504. A tensor is still
+rounded to float16 wherever that can be seen or was asked for: at the model's outputs, at a Cast to
+float16, and before a Cast to an integer or a node that stays as it is. So the interface keeps its
+types, and the graph stays a valid one.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from convopt.graph.nodes import (
+    Names,
+    add_constant,
+    constant_of,
+    is_standard,
+    name_nodes,
+    name_of,
+    values_read,
+)
+from convopt.graph.shapes import Evaluation, constant_facts, evaluate
+from convopt.operators import OPERATORS
+
+HALF, FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
+# What these give depends on the type itself.
+_TYPE_BOUND = ("BitCast", "DequantizeLinear", "If", "QLinearMatMul", "QuantizeLinear")
+
+
+def widen_float16(graph: ir.Graph) -> bool:
+    """Whether there was anything to widen. The same graph always gets the same names."""
+    if not _mentions_float16(graph):
+        return False
+    widening = _Widening(graph, evaluate(graph, constant_facts(graph), is_tolerant=True))
+    for node in list(graph):
+        widening.visit(node)
+    widening.drop_unused_casts()
+    name_nodes(graph)
+    return bool(widening.computed)
+
+
+def _mentions_float16(graph: ir.Graph) -> bool:
+    return (
+        any(value.dtype == HALF for value in graph.inputs)
+        or any(each.const_value and each.const_value.dtype == HALF for each in _weights(graph))
+        or any(
+            is_standard(node, "Cast") and node.attributes.get_int("to") == HALF for node in graph
+        )
+    )
+
+
+def _weights(graph: ir.Graph) -> list[ir.Value]:
+    return list(graph.initializers.values())
+
+
+class _Widening:
+    """Every float16 value stays, and gains a float32 twin if a widened node reads or makes it."""
+
+    def __init__(self, graph: ir.Graph, evaluation: Evaluation) -> None:
+        self._graph, self._evaluation, self._names = graph, evaluation, Names.of_values(graph)
+        self._twins: dict[ir.Value, ir.Value] = {}
+        self.computed: dict[ir.Value, ir.Value] = {}  # the twins that a widened node makes
+
+    def visit(self, node: ir.Node) -> None:
+        if is_standard(node, "Cast", "CastLike"):
+            to = self._type_of(node.outputs[0])
+            if node.inputs[0] in self.computed and to in (HALF, FLOAT):
+                node.op_type = "Identity"
+                node.attributes.clear()
+                node.resize_inputs(1)
+                self._widen(node)
+            elif to == HALF:  # A CastLike would have its second input rounded, just for the type.
+                node.op_type = "Cast"
+                node.attributes["to"] = ir.AttrInt64("to", HALF)
+                node.resize_inputs(1)
+        elif self._can_widen(node):
+            self._widen(node)
+
+    def drop_unused_casts(self) -> None:
+        """A twin that takes its value's place takes its name too."""
+        for value, twin in self.computed.items():
+            if not (value.uses() or value.is_graph_output()) and (cast := value.producer()):
+                self._graph.remove(cast, safe=True)
+                twin.name = value.name
+        for value in _weights(self._graph):
+            is_seen = value.uses() or value.is_graph_input() or value.is_graph_output()
+            if value in self._twins and not is_seen:
+                del self._graph.initializers[name_of(value)]
+
+    def _can_widen(self, node: ir.Node) -> bool:
+        if node.domain or node.op_type not in OPERATORS or node.op_type in _TYPE_BOUND:
+            return False
+        read = list(map(self._type_of, values_read(node)))
+        made = [self._type_of(value) for value in node.outputs if value.name]
+        return HALF in read and all(read + made) and "dtype" not in node.attributes
+
+    def _widen(self, node: ir.Node) -> None:
+        for index, value in enumerate(node.inputs):
+            if value is not None and self._type_of(value) == HALF:
+                node.replace_input_with(index, self._twin(value, node))
+        for twin in node.outputs:
+            if twin.name and self._type_of(twin) == HALF:
+                value = ir.val(twin.name, type=twin.type, shape=twin.shape)
+                value.doc_string = twin.doc_string
+                twin.replace_all_uses_with(value, replace_graph_outputs=True)
+                twin.name, twin.type = self._names.fresh(f"{node.name}_float32"), None
+                twin.shape = None
+                self._graph.insert_after(node, _cast(twin, value, HALF))
+                self._twins[value] = self.computed[value] = twin
+
+    def _twin(self, value: ir.Value, reader: ir.Node) -> ir.Value:
+        if value not in self._twins:
+            name = self._names.fresh(f"{value.name}_float32")
+            if (constant := constant_of(value)) is not None:
+                self._twins[value] = add_constant(self._graph, name, constant.astype(np.float32))
+            else:
+                self._twins[value] = ir.val(name)
+                self._graph.insert_before(reader, _cast(value, self._twins[value], FLOAT))
+        return self._twins[value]
+
+    def _type_of(self, value: ir.Value) -> ir.DataType:
+        """UNDEFINED, which is false, if it is unknown or the value is no tensor."""
+        if fact := self._evaluation.facts.get(name_of(value)):
+            return ir.DataType.from_numpy(fact.dtype)
+        if inferred := self._evaluation.types.get(name_of(value)):
+            return ir.DataType(inferred.tensor_type.elem_type)
+        return value.type.dtype if isinstance(value.type, ir.TensorType) else ir.DataType.UNDEFINED
+
+
+def _cast(source: ir.Value, result: ir.Value, to: ir.DataType) -> ir.Node:
+    name = f"{result.name}_cast"
+    return ir.node("Cast", [source], {"to": int(to)}, outputs=[result], name=name)
