@@ -10,6 +10,7 @@ from convopt.algorithms.im2col import Im2col
 from convopt.algorithms.lossy import LOSSY
 from convopt.algorithms.ntt import Ntt
 from convopt.algorithms.paired import Paired
+from convopt.algorithms.planar import Planar
 from convopt.algorithms.winograd import Decomposed, WinogradF2, WinogradF4, WinogradF6
 
 # Of two that cost the same, the earlier is chosen.
@@ -19,6 +20,7 @@ _PLAIN: tuple[type[Algorithm], ...] = (
     Direct,
     Im2col,
     Grouped,
+    Planar,
     WinogradF2,
     WinogradF4,
     WinogradF6,

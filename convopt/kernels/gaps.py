@@ -14,3 +14,9 @@ _GAP_BITS = -(2**31)
 
 def is_weight(math: Math, stored: Lanes) -> Lanes:
     return math.to_bits(stored) != _GAP_BITS
+
+
+def multiply_add(math: Math, value: Lanes, weight: Lanes, total: Lanes, has_gaps: bool) -> Lanes:
+    if has_gaps:
+        value = math.where(is_weight(math, weight), value, 0.0)
+    return math.fma(value, weight, total)

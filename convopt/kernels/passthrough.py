@@ -136,7 +136,7 @@ class ToChannelsFirst(Conversion):
                 vectors.append(vector.shuffle(vector, picks))
             output = task.sink.output.origin + channel * plane + first
             mask = code.first_lanes(pixels)
-            for index, vector in enumerate(_deinterleave(vectors)[:channels]):
+            for index, vector in enumerate(deinterleave(vectors)[:channels]):
                 (output + index * plane).store(vector, mask)
 
 
@@ -161,7 +161,7 @@ def interleave(vectors: list[Vector]) -> list[Vector]:
     return vectors
 
 
-def _deinterleave(vectors: list[Vector]) -> list[Vector]:
+def deinterleave(vectors: list[Vector]) -> list[Vector]:
     lanes = vectors[0].lanes
     for _ in range((len(vectors) // 2).bit_length()):
         pairs = list(zip(vectors[::2], vectors[1::2], strict=True))

@@ -41,6 +41,7 @@ def usual_case(algorithm, inputs=40, outputs=20):
         "gemm": square(inputs + 23, outputs, 1),
         "depthwise": square(1, 1, 19, groups=outputs),
         "grouped": square(4, 4, 9, groups=1 + inputs // 8),
+        "planar": square(inputs, 1 + outputs % 7, 3),
         "im2col": square(inputs + 2, outputs, 3, 2),
         "decomposed": square(inputs, outputs, 7, 2),
         "fft": square(inputs, outputs, 5),
@@ -193,6 +194,7 @@ def test_a_transform_repairs_only_what_it_must(algorithm, backend):
         ("direct", square(3, 3, 31)),
         ("depthwise", Case(3, 1, 1, (20_000,), (1,), (1,), (0, 0))),
         ("grouped", square(4, 2, 9, groups=2)),
+        ("planar", Case(1, 1, 1, (8000,), (1,), (1,), (0, 0))),
     ],
     ids=str,
 )

@@ -72,6 +72,9 @@ def cases(draw, algorithm):
     if algorithm == "grouped":
         groups = draw(st.sampled_from([2, 3, 8, 19]))
         inputs, outputs = draw(st.sampled_from([(1, 2), (4, 4), (8, 8), (2, 1), (3, 8), (1, 4)]))
+    elif algorithm == "planar":
+        groups, outputs = draw(st.sampled_from([(1, 1), (1, 3), (1, 8), (3, 1), (2, 2), (7, 1)]))
+        inputs = draw(st.sampled_from([1, 2, 3, 17] if groups == 1 else [1, 2]))
     elif kind == "depthwise" and algorithm != "gemm":
         groups, inputs, outputs = draw(channels), 1, 1
     elif kind == "dense":
