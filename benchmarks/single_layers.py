@@ -33,7 +33,9 @@ class Layer(NamedTuple):
     terms: int = 1  # of each output
 
     def __str__(self) -> str:
-        constants = [each if isinstance(each, tuple) else each.tolist() for each in self.constants]
+        constants = [
+            each if isinstance(each, tuple) else each[:4].tolist() for each in self.constants
+        ]
         attributes = [f"{name}={value}" for name, value in self.attributes.items()]
         return " ".join(map(str, [self.op_type, self.shape, *filter(None, constants), *attributes]))
 
@@ -50,7 +52,7 @@ class Layer(NamedTuple):
             [helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, None)],
             [each for each in weights if each.name in inputs],
         )
-        opsets = [helper.make_opsetid("", 19)]
+        opsets = [helper.make_opsetid("", 17)]
         return helper.make_model_gen_version(graph, opset_imports=opsets).SerializeToString()
 
 

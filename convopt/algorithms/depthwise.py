@@ -15,7 +15,7 @@ from convopt.algorithms.convolution import Convolution
 from convopt.arithmetic.primitives import Array, Lanes, Math
 from convopt.codegen.dots import in_words
 from convopt.codegen.values import Index, Pointer, Vector, ceil_div
-from convopt.kernels.gaps import is_weight
+from convopt.kernels.gaps import multiply_add
 from convopt.kernels.kernel import FLOAT_BYTES, Parameters
 from convopt.kernels.packing import Packing, values_a_lane
 from convopt.kernels.sliding import WIDEST_WINDOW, Lookup, Patch, Sliding
@@ -51,9 +51,7 @@ class Depthwise(Algorithm, Sliding):
         return self.multiply_add(math, pixel, parameter(tap), total)
 
     def multiply_add(self, math: Math, value: Lanes, weight: Lanes, total: Lanes) -> Lanes:
-        if self.convolution.has_gaps:
-            value = math.where(is_weight(math, weight), value, 0.0)
-        return math.fma(value, weight, total)
+        return multiply_add(math, value, weight, total, self.convolution.has_gaps)
 
     def packed_bytes(self, target: Target) -> int:
         return (1 + self._words) * target.padded(self.out_channels) * FLOAT_BYTES
@@ -79,11 +77,11 @@ class Depthwise(Algorithm, Sliding):
         return Work(multiplies, idle_multiplies=slots - multiplies)
 
     def prepare(self, parameters: Parameters) -> Any:
-        return _table(parameters)
+        return weight_table(parameters)
 
     def pack(self, parameters: Parameters, target: Target) -> list[Array]:
         spare = target.padded(self.out_channels) - self.out_channels
-        table = _table(parameters)
+        table = weight_table(parameters)
         if packing := self.product.packing:
             by_column = parameters.weights.T.reshape(1, self.window.taps, -1)
             bias = packing.bias(parameters.bias, by_column, target)
@@ -119,7 +117,7 @@ class Depthwise(Algorithm, Sliding):
         return totals
 
 
-def _table(parameters: Parameters) -> Array:
+def weight_table(parameters: Parameters) -> Array:
     """[bias and then (tap, input of the group), out channel]."""
     by_tap = parameters.weights.transpose(2, 3, 1, 0)
     return np.vstack([parameters.bias, by_tap.reshape(-1, len(parameters.bias))])

@@ -79,9 +79,8 @@ class Grouped(Depthwise):
         totals = [parameters.load(code.lanes)] * patch.outputs
         readers: dict[int, list[tuple[int, int]]] = {}  # of each column: an output, and its tap
         for index, tap in np.ndindex(patch.outputs, across.taps):
-            readers.setdefault(index * across.stride + tap * across.dilation, []).append(
-                (index, tap)
-            )
+            offset = index * self.spacing(patch) + tap * across.dilation
+            readers.setdefault(offset, []).append((index, tap))
 
         for tap_row, first in self.rows_inside(task, patch, totals):
             weights = parameters + (1 + tap_row * (across.taps * inputs)) * code.lanes

@@ -1,20 +1,24 @@
 """Maximum, average, Lp and global average pooling."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial, reduce
-from math import inf
-from typing import Any
+from itertools import accumulate, product
+from math import inf, nan
+from typing import Any, ClassVar
 
 import numpy as np
 
 from convopt.arithmetic.elementwise import power
 from convopt.arithmetic.primitives import Array, ArrayMath, Lanes, Math
-from convopt.codegen.values import Index, Vector, ceil_div
+from convopt.codegen.code import Code
+from convopt.codegen.values import Index, Pointer, Vector, ceil_div
 from convopt.errors import ShapeError
 from convopt.kernels.encoding import FLOAT, Encoding
 from convopt.kernels.kernel import Kernel
+from convopt.kernels.planes import MOST_CHANNELS, Planes, Run
 from convopt.kernels.slab import Slab
-from convopt.kernels.sliding import Lookup, Patch, Sliding
+from convopt.kernels.sliding import WIDEST_TILE, Lookup, Patch, Sliding
 from convopt.kernels.summation import Summation
 from convopt.kernels.task import Task
 from convopt.kernels.window import Frame, Span, Window
@@ -22,6 +26,11 @@ from convopt.kernels.work import Work
 from convopt.targets import Target
 
 _MOST_COLUMNS = 24  # each takes a register
+_MAXIMUM_COST = 2  # of floats, against an addition
+_CORE_CHAINS, _LONGEST_SHARING_STRIDE = 4, 8
+_WIDEST_PLANE_TILE = 4  # vectors
+_SPAN_GROWTH = 4
+_PLANE_TAP_ADDS = 3  # Most loads straddle two cache lines.
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,8 @@ class Pool(Sliding):
     channels: int
     pool_window: Window
     encoding: Encoding = field(default=FLOAT, kw_only=True)
+
+    is_idempotent: ClassVar[bool] = False
 
     @property
     def in_channels(self) -> int:
@@ -41,11 +52,6 @@ class Pool(Sliding):
     def initial(self, parameter: Lookup) -> Lanes:
         return np.float32(self.fill)
 
-    def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
-        across = self.window.columns
-        share = across.stride / across.taps + 1 / self.window.rows.taps if self._by_columns else 1
-        return Work(adds=self.slots(frame, rows, target) * min(1, share))
-
     def term(self, math: Math, pixel: Lanes) -> Lanes:
         return self.encoding.real(math, pixel)
 
@@ -55,12 +61,55 @@ class Pool(Sliding):
     def take(self, math: Math, total: Lanes, pixel: Lanes, parameter: Lookup, tap: Index) -> Lanes:
         return self.combine(math, total, self.term(math, pixel))
 
+    def summation_of(self, terms: int) -> Summation:
+        return Summation.of(terms)
+
+    @property
+    def summation(self) -> Summation:
+        is_whole = self._by_columns or not self.summation_of(self.window.taps).is_chunked
+        return Summation.whole(self.window.taps) if is_whole else super().summation
+
     @property
     def _by_columns(self) -> bool:
-        """Windows that overlap much share their columns, so each of those is pooled only once."""
+        """Whether it takes two passes: down each column, and then along the columns' results.
+
+        Windows that overlap much share those. It must not depend on the target, as sums' bits do.
+        """
         down, across = self.window.axes
         overlaps = across.dilation == 1 and across.taps > 2 * across.stride and down.taps > 1
-        return overlaps and across.inputs_for(7) <= _MOST_COLUMNS and not self.summation.is_chunked
+        is_short = not self.summation_of(down.taps + across.taps).is_chunked
+        return is_short and (overlaps or self._may_use_planes)
+
+    @property
+    def _may_use_planes(self) -> bool:
+        is_plain = not (self.encoding.is_integer or self.window.is_dilated)
+        return is_plain and self.channels < MOST_CHANNELS
+
+    def _planes(self, target: Target) -> Planes | None:
+        """If its channels would leave most lanes idle."""
+        planes = Planes(self.window, self.channels, self.channels)
+        is_narrow = self._may_use_planes and 2 * self.channels < target.lanes
+        return planes if is_narrow and self._by_columns and planes.fits else None
+
+    def scratch_bytes(self, target: Target) -> int:
+        return planes.scratch_bytes(target) if (planes := self._planes(target)) else 0
+
+    def channel_units(self, target: Target) -> int:
+        return 1 if self._planes(target) else super().channel_units(target)
+
+    def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
+        if planes := self._planes(target):
+            patch, lines, columns = planes.shape(frame, rows, target)
+            down, across = patch.window.axes
+            first = down.taps * (down.taps > 1) * patch.planes * target.padded(columns + patch.halo)
+            taps = min(across.taps, 4 * _SPAN_GROWTH * across.stride if self.is_idempotent else inf)
+            second = taps * self.channels * target.padded(columns)
+            adds = _PLANE_TAP_ADDS * lines * (first + second)
+            return Work(adds=adds) + planes.work(frame, rows, target)
+        down, across = self.window.axes
+        columns = across.inputs_for(WIDEST_TILE) / WIDEST_TILE  # that are pooled for each output
+        share = columns / across.taps + 1 / down.taps if self._by_columns else 1
+        return Work(adds=self.slots(frame, rows, target) * min(1, share))
 
     def totals(self, math: ArrayMath, slab: Slab, parameter: Lookup) -> Lanes:
         if not self._by_columns:
@@ -80,32 +129,148 @@ class Pool(Sliding):
             return super().slide(task, patch)
         code, across = task.code, self.window.columns
         padding = self.encoding.padding(code, code.lanes, self.fill)
-        columns = [code.vector(float(self.fill))] * across.inputs_for(patch.outputs)
-        for _, first in self.rows_inside(task, patch, columns):
-            for offset, total in enumerate(columns):
-                pixel = self.encoding.decode(self.load(task, patch, first, offset, padding))
-                columns[offset] = self.combine(code, total, self.term(code, pixel))
-        windows = (
-            columns[index * across.stride :][: across.taps] for index in range(patch.outputs)
-        )
-        return [reduce(partial(self.combine, code), window) for window in windows]
+        starts = [index * self.spacing(patch) for index in range(patch.outputs)]
+        offsets = sorted({start + tap for start in starts for tap in range(across.taps)})
+        totals: dict[int, Vector] = {}  # by where the window starts
+        while some := offsets[:_MOST_COLUMNS]:
+            del offsets[:_MOST_COLUMNS]
+            columns = [code.vector(float(self.fill))] * len(some)
+            for _, first in self.rows_inside(task, patch, columns):
+                for index, offset in enumerate(some):
+                    pixel = self.encoding.decode(self.load(task, patch, first, offset, padding))
+                    columns[index] = self.combine(code, columns[index], self.term(code, pixel))
+            for start, (offset, column) in product(starts, zip(some, columns, strict=True)):
+                if start == offset:
+                    totals[start] = column
+                elif start < offset < start + across.taps:
+                    totals[start] = self.combine(code, totals[start], column)
+        return [totals[start] for start in starts]
+
+    def emit(self, task: Task) -> None:
+        if not (planes := self._planes(task.code.target)):
+            super().emit(task)
+            return
+        for run in planes.runs(task, self.fill, self.plane_term):
+            self._pool_planes(task.code, run)
+
+    def _pool_planes(self, code: Code, run: Run) -> None:
+        patch, source, (down, across) = run.patch, run.corner, run.patch.window.axes
+
+        def pooled(
+            first: Pointer, taps: list[tuple[int, int, int]], length: Index
+        ) -> Iterator[tuple[Index, Vector]]:
+            offsets, vectors = patch.offsets(code, taps), ceil_div(length, code.lanes)
+            for vector, width in code.tiles(0, vectors, _WIDEST_PLANE_TILE):
+                places = [(vector + index) * code.lanes for index in range(width)]
+                totals = [self.plane_term(code, code.vector(float(self.fill)))] * width
+                for tap in code.range(0, len(taps), carry=totals):
+                    start = first + (offsets + tap).read()
+                    for index, place in enumerate(places):
+                        value = (start + place).load(code.lanes)
+                        totals[index] = self.plane_combine(code, totals[index], value)
+                yield from zip(places, totals, strict=True)
+
+        def pool_into_spare(source: Pointer, taps: list[tuple[int, int, int]]) -> Pointer:
+            for plane in code.range(0, patch.planes * patch.width, patch.width):
+                for place, total in pooled(source + plane, taps, run.columns.size + patch.halo):
+                    (run.spare + plane + place).store(total)
+            return run.spare
+
+        if down.taps > 1:
+            source = pool_into_spare(source, [(y, 0, 0) for y in range(down.taps)])
+        # Where a value may count twice, windows are built from shorter ones, which may overlap.
+        span = across.stride
+        while self.is_idempotent and 2 * _SPAN_GROWTH * span <= across.taps:
+            source = pool_into_spare(source, [(0, x * span, 0) for x in range(_SPAN_GROWTH)])
+            span *= _SPAN_GROWTH
+        starts = range(across.taps - span + across.stride)
+        taps = [
+            (0, x, 0) for x in starts if x % span < across.stride or x in starts[-across.stride :]
+        ]
+        for channel in code.range(0, self.channels):
+            first, results = source + channel * patch.width, run.results + channel * patch.columns
+            for place, total in pooled(first, taps, run.columns.size):
+                (results + place).store(self.finish_run(code, total, run, place))
+
+    def plane_term(self, code: Code, pixel: Vector) -> Lanes:
+        return self.term(code, pixel)
+
+    def plane_combine(self, code: Code, a: Vector, b: Vector) -> Lanes:
+        return self.combine(code, a, b)
+
+    def finish_run(self, code: Code, total: Vector, run: Run, place: Index) -> Lanes:
+        """`finish`, for lanes that hold neighbouring pixels."""
+        return self.finish(code, total, run.frame, run.row, run.columns.begin + place)
 
 
 @dataclass(frozen=True)
 class MaxPool(Pool):
     name = "max_pool"
+    is_idempotent = True
 
     @property
     def fill(self) -> float:
         dtype, zero = self.encoding.dtype, self.encoding.zero
         return np.iinfo(dtype).min - zero if self.encoding.is_integer else -inf
 
-    @property
-    def summation(self) -> Summation:
-        return Summation.whole(self.window.taps)
+    def summation_of(self, terms: int) -> Summation:
+        return Summation.whole(terms)
 
     def combine(self, math: Math, a: Lanes, b: Lanes) -> Lanes:
         return math.maximum(a, b)
+
+    def slide(self, task: Task, patch: Patch) -> list[Vector]:
+        """Long upright windows share a core. Each adds some rows from above it, and from below."""
+        code, down, combine = task.code, self.window.rows, partial(self.combine, task.code)
+        if not (patch.is_upright and self._shares_core):
+            return super().slide(task, patch)
+        first, lead = task.source.at(patch.top, patch.channel), (patch.outputs - 1) * down.stride
+
+        def pixel(row: Index) -> Vector:
+            return (first + row * task.source.pitch).load(code.lanes, patch.mask)
+
+        chains = [pixel(down.taps - 1 - index) for index in range(_CORE_CHAINS)]
+        for row in code.range(lead, down.taps - _CORE_CHAINS, _CORE_CHAINS, chains):
+            chains[:] = [combine(chain, pixel(row + index)) for index, chain in enumerate(chains)]
+        core = reduce(combine, chains)
+        above, below = (
+            list(accumulate(map(pixel, rows), combine, initial=core))[:: down.stride]
+            for rows in (reversed(range(lead)), range(down.taps, down.taps + lead))
+        )
+        return list(map(combine, reversed(above), below))
+
+    @property
+    def _shares_core(self) -> bool:
+        down = self.window.rows
+        is_long = down.taps >= WIDEST_TILE * down.stride + _CORE_CHAINS
+        return is_long and down.dilation == 1 and down.stride <= _LONGEST_SHARING_STRIDE
+
+    def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
+        work, down = super().work(frame, rows, parts, target), self.window.rows
+        if self._planes(target) or self.encoding.is_integer:
+            return work
+        if self.goes_upright(frame, rows) and self._shares_core:
+            work *= 1 / WIDEST_TILE + 2 * down.stride / down.taps
+        return work * _MAXIMUM_COST
+
+    # Planes hold integers that are in the floats' order, with NaN last. Their maximum takes one
+    # instruction, and that of floats three, if it is to keep a NaN.
+
+    def plane_term(self, code: Code, pixel: Vector) -> Lanes:
+        return code.where(pixel != pixel, nan, _in_order(code, pixel))
+
+    def plane_combine(self, code: Code, a: Vector, b: Vector) -> Lanes:
+        first, second = code.to_bits(a), code.to_bits(b)
+        return code.from_bits(code.where(first > second, first, second))
+
+    def finish_run(self, code: Code, total: Vector, run: Run, place: Index) -> Lanes:
+        return _in_order(code, total)
+
+
+def _in_order(math: Math, x: Lanes) -> Lanes:
+    """With the magnitude's bits turned over if it is negative. Doing so again undoes it."""
+    bits = math.to_bits(x)
+    return math.from_bits(bits ^ ((bits >> 31) & (2**31 - 1)))
 
 
 @dataclass(frozen=True)
@@ -117,15 +282,32 @@ class AveragePool(Pool):
         down, across = self.window.axes
         if self.counts_padding and down.pads_overhang:
             return total / float(self.window.taps)
-        # What ceil_mode adds beyond the stated padding does not count.
-        rows, columns = Span(0, frame.in_rows), Span(0, frame.in_columns)
-        if self.counts_padding:
-            rows = Span(-frame.pad_top, rows.end + frame.pad_bottom)
-            columns = Span(-frame.pad_left, columns.end + frame.pad_right)
+        rows, columns = self._counted(frame)
         height = down.taps_within(row * down.stride - frame.pad_top, rows).size
         return total / math.to_float(
             height * across.taps_within(column * across.stride - frame.pad_left, columns).size
         )
+
+    def finish_run(self, code: Code, total: Vector, run: Run, place: Index) -> Lanes:
+        if self.counts_padding and self.window.rows.pads_overhang:
+            return super().finish_run(code, total, run, place)
+        (down, across), (rows, columns) = run.patch.window.axes, self._counted(run.frame)
+        height = down.taps_within(run.row * down.stride - run.frame.pad_top, rows).size
+        # Counted from the first lane's window, the edges that matter are exact as floats.
+        left = (run.columns.begin + place) * across.stride - run.frame.pad_left
+        begin, end = (code.to_float(edge - left) for edge in columns)
+        starts = code.table(np.arange(code.lanes, dtype=np.float32) * across.stride).load(
+            code.lanes
+        )
+        widths = code.at_most(starts + float(across.taps), end) - code.at_least(starts, begin)
+        return total / (code.at_least(widths, 0.0) * code.to_float(height))
+
+    def _counted(self, frame: Frame) -> tuple[Span, Span]:
+        """The rows and the columns. What ceil_mode adds beyond the stated padding is not."""
+        if not self.counts_padding:
+            return Span(0, frame.in_rows), Span(0, frame.in_columns)
+        rows = Span(-frame.pad_top, frame.in_rows + frame.pad_bottom)
+        return rows, Span(-frame.pad_left, frame.in_columns + frame.pad_right)
 
 
 @dataclass(frozen=True)

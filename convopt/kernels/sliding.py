@@ -19,13 +19,15 @@ from convopt.kernels.kernel import Kernel
 from convopt.kernels.slab import Slab
 from convopt.kernels.summation import Summation, Totals
 from convopt.kernels.task import Task
-from convopt.kernels.window import Frame, Span
+from convopt.kernels.window import Axis, Frame, Span
 from convopt.targets import Target
 
 # Reads one of a channel's parameters: 0 is the bias, and the taps' weights follow.
 Lookup = Callable[[Index], Lanes]
 WIDEST_WINDOW = 128  # the taps of one row are unrolled
 _NARROW_PIXEL_BYTES, _WIDE_ROW_BYTES, _BAND_ROWS = 128, 8192, 8
+WIDEST_TILE = 7  # outputs
+_FEWEST_UPRIGHT_TAPS = 3
 _LOAD_SLOTS, _STORE_SLOTS, _LATENCY_SLOTS = 2, 2, 4
 
 
@@ -37,6 +39,7 @@ class Patch(NamedTuple):
     outputs: int
     channel: Index
     mask: Flag | None
+    is_upright: bool = False  # The outputs lie down a map of one column, clear of its padding.
 
 
 class Sliding(Kernel):
@@ -88,6 +91,9 @@ class Sliding(Kernel):
     def slots(self, frame: Frame, rows: int, target: Target) -> int:
         """Multiply slots taken: by the taps, or by loading them if that is slower."""
         across, left, slots = self.window.columns, frame.out_columns, 0
+        if self.goes_upright(frame, rows):
+            slots = _LOAD_SLOTS * self.window.taps + _STORE_SLOTS
+            return slots * rows * target.padded(self.in_channels)
         for width in tile_sizes(_widest_tile(target)):
             tiles, left = divmod(left, width)
             loads = min(across.inputs_for(width), width * across.taps) + across.taps
@@ -118,32 +124,65 @@ class Sliding(Kernel):
 
         return self.summation.total(self.initial(parameter), add_up)
 
+    @property
+    def _has_upright_tiles(self) -> bool:
+        """On a 1-D map, an output by itself would leave each tap waiting for the one before."""
+        is_upright = self.window.columns == Axis() and self.window.taps >= _FEWEST_UPRIGHT_TAPS
+        return is_upright and not self.encoding.is_integer
+
+    def goes_upright(self, frame: Frame, rows: int) -> bool:
+        """Whether most of so many rows go in upright tiles."""
+        clear = frame.in_rows - self.window.rows.reach
+        is_long = 2 * clear > frame.out_rows * self.window.rows.stride and rows >= 2 * WIDEST_TILE
+        return bool(self._has_upright_tiles and frame.in_columns == 1 and is_long)
+
+    def spacing(self, patch: Patch) -> int:
+        """Pixels from one output's window to the next's."""
+        return (self.window.rows if patch.is_upright else self.window.columns).stride
+
     def emit(self, task: Task) -> None:
+        if not self._has_upright_tiles:
+            self._emit_tiles(task, is_upright=False)
+            return
+        frame, down, height = task.frame, self.window.rows, _widest_tile(task.code.target)
+        top = least(most(task.rows.begin, ceil_div(frame.pad_top, down.stride)), task.rows.end)
+        clear = ceil_div(most(frame.in_rows + frame.pad_top + 1 - down.reach, 0), down.stride)
+        count = most(least(clear, task.rows.end) - top, 0) // height * height
+        bottom = top + (frame.in_columns < 2).select(count, 0)
+        self._emit_tiles(replace(task, rows=Span(top, bottom)), is_upright=True)
+        for side in task.code.range(0, 2):
+            rows = Span(*map((side < 1).select, (task.rows.begin, top), (bottom, task.rows.end)))
+            self._emit_tiles(replace(task, rows=rows), is_upright=False)
+
+    def _emit_tiles(self, task: Task, is_upright: bool) -> None:
         code, frame, (down, across) = task.code, task.frame, self.window.axes
         mine = task.share(self.channel_units(code.target)).scaled(code.lanes)
         block = self._channel_block(code.target)
         end, whole = least(mine.end, self.out_channels), self.out_channels % code.lanes == 0
         for start in code.range(mine.begin, end, block):
-            for row, column, width in self._tiles(task):
+            for row, column, width in self._tiles(task, is_upright):
                 top, left = (
                     row * down.stride - frame.pad_top,
                     column * across.stride - frame.pad_left,
                 )
                 sink = task.sink.at(row * frame.out_columns + column)
                 for channel, mask in code.vectors(start, least(start + block, end), whole=whole):
-                    totals = self.slide(task, Patch(top, left, width, channel, mask))
-                    self._prefetch(
-                        task, top + down.stride, column, width, self.first_input(channel)
-                    )
-                    totals = [
-                        self.finish(code, total, frame, row, column + index)
-                        for index, total in enumerate(totals)
-                    ]
+                    totals = self.slide(task, Patch(top, left, width, channel, mask, is_upright))
+                    if not is_upright:
+                        first = self.first_input(channel)
+                        self._prefetch(task, top + down.stride, column, width, first)
+                    for index, total in enumerate(totals):
+                        place = (row + index, column) if is_upright else (row, column + index)
+                        totals[index] = self.finish(code, total, frame, *place)
                     sink.at(0, channel).put_tile(totals, width, mask)
 
-    def _tiles(self, task: Task) -> Iterator[tuple[Index, Index, int]]:
+    def _tiles(self, task: Task, is_upright: bool) -> Iterator[tuple[Index, Index, int]]:
         """Down a column of tiles, so that the rows shared with the next output are in L1."""
         code, frame = task.code, task.frame
+        if is_upright:
+            height = _widest_tile(code.target)
+            yield from ((row, 0, height) for row in code.range(*task.rows, height))
+            return
         bands: Iterable[Span] = [task.rows]
         if (pixel_bytes := self.in_channels * self.encoding.itemsize) < _NARROW_PIXEL_BYTES:
             # So little work on each of many distant rows would leave it waiting for memory.
@@ -194,7 +233,7 @@ class Sliding(Kernel):
 
             for tap in range(across.taps):
                 for index in range(patch.outputs):
-                    value = pixel(index * across.stride + tap * across.dilation)
+                    value = pixel(index * self.spacing(patch) + tap * across.dilation)
                     totals[index] = self.take(code, totals[index], value, parameter, 1 + tap)
         return totals
 
@@ -232,10 +271,11 @@ class Sliding(Kernel):
         across = self.window.columns
         address: Pointer = row + offset * task.source.pitch
         # Every output of the tile exists, so only its outermost columns can be padding.
-        if not across.overhang[0] <= offset < across.inputs_for(patch.outputs) - across.overhang[1]:
+        before, after = across.overhang
+        if not (patch.is_upright or before <= offset < across.inputs_for(patch.outputs) - after):
             address = (patch.left + offset).within(task.frame.in_columns).select(address, padding)
         return address
 
 
 def _widest_tile(target: Target) -> int:
-    return 7 if target.registers >= 32 else 4
+    return WIDEST_TILE if target.registers >= 32 else 4

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import convopt
-from tests.support.graphs import (
+from support.graphs import (
     ALL_BACKENDS,
     WIDTHS,
     Graph,
