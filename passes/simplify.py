@@ -54,7 +54,7 @@ class Simplify:
                 ):
                     _take_branch(graph, node, "then_branch" if condition.all() else "else_branch")
                     learnt_more = True
-                elif _does_nothing(node):
+                elif _does_nothing(node) or _keeps_its_type(node, context):
                     _remove(graph, node)
             if learnt_more:
                 context.graph_changed()
@@ -75,6 +75,14 @@ def _does_nothing(node: ir.Node) -> bool:
         mode = np.False_ if training is None else constant_of(training)
         return len(node.outputs) == 1 and mode is not None and not mode.any()
     return is_standard(node, "Identity")
+
+
+def _keeps_its_type(node: ir.Node, context: Context) -> bool:
+    """PyTorch puts such a Cast after every QuantizeLinear."""
+    fact = (
+        context.evaluation.facts.get(name_of(node.inputs[0])) if is_standard(node, "Cast") else None
+    )
+    return fact is not None and ir.DataType.from_numpy(fact.dtype) == node.attributes.get_int("to")
 
 
 def _remove(graph: ir.Graph, node: ir.Node) -> None:

@@ -20,6 +20,7 @@ _RANDOM = (
 )
 SQUASHING = ("Sigmoid", "Softmax")
 REARRANGING = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_QUANTISING = ("DequantizeLinear", "QuantizeLinear")
 _OPERATION = "convopt.operation"
 _SUBGRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
@@ -30,7 +31,13 @@ def name_of(item: ir.Node | ir.Value | None) -> str:
 
 
 def is_standard(node: ir.Node, *op_types: str) -> bool:
-    return node.domain == "" and node.op_type in op_types
+    return node.op_type in op_types and _domain_of(node) == ""
+
+
+def _domain_of(node: ir.Node) -> str:
+    """onnxruntime's own quantising operators are the standard ones, for opsets that lack a type."""
+    is_twin = node.domain == "com.microsoft" and node.op_type in _QUANTISING
+    return "" if is_twin else node.domain
 
 
 def permutation(node: ir.Node | None) -> tuple[int, ...] | None:
@@ -86,7 +93,7 @@ def _operation(node: ir.Node, opset: int) -> Operation:
         attributes[name] = attribute.value.numpy() if is_tensor else attribute.value
     if is_standard(node, "Cast"):
         attributes["to"] = ir.DataType(attributes["to"]).numpy()
-    op_type = f"{node.domain}.{node.op_type}".removeprefix(".")
+    op_type = f"{_domain_of(node)}.{node.op_type}".removeprefix(".")
     return Operation(op_type, opset, attributes, len(node.outputs))
 
 

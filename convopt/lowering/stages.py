@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from convopt.algorithms import ALGORITHMS, KINDS, Algorithm, Convolution, plainest
+from convopt.algorithms import ALGORITHMS, KINDS, Algorithm, plainest
 from convopt.graph.groups import Group
 from convopt.graph.nodes import is_standard, name_of
 from convopt.graph.shapes import Evaluation
@@ -17,12 +17,11 @@ from convopt.lowering.epilogues import EpilogueWriter, derived_constant, is_elem
 from convopt.lowering.integer_layers import IntegerLayer, integer_layer
 from convopt.lowering.node_kernels import (
     Computation,
-    convolution_of,
     finish_of,
     kernel_of,
     with_alpha,
 )
-from convopt.lowering.quantised_layers import quantised_layer
+from convopt.lowering.quantised_layers import integer_kernel, quantised_layer, scaled_product
 from convopt.operators import Fact, Operation
 from convopt.operators.quantised import BYTES
 from convopt.program.layout import Layout
@@ -107,6 +106,8 @@ def quantised_stage(
         return _integer_stage(group, product, evaluation)
     if output.dtype not in BYTES or output.value is not None:
         return None
+    if scaled := scaled_product(group, evaluation):
+        return _stage(group, *scaled, evaluation)
     layout = _elementwise_layout(len(output.shape), channels_last)
     if not (layer := quantised_layer(group, evaluation, layout)) or layer.kernel.in_channels == 0:
         return None
@@ -186,11 +187,7 @@ def link_refusal(writer: Group, first: Stage, reader: Group, second: Stage) -> s
 def _integer_stage(group: Group, product: IntegerLayer, evaluation: Evaluation) -> Stage:
     source, shape = product.x.value, product.weight_values.shape
     assert source is not None
-    if len(shape) == 2:
-        convolution, layout = Convolution(shape[1], shape[0]), Layout.PLAIN
-    else:
-        convolution, layout = convolution_of(group.head, shape), Layout(_rank(source, evaluation))
-    kernel = plainest(replace(convolution, integers=product.integers))
+    kernel, layout = integer_kernel(group.head, product, evaluation)
     constants = dict(
         derived_constant(group.head, role, array, len(shape), evaluation)
         for role, array in product.operands.items()

@@ -51,7 +51,7 @@ class Fact(NamedTuple):
         """Whether it could be stored channels last."""
         return (
             len(self.shape) in (3, 4)
-            and self.dtype in ("float32", "int8", "uint8")
+            and self.dtype in ("float32", "int8", "uint8", "int16", "uint16")
             and self.value is None
         )
 
