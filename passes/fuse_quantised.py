@@ -4,8 +4,8 @@ Only 8-bit tensors are then stored. A Conv or a Gemm becomes an exact integer la
 nodes that are together a function of one tensor become one table, with every rounding between them.
 
 The nodes stay in the graph, so that other runtimes still find the pattern. A DequantizeLinear that
-something else reads too is copied. Left in float: a bias that is not an int32 in the sums' own
-scale, a scale by channel on the activations, and anything but Relu or Clip after a product.
+something else reads too is copied. Left in float: 16-bit tensors, a scale by channel on the
+activations, and a product whose result no QuantizeLinear takes.
 """
 
 from collections.abc import Iterator, Sequence
@@ -90,9 +90,8 @@ def _own_copy(graph: ir.Graph, node: ir.Node, members: Sequence[ir.Node], names:
     value, uses = node.outputs[0], list(node.outputs[0].uses())
     if value.is_graph_output() or any(use.node not in members for use in uses):
         copy = ir.val(names.fresh(name_of(value)))
-        node = ir.node(
-            node.op_type, node.inputs, node.attributes, outputs=[copy], name=f"{node.name}_copy"
-        )
+        form, name = (node.op_type, node.inputs, node.attributes), f"{node.name}_copy"
+        node = ir.node(*form, domain=node.domain, outputs=[copy], name=name)
         for reader, index in uses:
             if reader in members:
                 reader.replace_input_with(index, copy)

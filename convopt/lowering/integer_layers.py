@@ -6,6 +6,7 @@
 with ties rounded to even. Those are the bits that onnxruntime's QLinearConv gives.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -111,7 +112,7 @@ def integer_layer(group: Group, evaluation: Evaluation) -> IntegerLayer | None:
 def _read(group: Group, evaluation: Evaluation) -> IntegerLayer | None:
     head = group.head
     if group.prologue:
-        return _from_qdq(group, evaluation) if is_standard(head, "Conv", "Gemm", "MatMul") else None
+        return _from_qdq(group, evaluation)
     places = _INPUTS.get(operation_of(head).op_type)
     if group.epilogue or places is None:
         return None
@@ -145,22 +146,22 @@ def _is_plain_product(head: ir.Node, evaluation: Evaluation) -> bool:
     )
 
 
-def _from_qdq(group: Group, evaluation: Evaluation) -> IntegerLayer | None:
+def bare_product(group: Group, evaluation: Evaluation) -> IntegerLayer | None:
+    """The head of a QDQ group, and the group's result. Its bias and what follows are left out."""
     head, last = group.head, group.nodes[-1]
-    makers = [value.producer() for value in head.inputs if value]
+    makers = [value.producer() for value in head.inputs[:2] if value]
     sources = [node for node in makers if node and is_standard(node, "DequantizeLinear")]
     if (
-        len(sources) < len(makers)
+        not is_standard(head, "Conv", "Gemm", "MatMul")
+        or len(sources) < len(makers)
         or sources[0] not in group.prologue
         or not is_standard(last, "QuantizeLinear")
     ):
         return None
-    parameters = [
-        value for node in (*sources, *group.epilogue) for value in node.inputs[1:] if value
-    ]
-    if any(
-        evaluation.constant(value) is None for value in (*parameters, sources[1].inputs[0])
-    ) or any(node in evaluation.foreign for node in sources):
+    constants = (*sources[1].inputs, *head.inputs[2:])
+    if not _are_constant(constants, evaluation) or not evaluation.foreign.keys().isdisjoint(
+        sources
+    ):
         return None
     if not (is_standard(head, "Conv") or _is_plain_product(head, evaluation)):
         return None
@@ -168,20 +169,31 @@ def _from_qdq(group: Group, evaluation: Evaluation) -> IntegerLayer | None:
         by_tensor(each, evaluation)
         for each in (sources[0].inputs, [group.result, *last.inputs[1:]])
     )
-    weights, *bias = (quantised(node.inputs, evaluation) for node in sources[1:])
+    weights = quantised(sources[1].inputs, evaluation)
     values = np.asarray(evaluation.constant(weights.value))
     axis = operation_of(sources[1]).attributes.get("axis", 1) % values.ndim
     is_by_output = weights.scale.size == 1 or axis == _output_axis(head, values)
-    if not (
-        x
-        and y
-        and weights.zero.dtype in BYTES
-        and is_by_output
-        and (limits := _limits(group, evaluation))
-    ):
+    if not (x and y and weights.zero.dtype in BYTES and is_by_output):
         return None
-    layer = IntegerLayer(x, weights, _outputs_first(head, values), y=y, limits=limits)
-    return _with_bias(layer, bias[0], evaluation) if bias else _with_turns(layer)
+    return IntegerLayer(x, weights, _outputs_first(head, values), y=y)
+
+
+def _are_constant(values: Iterable[ir.Value | None], evaluation: Evaluation) -> bool:
+    return all(evaluation.constant(value) is not None for value in values if value)
+
+
+def _from_qdq(group: Group, evaluation: Evaluation) -> IntegerLayer | None:
+    parameters = (value for node in group.epilogue for value in node.inputs[1:])
+    layer = bare_product(group, evaluation) if _are_constant(parameters, evaluation) else None
+    if not layer or not (limits := _limits(group, evaluation)):
+        return None
+    layer = replace(layer, limits=limits)
+    if not (bias := (*group.head.inputs, None)[2]):
+        return _with_turns(layer)
+    maker = bias.producer()
+    if not maker or not is_standard(maker, "DequantizeLinear"):
+        return None
+    return _with_bias(layer, quantised(maker.inputs, evaluation), evaluation)
 
 
 def _limits(group: Group, evaluation: Evaluation) -> tuple[int, int] | None:

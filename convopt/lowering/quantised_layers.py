@@ -1,7 +1,8 @@
-"""Layers between 8-bit tensors, other than products: pools, arithmetic and activations.
+"""Layers between 8-bit tensors that compute in floats: pools, arithmetic and activations.
 
 Each computes what its nodes say, in float32 and in their order, but in registers, so that only
 8-bit tensors are stored. A function of one tensor is worked out ahead for all 256 inputs.
+A product with more after it than a clamp sums in integers, and does the rest in floats too.
 """
 
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from itertools import starmap, zip_longest
 import numpy as np
 import onnx_ir as ir
 
+from convopt.algorithms import Convolution, plainest
 from convopt.arithmetic.elementwise import FORMULAS
 from convopt.arithmetic.epilogue import Epilogue
 from convopt.arithmetic.primitives import Array
@@ -18,17 +20,19 @@ from convopt.graph.groups import Group
 from convopt.graph.nodes import is_standard, name_of, operation_of
 from convopt.graph.shapes import Evaluation
 from convopt.kernels.encoding import Encoding
-from convopt.kernels.kernel import Parameters
+from convopt.kernels.kernel import Kernel, Parameters
 from convopt.kernels.lookup import ENTRIES, Table
 from convopt.kernels.passthrough import Elementwise
 from convopt.kernels.pooling import LpPool
 from convopt.lowering.epilogues import EpilogueWriter, is_elementwise
-from convopt.lowering.node_kernels import Computation, node_pool
+from convopt.lowering.integer_layers import IntegerLayer, bare_product
+from convopt.lowering.node_kernels import Computation, convolution_of, node_pool
 from convopt.lowering.quantisation import Quantised, by_tensor
 from convopt.operators import Operation
 from convopt.operators.qlinear import FLOAT_TYPES, float_operation, triples
 from convopt.operators.quantised import BYTES
 from convopt.program.layout import Layout
+from convopt.program.schedule import view_of
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,48 @@ def quantised_layer(group: Group, evaluation: Evaluation, layout: Layout) -> Com
     if is_elementwise(group.head) or sandwich.operation.op_type in FORMULAS:
         return _arithmetic(group, sandwich, evaluation, layout, channels)
     return _pool(group, sandwich, evaluation)
+
+
+def integer_kernel(
+    head: ir.Node, product: IntegerLayer, evaluation: Evaluation
+) -> tuple[Kernel, Layout]:
+    shape = product.weight_values.shape
+    if len(shape) == 2:
+        convolution, layout = Convolution(shape[1], shape[0]), Layout.PLAIN
+    else:
+        convolution, layout = convolution_of(head, shape), Layout(len(shape))
+    return plainest(replace(convolution, integers=product.integers)), layout
+
+
+def scaled_product(group: Group, evaluation: Evaluation) -> tuple[Computation, Layout] | None:
+    """As quantisation-aware training leaves it: a float bias, a BatchNormalization, a residual."""
+    head, sums = group.head, group.head.outputs[0]
+    if not (product := bare_product(group, evaluation)) or not (product.x.value and product.y):
+        return None
+    has_channel_axis = len(evaluation.of(sums).shape) == product.weight_values.ndim
+    if not (
+        has_channel_axis and product.integers.has_byte_weights and product.bounds.max() < 2**31
+    ):
+        return None
+    kernel, layout = integer_kernel(head, product, evaluation)
+    writer = EpilogueWriter(sums, view_of(layout, product.parameters), evaluation)
+    for node in group.prologue:
+        real = node.outputs[0]
+        if evaluation.constant(real) is None and any(each is not head for each in real.consumers()):
+            operand = by_tensor(node.inputs, evaluation)
+            if not (operand and writer.dequantise(operand, name_of(real))):
+                return None
+    writer.dequantise(Quantised(sums, np.array(1.0), np.array(0, np.int32)), name_of(sums))
+    scaling = {"Mul": product.x.scale.ravel() * product.weights.scale.ravel()}
+    if (bias := evaluation.constant((*head.inputs, None)[2])) is not None:
+        scaling["Add"] = bias
+    *between, last = group.epilogue
+    if not (writer.by_channel(head, name_of(sums), scaling) and all(map(writer.add, between))):
+        return None
+    if last.inputs[0] not in (head, *between)[-1].outputs:
+        return None
+    parts = writer.quantised(product.y), writer.operands, product.parameters, writer.constants
+    return Computation(kernel, product.x.value, *parts), layout
 
 
 def acts_on_each_element(node: ir.Node) -> bool:

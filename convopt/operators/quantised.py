@@ -11,6 +11,7 @@ from convopt.operators.operation import Unsupported, composite, operator, phanto
 from convopt.operators.windowed import CONV_ATTRIBUTES, conv
 
 BYTES = (np.dtype(np.uint8), np.dtype(np.int8))
+_STEPS = (*BYTES, np.dtype(np.uint16), np.dtype(np.int16))
 
 
 def _along(axis: int, x: Array, parameter: Array) -> Array:
@@ -24,8 +25,17 @@ def _along(axis: int, x: Array, parameter: Array) -> Array:
 
 
 def _check_parameters(
-    x: Array, scale: Array, zero: Array | None, axis: int = 1, block_size: int = 0, **options: int
-) -> None:
+    x: Array | None = None,
+    scale: Array | None = None,
+    zero: Array | None = None,
+    *extra: Array | None,
+    axis: int = 1,
+    block_size: int = 0,
+    **options: int,
+) -> Array:
+    """Returns `x`. No schema has been applied to a node of onnxruntime's own domain."""
+    if x is None or scale is None or extra:
+        raise Unsupported("its inputs are not a tensor, a scale and a zero point")
     if (
         scale.dtype != np.float32
         or block_size
@@ -36,12 +46,13 @@ def _check_parameters(
     _along(axis, x, scale)
     if zero is not None:
         _along(axis, x, zero)
+    return x
 
 
-def _quantize_rule(x: Array, scale: Array, zero: Array | None = None, **attributes: int) -> Array:
-    _check_parameters(x, scale, zero, **attributes)
-    if x.dtype != np.float32:
-        raise Unsupported("convopt quantises only float32")
+def _quantize_rule(*inputs: Array | None, **attributes: int) -> Array:
+    x, zero = _check_parameters(*inputs, **attributes), (*inputs, None)[2]
+    if x.dtype != np.float32 or (zero is not None and zero.dtype not in _STEPS):
+        raise Unsupported("convopt quantises only float32, to integers of 8 or 16 bits")
     return phantom(x.shape, np.uint8 if zero is None else zero.dtype)
 
 
@@ -63,9 +74,8 @@ def quantize(
     steps.convert(out, elementwise.quantize, x, *parameters, float(limits.min), float(limits.max))
 
 
-def _dequantize_rule(x: Array, scale: Array, zero: Array | None = None, **attributes: int) -> Array:
-    _check_parameters(x, scale, zero, **attributes)
-    return phantom(x.shape, np.float32)
+def _dequantize_rule(*inputs: Array | None, **attributes: int) -> Array:
+    return phantom(_check_parameters(*inputs, **attributes).shape, np.float32)
 
 
 @composite("DequantizeLinear", _dequantize_rule, any_layout=True)
