@@ -30,6 +30,7 @@ class Convolution:
     # A ConvTranspose has, in each group, a run of output channels for each of several pixels.
     phases: int = 1
     has_gaps: bool = False  # some weights are `GAP`
+    is_separable: bool = False  # each filter is exactly a column times a row
 
     @property
     def encoding(self) -> Encoding:

@@ -1,13 +1,14 @@
 """Which kernel computes a node, and with what parameters."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 
 import numpy as np
 import onnx_ir as ir
 
 from convopt.algorithms import Convolution, plainest
+from convopt.algorithms.separable import is_separable
 from convopt.arithmetic.contract import are_all_small_integers
 from convopt.arithmetic.epilogue import Epilogue
 from convopt.arithmetic.primitives import Array
@@ -65,7 +66,10 @@ def kernel_of(node: ir.Node, evaluation: Evaluation) -> tuple[Kernel | None, Par
     if parameters is None:
         return None, None
     if node.op_type == "Conv":
-        return plainest(convolution_of(node, evaluation.of(node.inputs[1]).shape)), parameters
+        convolution = convolution_of(node, evaluation.of(node.inputs[1]).shape)
+        if is_separable(convolution, parameters.weights):
+            convolution = replace(convolution, is_separable=True)
+        return plainest(convolution), parameters
     outputs, inputs, *_ = parameters.weights.shape
     return plainest(Convolution(inputs, outputs)), parameters
 
