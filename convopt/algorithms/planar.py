@@ -2,23 +2,26 @@
 
 FIR filters, blurs and the last layer of a decoder are such. Each weight is broadcast, and
 multiplies a run of one plane of the input. The sum is a plain one: the bias, then taps in order.
+A separable filter takes two such passes: down the columns, and then along their results.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from math import prod
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from convopt.algorithms.algorithm import Algorithm
 from convopt.algorithms.convolution import Convolution
 from convopt.algorithms.depthwise import weight_table
+from convopt.algorithms.separable import factors_of
 from convopt.arithmetic.primitives import Array, ArrayMath, Lanes
 from convopt.codegen.code import Code, tile_sizes
 from convopt.codegen.values import Index, Pointer, Vector, ceil_div
 from convopt.kernels.gaps import multiply_add
 from convopt.kernels.kernel import FLOAT_BYTES, Parameters
 from convopt.kernels.packing import Packing
-from convopt.kernels.planes import MOST_CHANNELS, Planes, Run
+from convopt.kernels.planes import MOST_CHANNELS, Patch, Planes
 from convopt.kernels.slab import Slab
 from convopt.kernels.summation import Summation, Totals
 from convopt.kernels.task import Task
@@ -30,6 +33,15 @@ _LONGEST_SUM = 1 << 13  # Its code holds an offset for each term.
 _WIDEST_TILE = 8  # vectors
 # Most loads straddle two cache lines, and each term waits for the one before.
 _LOAD_SLOTS, _LATENCY_SLOTS = 2.5, 8
+
+
+class _Pass(NamedTuple):
+    """Over the planes of one group."""
+
+    terms: tuple[int, int, int]  # rows, columns and channels
+    source: Pointer
+    weights: Pointer
+    results: Pointer
 
 
 @dataclass(frozen=True)
@@ -57,97 +69,115 @@ class Planar(Algorithm):
         return Planes(self.window, self.in_channels, self.out_channels)
 
     @property
-    def summation(self) -> Summation:
-        return Summation.of(self.convolution.depth)
+    def _terms(self) -> int:
+        """Of all its passes."""
+        down, across = self.window.axes
+        return down.taps + across.taps if self.convolution.is_separable else self.convolution.depth
 
     def packed_bytes(self, target: Target) -> int:
-        return (1 + self.convolution.depth) * self.out_channels * FLOAT_BYTES
+        return (1 + self.convolution.is_separable + self._terms) * self.out_channels * FLOAT_BYTES
 
     def scratch_bytes(self, target: Target) -> int:
         return self.planes.scratch_bytes(target)
 
     def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
-        convolution, multiplies = self.convolution, rows * frame.out_columns
-        multiplies *= convolution.macs_per_pixel
+        convolution, (down, across), terms = self.convolution, self.window.axes, self._terms
+        if convolution.is_separable:  # The first pass takes every column.
+            terms += down.taps * (across.stride - 1)
+        multiplies = rows * frame.out_columns * terms * self.out_channels
         patch, lines, columns = self.planes.shape(frame, rows, target)
+        each = max(convolution.group_outputs * (1 + convolution.has_gaps), _LOAD_SLOTS)
         left, slots = ceil_div(columns, target.lanes), 0.0
-        for width in tile_sizes(min(self._widest_tile(target), patch.vectors)):
+        for width in tile_sizes(self._widest_tile(patch, target)):
             tiles, left = divmod(left, width)
-            each = max(convolution.group_outputs * (1 + convolution.has_gaps), _LOAD_SLOTS)
             slots += tiles * max(width * each, _LATENCY_SLOTS)
-        slots *= lines * convolution.groups * (convolution.depth + 1) * target.lanes
+        slots *= lines * convolution.groups * (terms + 1) * target.lanes
         moving = self.planes.work(frame, rows, target)
         return Work(multiplies, idle_multiplies=slots - multiplies) + moving
 
     def prepare(self, parameters: Parameters) -> Any:
-        return weight_table(parameters)
+        """[for each pass, what it starts from and then its terms' weights; out channel]."""
+        if not self.convolution.is_separable:
+            return weight_table(parameters)
+        factors = filter(None, map(factors_of, parameters.weights[:, 0]))
+        columns, rows = (np.transpose(each) for each in zip(*factors, strict=True))
+        return np.vstack([np.zeros_like(parameters.bias), columns, parameters.bias, rows])
 
     def pack(self, parameters: Parameters, target: Target) -> list[Array]:
-        return [weight_table(parameters)]
+        return [self.prepare(parameters)]
 
     def compute(self, math: ArrayMath, slab: Slab, prepared: Any) -> Array:
-        convolution, taps = self.convolution, list(slab.taps(self.window))
-        firsts = (
-            np.arange(self.out_channels) // convolution.group_outputs * convolution.group_inputs
-        )
+        convolution, (down, across) = self.convolution, self.window.axes
+        inputs, taps = convolution.group_inputs, list(slab.taps(self.window))
+        firsts = np.arange(self.out_channels) // convolution.group_outputs * inputs
 
-        def add_up(chunk: Span, total: Lanes) -> Lanes:
-            for term in range(*chunk):
-                tap, member = divmod(term, convolution.group_inputs)
-                pixels, weights = taps[tap][..., firsts + member], prepared[1 + term]
-                total = multiply_add(math, pixels, weights, total, convolution.has_gaps)
-            return total
+        def filtered(taps: list[Array], table: Array) -> Array:
+            def add_up(chunk: Span, total: Lanes) -> Lanes:
+                for term in range(*chunk):
+                    pixels = taps[term // inputs][..., firsts + term % inputs]
+                    total = multiply_add(math, pixels, table[1 + term], total, convolution.has_gaps)
+                return total
 
-        return self.summation.total(prepared[0], add_up)
+            return Summation.of(len(taps) * inputs).total(table[0], add_up)
+
+        if not convolution.is_separable:
+            return filtered(taps, prepared)
+        columns = [filtered(taps[x :: across.taps], prepared) for x in range(across.taps)]
+        return filtered(columns, prepared[1 + down.taps :])
 
     def emit(self, task: Task) -> None:
         code, convolution = task.code, self.convolution
         inputs, outputs = convolution.group_inputs, convolution.group_outputs
         for run in self.planes.runs(task):
-            widest = min(self._widest_tile(code.target), run.patch.vectors)
+            patch, (down, across) = run.patch, run.patch.window.axes
+            source, weights, height = run.corner, task.weights, down.taps
+            if convolution.is_separable:
+                for plane in code.range(0, patch.planes):
+                    first, own = plane * patch.width, weights + plane % self.in_channels
+                    column = _Pass((down.taps, 1, 1), source + first, own, run.spare + first)
+                    self._filter(code, patch, column, run.columns.size + patch.halo)
+                source, weights, height = run.spare, weights + (1 + height) * self.out_channels, 1
             for group in code.range(0, convolution.groups):
-                planes = run.corner + group * (inputs * run.patch.width)
-                results = run.results + group * (outputs * run.patch.columns)
-                for vector, width in code.tiles(0, run.vectors, widest):
-                    place, weights = vector * code.lanes, task.weights + group * outputs
-                    for index, total in enumerate(
-                        self._sums(code, run, planes + place, weights, width)
-                    ):
-                        channel, step = divmod(index, width)
-                        offset = channel * run.patch.columns + step * code.lanes
-                        (results + place + offset).store(total)
+                planes = source + group * (inputs * patch.width)
+                results = run.results + group * (outputs * patch.columns)
+                whole = _Pass(
+                    (height, across.taps, inputs), planes, weights + group * outputs, results
+                )
+                self._filter(code, patch, whole, run.columns.size)
 
-    def _widest_tile(self, target: Target) -> int:
+    def _widest_tile(self, patch: Patch, target: Target) -> int:
         """A power of two. Its sums, its pixels and a weight each take a register."""
         fitting = (target.registers - 2) // (self.convolution.group_outputs + 1)
-        return min(_WIDEST_TILE, 1 << (fitting.bit_length() - 1))
+        return min(_WIDEST_TILE, patch.vectors, 1 << (fitting.bit_length() - 1))
 
-    def _sums(
-        self, code: Code, run: Run, corner: Pointer, weights: Pointer, width: int
-    ) -> list[Vector]:
+    def _filter(self, code: Code, patch: Patch, own: _Pass, length: Index) -> None:
+        offsets, widest = (
+            patch.offsets(code, np.ndindex(own.terms)),
+            self._widest_tile(patch, code.target),
+        )
+        for vector, width in code.tiles(0, ceil_div(length, code.lanes), widest):
+            place = vector * code.lanes
+            sums = self._sums(code, own._replace(source=own.source + place), offsets, width)
+            for (channel, step), total in zip(
+                np.ndindex(len(sums) // width, width), sums, strict=True
+            ):
+                (own.results + place + (channel * patch.columns + step * code.lanes)).store(total)
+
+    def _sums(self, code: Code, own: _Pass, offsets: Pointer, width: int) -> list[Vector]:
         """For each output channel of a group, `width` vectors."""
-        convolution, summation, (down, across) = (
-            self.convolution,
-            self.summation,
-            run.patch.window.axes,
-        )
-        offsets = run.patch.offsets(
-            code, np.ndindex(down.taps, across.taps, convolution.group_inputs)
-        )
+        summation, outputs = Summation.of(prod(own.terms)), self.convolution.group_outputs
 
         def row_of_weights(row: Index) -> list[Vector]:
-            first = weights + row * self.out_channels
-            return [
-                (first + each).broadcast(code.lanes) for each in range(convolution.group_outputs)
-            ]
+            first = own.weights + row * self.out_channels
+            return [(first + output).broadcast(code.lanes) for output in range(outputs)]
 
         def add_up(terms: Span, sums: list[Vector]) -> list[Vector]:
             for term in code.range(*terms, carry=sums, hot=True, is_entered=True):
-                first = corner + (offsets + term).read()
+                first = own.source + (offsets + term).read()
                 pixels = [(first + step * code.lanes).load(code.lanes) for step in range(width)]
                 pairs = ((x, weight) for weight in row_of_weights(term + 1) for x in pixels)
                 sums[:] = [
-                    multiply_add(code, *pair, total, convolution.has_gaps)
+                    multiply_add(code, *pair, total, self.convolution.has_gaps)
                     for pair, total in zip(pairs, sums, strict=True)
                 ]
             return sums

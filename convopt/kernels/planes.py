@@ -8,7 +8,7 @@ A row of results is made as planes too, and interleaved as it is stored.
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -111,10 +111,6 @@ class Run(NamedTuple):
     spare: Pointer
     results: Pointer  # a plane for each channel, `patch.columns` apart
 
-    @property
-    def vectors(self) -> Index:
-        return ceil_div(self.columns.size, self.patch.lanes)
-
 
 @dataclass(frozen=True)
 class Planes:
@@ -161,7 +157,7 @@ class Planes:
         Padding reads as `fill`, and the planes hold `term` of each value.
         """
         code, frame = task.code, task.frame
-        is_line = True if self.window == POINT else frame.in_columns < 2
+        is_line: Any = True if self.window == POINT else frame.in_columns < 2
         if self.window.columns == Axis():
             pixels = (frame.in_rows * frame.in_columns, frame.out_rows * frame.out_columns)
             line = Frame(1, pixels[0], frame.in_channels, 1, pixels[1], 0, 0, *frame[5:7])
@@ -169,7 +165,7 @@ class Planes:
                 turned = replace(task, frame=line, rows=Span(0, 1))
                 yield from self._runs(turned, self._windows[-1], task.pixels, fill, term)
         if self.window != POINT:
-            with code.when(len(self._windows) == 1 or ~is_line):
+            with code.when(~is_line if self.window.columns == Axis() else True):
                 yield from self._runs(task, self.window, Span(0, frame.out_columns), fill, term)
 
     @property

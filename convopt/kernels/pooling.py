@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial, reduce
-from itertools import accumulate, product
+from itertools import accumulate
 from math import inf, nan
 from typing import Any, ClassVar
 
@@ -26,7 +26,7 @@ from convopt.kernels.work import Work
 from convopt.targets import Target
 
 _MOST_COLUMNS = 24  # each takes a register
-_MAXIMUM_COST = 2  # of floats, against an addition
+_MAXIMUM_COST = 3  # of floats, against an addition
 _CORE_CHAINS, _LONGEST_SHARING_STRIDE = 4, 8
 _WIDEST_PLANE_TILE = 4  # vectors
 _SPAN_GROWTH = 4
@@ -127,24 +127,26 @@ class Pool(Sliding):
     def slide(self, task: Task, patch: Patch) -> list[Vector]:
         if not self._by_columns:
             return super().slide(task, patch)
-        code, across = task.code, self.window.columns
+        code, across, combine = task.code, self.window.columns, partial(self.combine, task.code)
         padding = self.encoding.padding(code, code.lanes, self.fill)
         starts = [index * self.spacing(patch) for index in range(patch.outputs)]
         offsets = sorted({start + tap for start in starts for tap in range(across.taps)})
-        totals: dict[int, Vector] = {}  # by where the window starts
+        totals: dict[int | None, Vector] = {}  # by where the window starts
         while some := offsets[:_MOST_COLUMNS]:
             del offsets[:_MOST_COLUMNS]
             columns = [code.vector(float(self.fill))] * len(some)
             for _, first in self.rows_inside(task, patch, columns):
                 for index, offset in enumerate(some):
                     pixel = self.encoding.decode(self.load(task, patch, first, offset, padding))
-                    columns[index] = self.combine(code, columns[index], self.term(code, pixel))
-            for start, (offset, column) in product(starts, zip(some, columns, strict=True)):
-                if start == offset:
-                    totals[start] = column
-                elif start < offset < start + across.taps:
-                    totals[start] = self.combine(code, totals[start], column)
-        return [totals[start] for start in starts]
+                    columns[index] = combine(columns[index], self.term(code, pixel))
+            for offset, column in zip(some, columns, strict=True):
+                owners = [start for start in starts if start <= offset < start + across.taps]
+                # Where order does not matter, what all the windows hold is pooled only once.
+                for owner in [None] if self.is_idempotent and owners == starts else owners:
+                    earlier = totals.get(owner)
+                    totals[owner] = column if earlier is None else combine(earlier, column)
+        parts = ([totals[key] for key in (start, None) if key in totals] for start in starts)
+        return [reduce(combine, each) for each in parts]
 
     def emit(self, task: Task) -> None:
         if not (planes := self._planes(task.code.target)):
@@ -226,7 +228,7 @@ class MaxPool(Pool):
             return super().slide(task, patch)
         first, lead = task.source.at(patch.top, patch.channel), (patch.outputs - 1) * down.stride
 
-        def pixel(row: Index) -> Vector:
+        def pixel(row: Index) -> Lanes:
             return (first + row * task.source.pitch).load(code.lanes, patch.mask)
 
         chains = [pixel(down.taps - 1 - index) for index in range(_CORE_CHAINS)]

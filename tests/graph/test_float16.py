@@ -3,8 +3,6 @@
 import numpy as np
 import onnx
 import pytest
-
-import convopt
 from support.graphs import (
     ALL_BACKENDS,
     WIDTHS,
@@ -16,6 +14,8 @@ from support.graphs import (
     structure,
     with_wrong_weight,
 )
+
+import convopt
 
 HALF, FLOAT = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT
 ROUNDING = 2.0**-11

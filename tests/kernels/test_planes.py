@@ -5,8 +5,9 @@ from functools import partial
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
+from support.contract import HURTFUL, check_layer, hurtful, one_layer
 from support.convolution import Case
-from support.graphs import WIDTHS, Graph, assert_close, noise, run_reference
+from support.graphs import ALL_BACKENDS, WIDTHS, Graph, assert_close, noise, run_reference
 from support.guards import guarded
 
 import convopt
@@ -115,3 +116,33 @@ def test_a_transposed_convolutions_gaps_let_no_nan_through(target):
     y = run_everywhere(graph.model(), x, target, algorithm="planar")
     assert np.isnan(y).sum() == 9
     assert_close([y], run_reference(graph.model(), {"x": x}))
+
+
+BINOMIAL = np.float32([1, 6, 15, 20, 15, 6, 1]) / 64
+GAUSSIAN = np.exp(-(np.linspace(-2, 2, 7) ** 2))
+FILTERS = {
+    "box": (np.full((7, 7), 1 / 49), True),
+    "binomial": (np.outer(BINOMIAL, BINOMIAL), True),
+    "derivative": (np.outer([-1, -4, -5, 0, 5, 4, 1], BINOMIAL), True),
+    "gaussian": (np.outer(GAUSSIAN, GAUSSIAN), False),
+    "nearly a box": (1 + np.eye(7) * 2.0**-23, False),
+}
+
+
+@widths
+@pytest.mark.parametrize("name", FILTERS)
+def test_two_passes_only_where_a_filter_is_exactly_separable(name, target):
+    taps, is_separable = FILTERS[name]
+    case, random = Case(2, 1, 1, (7, 7), (1, 2), (2, 1), (3, 2, 0, 3)), np.random.default_rng(0)
+    weights, shape = np.float32([[taps], [-2 * taps.T]]), (1, 2, 30, 150)
+    model = one_layer(case, weights)
+    compiled = convopt.compile(model, {"x": shape}, target=target, algorithm="planar")
+    assert compiled.layers[0].convolution.is_separable == is_separable
+    sessions = {backend: compiled.session(backend, 2) for backend in ALL_BACKENDS}
+    for kind in HURTFUL:
+        check_layer(sessions, case.convolve, hurtful(kind, random, shape), weights)
+    impulse = np.zeros(shape, np.float32)
+    impulse[0, :, 15, 70:72] = [[1, 0], [0, 2.0**126]]
+    (y,) = sessions["native"].run(None, {"x": impulse})
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(y, case.convolve(impulse, weights).astype(np.float32))
