@@ -41,8 +41,9 @@ class OwnEngine:
         signature = session.program.signature if session else request.signature()
         self._request, self._signature, self.session = request, signature, session
         is_all_own = session and all(isinstance(part, OwnPart) for part in session.program.parts)
-        self._direct = session if is_all_own and not request.defaults else None
-        if session and session.program.is_handed_over_whole:
+        is_whole = session and session.program.is_handed_over_whole
+        self._direct = session if (is_all_own or is_whole) and not request.defaults else None
+        if session and is_whole:
             self._log_once(f"onnxruntime runs all of it. {_why_handed_over(session)}")
 
     # Running

@@ -20,7 +20,7 @@ from convopt.program.tiling import Tiler, Tiling
 from convopt.targets import Target
 
 _MOST_STRIPS = 64
-_EXCHANGED_BY_ROWS = 0.6  # a thread that has a band of rows often had it in the step before too
+EXCHANGED_BY_ROWS = 0.6  # a thread that has a band of rows often had it in the step before too
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ class SizedChain:
         maps = (read, index == 0), (written, stage is stages[-1]), (residuals, True)
         exchanged = sum(size for size, is_stored in maps if is_stored) * (1 - 1 / self.threads)
         if self.tiling.parts == 1 and self.tiling.tasks >= self.threads:
-            exchanged *= _EXCHANGED_BY_ROWS
+            exchanged *= EXCHANGED_BY_ROWS
         awaited = 0.0
         if stage.kernel.input_passes and index == 0:
             exchanged += read * (self.tiling.parts - 1)
