@@ -49,7 +49,7 @@ def _check_parameters(
     return x
 
 
-def _quantize_rule(*inputs: Array | None, **attributes: int) -> Array:
+def _quantize_rule(*inputs: Array | None, **attributes: Any) -> Array:
     x, zero = _check_parameters(*inputs, **attributes), (*inputs, None)[2]
     if x.dtype != np.float32 or (zero is not None and zero.dtype not in _STEPS):
         raise Unsupported("convopt quantises only float32, to integers of 8 or 16 bits")
@@ -74,7 +74,7 @@ def quantize(
     steps.convert(out, elementwise.quantize, x, *parameters, float(limits.min), float(limits.max))
 
 
-def _dequantize_rule(*inputs: Array | None, **attributes: int) -> Array:
+def _dequantize_rule(*inputs: Array | None, **attributes: Any) -> Array:
     return phantom(_check_parameters(*inputs, **attributes).shape, np.float32)
 
 
