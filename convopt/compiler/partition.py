@@ -2,31 +2,47 @@
 
 Each change of engine costs two calls from Python and converts the maps that cross it. A run of
 layers is kept where its estimated gain covers that. All figures here are rough estimates.
+
+A model of a few layers may lose even with no change of engine, since its layout conversions weigh
+much and it has little to fuse. It is estimated closely, and kept only if it wins beyond doubt.
 """
 
 from collections.abc import Sequence
 from itertools import groupby
-from math import prod
+from math import prod, sqrt
 from typing import NamedTuple
 
 import onnx_ir as ir
 
+from convopt.algorithms import ALGORITHMS
+from convopt.algorithms.tiled import Tiled
 from convopt.compiler.call_forms import CallForm
 from convopt.compiler.context import Context
 from convopt.compiler.records import Layer, layer_record
+from convopt.estimate.onnxruntime_costs import Sizes, cycle_seconds, onnxruntime_cycles
+from convopt.estimate.overheads import overhead_cycles
+from convopt.estimate.work_counts import EXCHANGED_BY_ROWS
 from convopt.graph.decisions import CONVOPT, Cause, Handover
 from convopt.graph.groups import Group, groups_of
-from convopt.graph.nodes import name_of, values_read
-from convopt.graph.shapes import Evaluation
+from convopt.graph.nodes import name_of, operation_of, values_read
+from convopt.graph.parts import parts_of
+from convopt.graph.shapes import Evaluation, is_static
+from convopt.lowering.schedules import lower
 from convopt.lowering.stages import stage_for
 from convopt.operators.operation import is_plain
 
 _HANDOVER_SECONDS = 40e-6
-_NUMPY_CALL_SECONDS, _NUMPY_SECONDS_A_VALUE = 15e-6, 2e-9
+# What is left to NumPy is mostly a plain loop on one thread in onnxruntime too.
+_NUMPY_CALL_SECONDS, _NUMPY_SECONDS_A_VALUE, _ONNXRUNTIME_SECONDS_A_VALUE = 8e-6, 0.6e-9, 0.3e-9
 _ONNXRUNTIME_NODE_SECONDS = 1e-6
 _ONNXRUNTIME_PEAK_SHARE = 0.85
 # What may be lost so that convolutions stay where they can be inspected: the larger of the two.
 _TOLERATED_SHARE, _TOLERATED_SECONDS = 0.05, 100e-6
+_A_PASS_CYCLES = 0.3  # a value, for each node that onnxruntime does not fuse: all but the first
+_LONE_TRANSFORM = 1.3  # over its price, which was fitted to layers with many channels
+_FEW_LAYERS = 4
+_DOUBT = 0.12  # of the estimate of one layer; the errors of several partly cancel
+_CALL_SECONDS = 4e-6  # in either engine; a model that adds less is not worth moving
 
 
 class _Run(NamedTuple):
@@ -43,6 +59,10 @@ def unprofitable(graph: ir.Graph, context: Context) -> dict[ir.Node, Handover]:
         for engine, groups in groupby(groups_of(graph), lambda group: group.decision.engine)
     ]
     is_mixed = len(sides) > 1
+    if not is_mixed and sides and (whole := _estimate_closely(sides[0][1], context)):
+        doubt = _DOUBT * (whole.ours + _CALL_SECONDS) / sqrt(len(whole.groups))
+        is_kept = whole.ours + doubt <= whole.theirs or whole.ours < _CALL_SECONDS
+        return {} if is_kept else _handed_over(whole)
     runs = [_estimate(groups, is_mixed, context) for engine, groups in sides if engine == CONVOPT]
     losing = sorted(
         (run for run in runs if run.ours > run.theirs), key=lambda run: run.ours - run.theirs
@@ -55,14 +75,18 @@ def unprofitable(graph: ir.Graph, context: Context) -> dict[ir.Node, Handover]:
     for run in losing:
         if (run.has_convolution or not is_mixed) and run.ours - run.theirs <= spare:
             spare -= run.ours - run.theirs
-            continue
-        reason = Handover(
-            Cause.SLOWER,
-            f"its run of layers would take an estimated {run.ours * 1e6:.0f} us in convopt, "
-            f"and {run.theirs * 1e6:.0f} us there",
-        )
-        reasons.update((node, reason) for group in run.groups for node in group.nodes)
+        else:
+            reasons |= _handed_over(run)
     return reasons
+
+
+def _handed_over(run: _Run) -> dict[ir.Node, Handover]:
+    detail = (
+        f"its run of layers would take an estimated {run.ours * 1e6:.0f} us in convopt, "
+        f"and {run.theirs * 1e6:.0f} us there"
+    )
+    detail += ", which is too close to be sure of a gain" * (run.ours < run.theirs)
+    return {node: Handover(Cause.SLOWER, detail) for group in run.groups for node in group.nodes}
 
 
 def in_the_way(graph: ir.Graph, evaluation: Evaluation) -> dict[ir.Node, Handover]:
@@ -103,8 +127,16 @@ def _estimate(groups: Sequence[Group], is_mixed: bool, context: Context) -> _Run
         direct = layer.macs / (_ONNXRUNTIME_PEAK_SHARE * target.multiply_rate * context.threads)
         if layer.convolution and layer.convolution.integers and target.has_dot:
             direct /= 4
-        ours += seconds + _numpy_seconds(layer, context)
-        theirs += max(1.1 * seconds, direct) + _ONNXRUNTIME_NODE_SECONDS * len(group.nodes)
+        ours += seconds
+        if context.call_forms.get(layer.name) is CallForm.NUMPY:
+            values = prod(layer.output_shape or ())
+            ours += _NUMPY_CALL_SECONDS + _NUMPY_SECONDS_A_VALUE * values
+            theirs += _ONNXRUNTIME_SECONDS_A_VALUE * values
+        # Among many layers, fusing makes up for a slower kernel.
+        known = _seconds_in_onnxruntime(group, layer, context, reordered=1 / len(layers))
+        theirs += max(1.1 * seconds, direct, known or 0) + _ONNXRUNTIME_NODE_SECONDS * len(
+            group.nodes
+        )
     if is_mixed:
         nodes = {node for group in groups for node in group.nodes}
         crossing = {
@@ -117,11 +149,63 @@ def _estimate(groups: Sequence[Group], is_mixed: bool, context: Context) -> _Run
         moved = sum(
             prod(fact.shape) * fact.dtype.itemsize for fact in facts if fact and fact.value is None
         )
-        ours += _HANDOVER_SECONDS + 2 * moved / target.shared_bandwidth
+        ours += _HANDOVER_SECONDS + 2 * moved / target.shared_bandwidth / context.threads
     return _Run(list(groups), ours, theirs, any(layer.convolution for layer in layers))
 
 
-def _numpy_seconds(layer: Layer, context: Context) -> float:
-    if context.call_forms.get(layer.name) is not CallForm.NUMPY:
-        return 0
-    return _NUMPY_CALL_SECONDS + _NUMPY_SECONDS_A_VALUE * prod(layer.output_shape or ())
+def _estimate_closely(groups: Sequence[Group], context: Context) -> _Run | None:
+    """Of a whole model. None if it is long, its shapes are a guess, or a layer has no formula."""
+    evaluation, graph, options = context.evaluation, context.model.graph, context.options
+    stated = {*(options.input_shapes or ()), *(context.feed or ())}
+    if (
+        len(groups) > _FEW_LAYERS
+        or evaluation.foreign
+        or CallForm.NUMPY in context.call_forms.values()
+        or context.cost_model.name != "latency"
+        or options.max_error is not None
+        or not all(is_static(value) or value.name in stated for value in graph.inputs)
+    ):
+        return None
+    layers = [layer_record(group, stage_for(group, evaluation), evaluation) for group in groups]
+    theirs = [
+        _seconds_in_onnxruntime(group, layer, context, reordered=1 / len(groups))
+        for group, layer in zip(groups, layers, strict=True)
+    ]
+    if None in theirs or len(parts := parts_of(graph, graph.outputs, evaluation)) != 1:
+        return None
+    schedule = lower(parts[0].nodes, evaluation, parts[0].inputs, parts[0].outputs)
+    try:
+        inputs = [evaluation.facts[name] for name in parts[0].inputs]
+        cycles = overhead_cycles(schedule, inputs, context.target)
+    except MemoryError:  # It is costed at a shape that only a larger machine could run.
+        return None
+    ours = sum(cycles.values()) * cycle_seconds(context.target) / context.threads
+    for layer in layers:  # A layer that is all loops was priced as a copy, which they replace.
+        if layer.macs or layer.name not in cycles:
+            is_tiled = layer.algorithm and issubclass(ALGORITHMS[layer.algorithm].algorithm, Tiled)
+            ours += (layer.estimated_seconds or 0) * (_LONE_TRANSFORM if is_tiled else 1)
+    return _Run(list(groups), ours, sum(filter(None, theirs)), False)
+
+
+def _seconds_in_onnxruntime(
+    group: Group, layer: Layer, context: Context, reordered: float
+) -> float | None:
+    """None if there is no formula. Its threads pass maps to each other just as convopt's do."""
+    target, threads, head = context.target, context.threads, group.head
+    facts = [context.evaluation.facts.get(name_of(value)) for value in (*head.inputs, None, None)]
+    x, y = facts[0], context.evaluation.facts.get(name_of(head.outputs[0]))
+    is_plain_float = x and x.dtype == "float32" and x.value is None and not group.prologue
+    if not (x and y and is_plain_float and layer.estimated_seconds) or head.domain:
+        return None
+    if target.architecture != "x86_64":
+        return None
+    fused = _A_PASS_CYCLES * prod(y.shape) * len(layer.fused[1:])
+    if head.op_type in ("Gemm", "MatMul") and layer.convolution:  # Its method is much like ours.
+        multiplying = 0.17 * layer.macs / target.lanes + fused
+        return 0.85 * layer.estimated_seconds + multiplying * cycle_seconds(target) / threads
+    sizes = Sizes(x.shape, y.shape, facts[1].shape if facts[1] else ())
+    if (cycles := onnxruntime_cycles(operation_of(head), sizes, target, reordered)) is None:
+        return None
+    exchanged = EXCHANGED_BY_ROWS * layer.activation_bytes * (1 - 1 / threads)
+    exchanging = exchanged / target.exchange_bandwidth
+    return ((cycles + fused) * cycle_seconds(target) + exchanging) / threads

@@ -1,0 +1,56 @@
+"""The time of a schedule that its kernels' prices leave out: layout conversions and array loops.
+
+The figures are cycles of one core, fitted to benchmarks/single_layers.py on AMD Zen 5.
+"""
+
+from collections.abc import Sequence
+from math import prod
+
+from convopt.codegen.values import ceil_div
+from convopt.executors.native.array_code import ROW_AXES, Map, Mix, Reduce
+from convopt.executors.native.array_steps import Noted
+from convopt.executors.native.entries import note_call
+from convopt.kernels.passthrough import Conversion
+from convopt.operators import Fact
+from convopt.program.layout import conversion_is_free
+from convopt.program.schedule import Call, Schedule
+from convopt.program.sizing import IS_KNOWN, IS_VIEW, Sizer
+from convopt.targets import Target
+
+_CONVERTING_A_VECTOR = 5
+_A_VECTOR, _A_SCALAR, _A_ROW = 4.5, 2.1, 2  # in an array loop
+_A_VECTOR_OF_A_MAXIMUM, _REDUCING_LANES = 8, 35
+
+
+def overhead_cycles(schedule: Schedule, inputs: Sequence[Fact], target: Target) -> dict[str, float]:
+    """By layer, or for a conversion by its tensor."""
+    sizings, facts = Sizer(schedule, target, threads=1).size(inputs)
+    cycles: dict[str, float] = {}
+    for step, sizing in zip(schedule.steps, sizings, strict=True):
+        if not isinstance(step, Call):
+            first = step.stages[0]
+            shape = facts[first.source.name].shape
+            is_free = len(step.stages) == 1 and conversion_is_free(shape)
+            if isinstance(first.kernel, Conversion) and not is_free:
+                cycles[f"{first.layer}:layout"] = _CONVERTING_A_VECTOR * prod(shape) / target.lanes
+        elif sizing.role not in (IS_KNOWN, IS_VIEW):
+            loops = note_call(step, sizing, facts, schedule, target, threads=1).noted
+            cycles[step.layer] = sum(_loop_cycles(each, target.lanes) for each in loops or ())
+    return cycles
+
+
+def _loop_cycles(noted: Noted, lanes: int) -> float:
+    """A routine's loops count for nothing here, since its layer's price includes them."""
+    loop, (_, *sizes, length, extent) = noted.loop, noted.arguments[: 3 + ROW_AXES]
+    if not isinstance(loop, Map | Mix | Reduce):
+        return 0
+    count = length if loop.is_scalar else ceil_div(length, lanes)
+    each, start = _A_SCALAR if loop.is_scalar else _A_VECTOR, _A_ROW * (length > 1)
+    if isinstance(loop, Mix):
+        count *= loop.taps
+    elif isinstance(loop, Reduce):
+        count *= extent / ceil_div(extent, loop.block)
+        each = _A_VECTOR_OF_A_MAXIMUM if loop.reduction in ("max", "min") else each
+        if loop.lanes_are_reduced:
+            count, start = count / lanes, _REDUCING_LANES
+    return float(prod(sizes) * (count * each + start))
