@@ -19,6 +19,7 @@ from convopt.targets import Target
 
 _CONVERTING_A_VECTOR = 5
 _A_VECTOR, _A_SCALAR, _A_ROW = 4.5, 2.1, 2  # in an array loop
+_A_DISTANT_SCALAR, _LINE_VALUES = 4.5, 16  # each from another cache line
 _A_VECTOR_OF_A_MAXIMUM, _REDUCING_LANES = 8, 35
 
 
@@ -46,7 +47,9 @@ def _loop_cycles(noted: Noted, lanes: int) -> float:
         return 0
     count = length if loop.is_scalar else ceil_div(length, lanes)
     each, start = _A_SCALAR if loop.is_scalar else _A_VECTOR, _A_ROW * (length > 1)
-    if isinstance(loop, Mix):
+    if isinstance(loop, Map) and loop.is_scalar and abs(noted.arguments[-1]) >= _LINE_VALUES:
+        each = _A_DISTANT_SCALAR  # The last argument is a source's stride.
+    elif isinstance(loop, Mix):
         count *= loop.taps
     elif isinstance(loop, Reduce):
         count *= extent / ceil_div(extent, loop.block)
