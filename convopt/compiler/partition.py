@@ -179,11 +179,15 @@ def _estimate_closely(groups: Sequence[Group], context: Context) -> _Run | None:
         cycles = overhead_cycles(schedule, inputs, context.target)
     except MemoryError:  # It is costed at a shape that only a larger machine could run.
         return None
-    ours = sum(cycles.values()) * cycle_seconds(context.target) / context.threads
-    for layer in layers:  # A layer that is all loops was priced as a copy, which they replace.
-        if layer.macs or layer.name not in cycles:
-            is_tiled = layer.algorithm and issubclass(ALGORITHMS[layer.algorithm].algorithm, Tiled)
-            ours += (layer.estimated_seconds or 0) * (_LONE_TRANSFORM if is_tiled else 1)
+    cycle = cycle_seconds(context.target) / context.threads
+    ours = sum(cycles.values()) * cycle
+    for layer in layers:
+        seconds = layer.estimated_seconds or 0
+        if layer.algorithm and issubclass(ALGORITHMS[layer.algorithm].algorithm, Tiled):
+            seconds *= _LONE_TRANSFORM
+        elif not layer.macs:  # Its loops were priced as one copy, and must not count twice.
+            seconds = max(0, seconds - cycles.get(layer.name, 0) * cycle)
+        ours += seconds
     return _Run(list(groups), ours, sum(filter(None, theirs)), False)
 
 
