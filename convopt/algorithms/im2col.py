@@ -48,7 +48,17 @@ class Im2col(MatrixAlgorithm):
     def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
         blocks, runs = self.blocks(frame, rows, target), self._patch // self._run
         copied = blocks.rows * parts * runs * (target.padded(self._run) + 2 * target.lanes)
+        # With few channels, the windows that go tap by tap cost many times as much.
+        short_runs = self._patch // self.convolution.group_inputs - runs
+        copied += blocks.rows * parts * short_runs * 3 * target.lanes * self._share_by_taps(frame)
         return self.gathered_work(blocks, parts, target) + Work(cache_bytes=copied * FLOAT_BYTES)
+
+    def _share_by_taps(self, frame: Frame) -> float:
+        """All of a tall window's, and otherwise those that reach into the padding."""
+        down, across = self.window.rows, self.window.columns
+        rows = (frame.pad_top + frame.pad_bottom) / down.stride / frame.out_rows
+        columns = (frame.pad_left + frame.pad_right) / across.stride / frame.out_columns
+        return 1.0 if down.taps > 16 else float(min(1, rows + columns - rows * min(1, columns)))
 
     def emit(self, task: Task) -> None:
         if loops := self._rewriting(task.code.target):
