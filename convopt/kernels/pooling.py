@@ -16,7 +16,7 @@ from convopt.codegen.values import Index, Pointer, Vector, ceil_div
 from convopt.errors import ShapeError
 from convopt.kernels.encoding import FLOAT, Encoding
 from convopt.kernels.kernel import Kernel
-from convopt.kernels.planes import MOST_CHANNELS, Planes, Run
+from convopt.kernels.planes import Planes, Run
 from convopt.kernels.slab import Slab
 from convopt.kernels.sliding import WIDEST_TILE, Lookup, Patch, Sliding
 from convopt.kernels.summation import Summation
@@ -30,6 +30,8 @@ _MAXIMUM_COST = 3  # of floats, against an addition
 _CORE_CHAINS, _LONGEST_SHARING_STRIDE = 4, 8
 _WIDEST_PLANE_TILE = 4  # vectors
 _SPAN_GROWTH = 4
+_MOST_PLANE_CHANNELS = 4
+_PLANE_ROW_ADDS = 80  # to start on a row of a plane
 _PLANE_TAP_ADDS = 3  # Most loads straddle two cache lines.
 
 
@@ -83,7 +85,7 @@ class Pool(Sliding):
     @property
     def _may_use_planes(self) -> bool:
         is_plain = not (self.encoding.is_integer or self.window.is_dilated)
-        return is_plain and self.channels < MOST_CHANNELS
+        return is_plain and self.channels <= _MOST_PLANE_CHANNELS
 
     def _planes(self, target: Target) -> Planes | None:
         """If its channels would leave most lanes idle."""
@@ -105,6 +107,7 @@ class Pool(Sliding):
             taps = min(across.taps, 4 * _SPAN_GROWTH * across.stride if self.is_idempotent else inf)
             second = taps * self.channels * target.padded(columns)
             adds = _PLANE_TAP_ADDS * lines * (first + second)
+            adds += _PLANE_ROW_ADDS * lines * (patch.planes + self.channels) * target.lanes
             return Work(adds=adds) + planes.work(frame, rows, target)
         down, across = self.window.axes
         columns = across.inputs_for(WIDEST_TILE) / WIDEST_TILE  # that are pooled for each output
