@@ -50,7 +50,8 @@ class Im2col(MatrixAlgorithm):
         copied = blocks.rows * parts * runs * (target.padded(self._run) + 2 * target.lanes)
         # With few channels, the windows that go tap by tap cost many times as much.
         short_runs = self._patch // self.convolution.group_inputs - runs
-        copied += blocks.rows * parts * short_runs * 3 * target.lanes * self._share_by_taps(frame)
+        by_taps = round(blocks.rows * self._share_by_taps(frame))
+        copied += by_taps * parts * short_runs * 3 * target.lanes
         return self.gathered_work(blocks, parts, target) + Work(cache_bytes=copied * FLOAT_BYTES)
 
     def _share_by_taps(self, frame: Frame) -> float:
