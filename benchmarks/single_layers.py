@@ -189,7 +189,7 @@ def best_seconds(calls: list[Callable[[], object]], rounds: int, threads: int) -
     return best
 
 
-def measure(layer: Layer, threads: int) -> tuple[float, float, bool]:
+def measure(layer: Layer, threads: int, rounds: int) -> tuple[float, float, bool]:
     """convopt's seconds, onnxruntime's, and whether convopt handed the layer over."""
     model, options = layer.model(), onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
@@ -198,9 +198,7 @@ def measure(layer: Layer, threads: int) -> tuple[float, float, bool]:
     calls = [lambda session=session: session.run(None, feed) for session in sessions]
     (ours,), (theirs,) = (call() for call in calls)
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-3 * np.abs(theirs).max())
-    seconds = best_seconds(calls, 3, threads)
-    if seconds[1] < 0.95 * seconds[0]:  # Chance alone would put a few of so many below the line.
-        seconds = list(map(min, seconds, best_seconds(calls, 12, threads)))
+    seconds = best_seconds(calls, rounds, threads)
     layers = convopt.compile(model, threads=threads).layers
     return seconds[0], seconds[1], any(each.handover for each in layers)
 
@@ -214,10 +212,15 @@ def main() -> None:
     arguments = parser.parse_args()
     logging.getLogger("convopt").setLevel(logging.ERROR)
 
+    layers = [random_layer(arguments.seed, number) for number in range(arguments.models)]
+    first = [measure(layer, arguments.threads, 3) for layer in layers]
     speeds, handed_over = [], 0
-    for number in range(arguments.models):
-        layer = random_layer(arguments.seed, number)
-        ours, theirs, is_handed_over = measure(layer, arguments.threads)
+    for number, (layer, (ours, theirs, is_handed_over)) in enumerate(
+        zip(layers, first, strict=True)
+    ):
+        # Chance alone would put a few of so many below the line, so both sides get a second turn.
+        if theirs < 0.95 * ours:
+            ours, theirs = map(min, (ours, theirs), measure(layer, arguments.threads, 15))
         if theirs >= SHORTEST_SECONDS:
             speeds.append(theirs / ours)
             handed_over += is_handed_over
