@@ -41,7 +41,7 @@ _TOLERATED_SHARE, _TOLERATED_SECONDS = 0.05, 100e-6
 _A_PASS_CYCLES = 0.3  # a value, for each node that onnxruntime does not fuse: all but the first
 _LONE_TRANSFORM = 1.3  # over its price, which was fitted to layers with many channels
 _FEW_LAYERS = 4
-_DOUBT = 0.12  # of the estimate of one layer; the errors of several partly cancel
+_DOUBT = 0.2  # of the estimate of one layer; the errors of several partly cancel
 _CALL_SECONDS = 4e-6  # in either engine; a model that adds less is not worth moving
 
 

@@ -26,13 +26,14 @@ from convopt.kernels.work import Work
 from convopt.targets import Target
 
 _MOST_COLUMNS = 24  # each takes a register
-_MAXIMUM_COST = 3  # of floats, against an addition
+_MAXIMUM_COST = 3  # of floats, against an addition; loads hide half of that
 _CORE_CHAINS, _LONGEST_SHARING_STRIDE = 4, 8
 _WIDEST_PLANE_TILE = 4  # vectors
+_PARTIAL_VECTOR_COST = 1.5  # Its loads have a mask, and straddle cache lines.
 _SPAN_GROWTH = 4
 _MOST_PLANE_CHANNELS = 4
 _PLANE_ROW_ADDS = 80  # to start on a row of a plane
-_PLANE_TAP_ADDS = 3  # Most loads straddle two cache lines.
+_TAP_ADDS = 3  # A pass waits for its loads.
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,8 @@ class Pool(Sliding):
         Windows that overlap much share those. It must not depend on the target, as sums' bits do.
         """
         down, across = self.window.axes
-        overlaps = across.dilation == 1 and across.taps > 2 * across.stride and down.taps > 1
+        overlaps = across.dilation == 1 and across.taps > 2 * across.stride
+        overlaps &= down.taps > 1 or self.is_idempotent
         is_short = not self.summation_of(down.taps + across.taps).is_chunked
         return is_short and (overlaps or self._may_use_planes)
 
@@ -106,13 +108,16 @@ class Pool(Sliding):
             first = down.taps * (down.taps > 1) * patch.planes * target.padded(columns + patch.halo)
             taps = min(across.taps, 4 * _SPAN_GROWTH * across.stride if self.is_idempotent else inf)
             second = taps * self.channels * target.padded(columns)
-            adds = _PLANE_TAP_ADDS * lines * (first + second)
+            adds = _TAP_ADDS * lines * (first + second)
             adds += _PLANE_ROW_ADDS * lines * (patch.planes + self.channels) * target.lanes
             return Work(adds=adds) + planes.work(frame, rows, target)
         down, across = self.window.axes
+        if not self._by_columns or self.goes_upright(frame, rows):
+            return Work(adds=self.slots(frame, rows, target))
         columns = across.inputs_for(WIDEST_TILE) / WIDEST_TILE  # that are pooled for each output
-        share = columns / across.taps + 1 / down.taps if self._by_columns else 1
-        return Work(adds=self.slots(frame, rows, target) * min(1, share))
+        taps = min(columns, across.taps) * down.taps + across.taps
+        taps *= _PARTIAL_VECTOR_COST if self.channels % target.lanes else 1
+        return Work(adds=_TAP_ADDS * taps * rows * frame.out_columns * target.padded(self.channels))
 
     def totals(self, math: ArrayMath, slab: Slab, parameter: Lookup) -> Lanes:
         if not self._by_columns:
@@ -256,7 +261,8 @@ class MaxPool(Pool):
             return work
         if self.goes_upright(frame, rows) and self._shares_core:
             work *= 1 / WIDEST_TILE + 2 * down.stride / down.taps
-        return work * _MAXIMUM_COST
+        is_by_columns = self._by_columns and not self.goes_upright(frame, rows)
+        return work * (_MAXIMUM_COST / 2 if is_by_columns else _MAXIMUM_COST)
 
     # Planes hold integers that are in the floats' order, with NaN last. Their maximum takes one
     # instruction, and that of floats three, if it is to keep a NaN.
