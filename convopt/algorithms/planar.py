@@ -30,6 +30,7 @@ from convopt.kernels.work import Work
 from convopt.targets import Target
 
 _LONGEST_SUM = 1 << 13  # Its code holds an offset for each term.
+_CRAMPED_COST = 10  # Each term then waits for L2, with no others beside it.
 _WIDEST_TILE = 8  # vectors
 # Most loads straddle two cache lines, and each term waits for the one before.
 _LOAD_SLOTS, _LATENCY_SLOTS = 2.5, 8
@@ -92,6 +93,7 @@ class Planar(Algorithm):
             tiles, left = divmod(left, width)
             slots += tiles * max(width * each, _LATENCY_SLOTS)
         slots *= lines * convolution.groups * (terms + 1) * target.lanes
+        slots *= _CRAMPED_COST if patch.is_cramped else 1
         moving = self.planes.work(frame, rows, target)
         return Work(multiplies, idle_multiplies=slots - multiplies) + moving
 

@@ -57,6 +57,11 @@ class Patch:
         return self.vectors * self.lanes
 
     @property
+    def is_cramped(self) -> bool:
+        """Whether its window is so tall or deep that too few outputs fit side by side."""
+        return self.vectors < _NARROW_VECTORS
+
+    @property
     def planes(self) -> int:
         return self.in_channels * self.window.columns.stride
 
@@ -181,7 +186,7 @@ class Planes:
         limit = target.scratch_room(target.l2_bytes // 4) // FLOAT_BYTES
         while patch.vectors < _WIDEST_VECTORS:
             wider = replace(patch, vectors=2 * patch.vectors)
-            is_narrow = patch.vectors < _NARROW_VECTORS or patch.columns < 2 * patch.halo
+            is_narrow = patch.is_cramped or patch.columns < 2 * patch.halo
             if wider.size > (limit if is_narrow else room // down.taps):
                 break
             patch = wider
