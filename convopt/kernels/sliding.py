@@ -19,13 +19,15 @@ from convopt.kernels.kernel import Kernel
 from convopt.kernels.slab import Slab
 from convopt.kernels.summation import Summation, Totals
 from convopt.kernels.task import Task
-from convopt.kernels.window import Frame, Place, Span
+from convopt.kernels.window import Axis, Frame, Place, Span
 from convopt.targets import Target
 
 # Reads one of a channel's parameters: 0 is the bias, and the taps' weights follow.
 Lookup = Callable[[Index], Lanes]
 WIDEST_WINDOW = 128  # the taps of one row are unrolled
 _NARROW_PIXEL_BYTES, _WIDE_ROW_BYTES, _BAND_ROWS = 128, 8192, 8
+WIDEST_TILE = 7  # outputs
+_FEWEST_UPRIGHT_TAPS = 3
 _LOAD_SLOTS, _STORE_SLOTS, _LATENCY_SLOTS = 2, 2, 4
 
 
@@ -37,6 +39,7 @@ class Patch(NamedTuple):
     outputs: int
     channel: Index
     mask: Flag | None
+    is_upright: bool = False  # The outputs lie down a map of one column, clear of its padding.
     middle: Index = None  # in a volume, the first row within a slice; `top` is then the first slice
 
 
@@ -88,6 +91,9 @@ class Sliding(Kernel):
 
     def slots(self, frame: Frame, rows: int, target: Target) -> int:
         """Multiply slots taken: by the taps, or by loading them if that is slower."""
+        if self.goes_upright(frame, rows):
+            slots = _LOAD_SLOTS * self.window.taps + _STORE_SLOTS
+            return slots * rows * target.padded(self.in_channels)
         across, left, slots = self.window.columns, frame.extents[-1].outputs, 0
         rows *= frame.out_columns // left
         for width in tile_sizes(_widest_tile(target)):
@@ -119,32 +125,66 @@ class Sliding(Kernel):
 
         return self.summation.total(self.initial(parameter), add_up)
 
+    @property
+    def _has_upright_tiles(self) -> bool:
+        """On a 1-D map, an output by itself would leave each tap waiting for the one before."""
+        is_upright = self.window.columns == Axis() and self.window.taps >= _FEWEST_UPRIGHT_TAPS
+        return is_upright and not (self.window.middle or self.encoding.is_integer)
+
+    def goes_upright(self, frame: Frame, rows: int) -> bool:
+        """Whether most of so many rows go in upright tiles."""
+        clear = frame.in_rows - self.window.rows.reach
+        is_long = 2 * clear > frame.out_rows * self.window.rows.stride and rows >= 2 * WIDEST_TILE
+        return bool(self._has_upright_tiles and frame.in_columns == 1 and is_long)
+
+    def spacing(self, patch: Patch) -> int:
+        """Pixels from one output's window to the next's."""
+        return (self.window.rows if patch.is_upright else self.window.columns).stride
+
     def emit(self, task: Task) -> None:
+        if not self._has_upright_tiles:
+            self._emit_tiles(task, is_upright=False)
+            return
+        frame, down, height = task.frame, self.window.rows, _widest_tile(task.code.target)
+        top = least(most(task.rows.begin, ceil_div(frame.pad_top, down.stride)), task.rows.end)
+        clear = ceil_div(most(frame.in_rows + frame.pad_top + 1 - down.reach, 0), down.stride)
+        count = most(least(clear, task.rows.end) - top, 0) // height * height
+        bottom = top + (frame.in_columns < 2).select(count, 0)
+        self._emit_tiles(replace(task, rows=Span(top, bottom)), is_upright=True)
+        for side in task.code.range(0, 2):
+            rows = Span(*map((side < 1).select, (task.rows.begin, top), (bottom, task.rows.end)))
+            self._emit_tiles(replace(task, rows=rows), is_upright=False)
+
+    def _emit_tiles(self, task: Task, is_upright: bool) -> None:
         code, frame = task.code, task.frame
         mine = task.share(self.channel_units(code.target)).scaled(code.lanes)
         block = self._channel_block(code.target)
         end, whole = least(mine.end, self.out_channels), self.out_channels % code.lanes == 0
         for start in code.range(mine.begin, end, block):
-            for (*line, column), width in self._tiles(task):
+            for (*line, column), width in self._tiles(task, is_upright):
                 top, *middle, left = corner = self.window.corner((*line, column), frame)
                 sink = task.sink.at(frame.output_pixel((*line, column)))
                 for channel, mask in code.vectors(start, least(start + block, end), whole=whole):
-                    totals = self.slide(task, Patch(top, left, width, channel, mask, *middle))
-                    self._prefetch(task, corner, width, self.first_input(channel))
-                    totals = [
-                        self.finish(code, total, frame, (*line, column + index))
-                        for index, total in enumerate(totals)
-                    ]
+                    patch = Patch(top, left, width, channel, mask, is_upright, *middle)
+                    totals = self.slide(task, patch)
+                    if not is_upright:
+                        self._prefetch(task, corner, width, self.first_input(channel))
+                    for index, total in enumerate(totals):
+                        place = (line[0] + index, column) if is_upright else (*line, column + index)
+                        totals[index] = self.finish(code, total, frame, place)
                     sink.at(0, channel).put_tile(totals, width, mask)
 
-    def _tiles(self, task: Task) -> Iterator[tuple[Place, int]]:
+    def _tiles(self, task: Task, is_upright: bool) -> Iterator[tuple[Place, int]]:
         """The first output of each tile, and its width."""
-        if task.frame.plane is None:
+        if is_upright:
+            height = _widest_tile(task.code.target)
+            yield from (((row, 0), height) for row in task.code.range(*task.rows, height))
+        elif task.frame.plane is None:
             yield from self._plane_tiles(task)
-            return
-        for index in task.code.range(*task.rows):
-            for place, width in self._plane_tiles(task.on_slices(0, index)):
-                yield (index, *place), width
+        else:
+            for index in task.code.range(*task.rows):
+                for place, width in self._plane_tiles(task.on_slices(0, index)):
+                    yield (index, *place), width
 
     def _plane_tiles(self, task: Task) -> Iterator[tuple[Place, int]]:
         """Down a column of tiles, so that the rows shared with the next output are in L1."""
@@ -202,7 +242,7 @@ class Sliding(Kernel):
 
             for tap in range(across.taps):
                 for index in range(patch.outputs):
-                    value = pixel(index * across.stride + tap * across.dilation)
+                    value = pixel(index * self.spacing(patch) + tap * across.dilation)
                     totals[index] = self.take(code, totals[index], value, parameter, 1 + tap)
         return totals
 
@@ -245,11 +285,12 @@ class Sliding(Kernel):
         across = self.window.columns
         address: Pointer = row + offset * task.source.pitch
         # Every output of the tile exists, so only its outermost columns can be padding.
-        if not across.overhang[0] <= offset < across.inputs_for(patch.outputs) - across.overhang[1]:
+        before, after = across.overhang
+        if not (patch.is_upright or before <= offset < across.inputs_for(patch.outputs) - after):
             is_inside = (patch.left + offset).within(task.frame.extents[-1].inputs)
             address = is_inside.select(address, padding)
         return address
 
 
 def _widest_tile(target: Target) -> int:
-    return 7 if target.registers >= 32 else 4
+    return WIDEST_TILE if target.registers >= 32 else 4

@@ -13,6 +13,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from convopt.arithmetic.elementwise import unchanged
 from convopt.arithmetic.primitives import Array, Lanes, Math
 from convopt.operators.array_steps import ArraySteps
+from convopt.operators.float16 import Float16Cast
 from convopt.operators.operation import composite, operator, phantom
 
 Integers = Sequence[int] | Array
@@ -164,5 +165,7 @@ def cast(
 ) -> None:
     if out.dtype == x.dtype:
         steps.copy(out, x)
+    elif Float16Cast.applies_to(out, x):
+        steps.run(Float16Cast(), out, x)
     else:
         steps.convert(out, _is_not_zero if out.dtype == bool else unchanged, x)

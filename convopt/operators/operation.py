@@ -52,7 +52,7 @@ class Fact(NamedTuple):
         """Whether it could be stored channels last."""
         return (
             len(self.shape) in MAP_RANKS
-            and self.dtype in ("float32", "int8", "uint8", "bool")
+            and self.dtype in ("float32", "int8", "uint8", "int16", "uint16", "bool")
             and self.value is None
         )
 

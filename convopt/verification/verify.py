@@ -12,11 +12,17 @@ from convopt.graph.annotations import was_edited
 from convopt.graph.decisions import ONNXRUNTIME
 from convopt.graph.nodes import is_quantised, is_random, name_of, seed_random_nodes
 from convopt.graph.snapshot import ModelSource, snapshot_of, source_name
+from convopt.graph.widening import widen_float16
 from convopt.support.forks import delays_forks
 from convopt.support.progress import track
 from convopt.verification.branches import along_taken_branches
 from convopt.verification.outputs import OutputJudge, needed_for_outputs
-from convopt.verification.reference import Reference, may_optimise_for, reference_model
+from convopt.verification.reference import (
+    Reference,
+    float16_departure,
+    may_optimise_for,
+    reference_model,
+)
 from convopt.verification.report import Report
 from convopt.verification.runs import Runs
 from convopt.verification.steps import StepJudge
@@ -57,6 +63,8 @@ def verify(
     outputs = dict(zip(map(name_of, compiled.model.graph.outputs), arrays, strict=True))
     with naming(source_name(source)):
         original = reference_model(source, compiled)
+        # float16's rounding at every step would hide errors fifty times the tolerance.
+        is_widened = compiled.provenance.is_widened and widen_float16(original.graph)
         compiled = along_taken_branches(compiled, original, feeds)
         reference = Reference(original, feeds, outputs, may_optimise_for(compiled, feeds))
     graph = compiled.model.graph
@@ -86,6 +94,13 @@ def verify(
             f"Outputs are held to the error budget of {budget.max_error:g}"
             + ("." if given else ", though it was measured on other inputs than this noise.")
         )
+    if is_widened:
+        notes.append("Its float16 nodes are computed in float32, in the reference too.")
+        if (departure := float16_departure(source, compiled, feeds, outputs)) is not None:
+            notes[-1] += (
+                " onnxruntime's outputs for the model as it stands differ from convopt's by "
+                f"{departure:.1e} of the largest value."
+            )
     if by_steps_alone:
         notes.append(
             "A quantised model is judged by its steps: one quantum, once rounded otherwise, grows."
