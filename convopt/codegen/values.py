@@ -223,6 +223,14 @@ class Pointer(Value):
         kind = Pointer if self.element is ADDRESS else Int
         return kind(self.builder, self._load(self.element, aligned))
 
+    def read_unsigned(self) -> Int:
+        """The narrow integer here, as an index."""
+        return Int(self.builder, self.builder.cast("zext", self._load(self.element), I64))
+
+    def in_register(self) -> Pointer:
+        """The same address, if it is even, as a value that LLVM works out here and keeps."""
+        return self.like(self.builder.intrinsic("ptrmask.p0.i64", ADDRESS, self.llvm, I64(-2)))
+
     def write(self, value: Value | int) -> None:
         stored = value.llvm if isinstance(value, Value) else self.element(value)
         self.builder.emit(VOID, f"store {stored.typed}, {self.llvm.typed}")
