@@ -28,9 +28,13 @@ def picojoules(candidate: Candidate, target: Target) -> dict[str, float]:
     multiply, add = _MULTIPLY_ADD_PJ * width**2, _ADD_PJ * width
     # A transform fills in the zeros of a kernel, unless all of it is zero.
     in_domain = work.transform_adds + work.transform_multiplies > 0
-    gated = candidate.zero_share(whole_kernels=in_domain) if target.gates_zeros else 0
+    live = 1 - candidate.zero_share(whole_kernels=in_domain) if target.gates_zeros else 1.0
+    # It fills in an input's zeros too. The sparse product's count has left them out already.
+    density = candidate.layer.density
+    if target.gates_zeros and density is not None and not (in_domain or candidate.layer.variant):
+        live *= density
     return {
-        "multiply_pj": work.multiplies * (1 - gated) * multiply,
+        "multiply_pj": work.multiplies * live * multiply,
         "add_pj": (work.adds + work.parallel_adds) * add,
         "transform_pj": work.transform_multiplies * multiply + work.transform_adds * add,
         "sram_pj": (work.cache_bytes + work.reread_bytes + work.shared_bytes) * _SRAM_PJ_A_BYTE,

@@ -30,6 +30,7 @@ class Measured:
             (
                 llvm.get_host_cpu_name(),
                 step.chain.recipe,
+                getattr(step.chain.stages[0].kernel, "product", None),  # for its density
                 step.frames,
                 step.tiling,
                 step.threads,

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from convopt.algorithms import Algorithm
+from convopt.algorithms.sparse import SparseDirect, at_density
 from convopt.compiler.plugins import COST_MODELS, plugin
 from convopt.compiler.records import Candidate, CostModel, Estimate, Layer, layer_record
 from convopt.errors import ConvoptError, OptionError
@@ -166,6 +167,7 @@ class Pricing:
                 self._form(group, stage).number,
                 stage.kernel.name,
                 getattr(stage.kernel, "variant", None),
+                isinstance(stage.kernel, SparseDirect) and (group.decision.density,),
             )
             for group, stage in members
         ]
@@ -183,7 +185,7 @@ class Pricing:
 
     def _sized(self, members: Sequence[Member]) -> SizedChain:
         images, frames, _ = zip(*starmap(self._form, members), strict=True)
-        chain = Chain(tuple(stage for _, stage in members))
+        chain = Chain(tuple(starmap(_as_priced, members)))
         facts = facts_for(chain.stages, self._evaluation)
         return SizedChain(
             chain, facts, images[0], frames, self.target, self.threads, self._model_bytes
@@ -212,3 +214,8 @@ class Pricing:
             )
             where = f"on layer {candidate.layer.name!r} with {candidate.algorithm}"
             raise OptionError(f"cost model {self.model.name!r}, {where}, {what}") from error
+
+
+def _as_priced(group: Group, stage: Stage) -> Stage:
+    kernel = at_density(stage.kernel, group.decision.density)
+    return stage if kernel is stage.kernel else replace(stage, kernel=kernel)

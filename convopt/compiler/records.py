@@ -42,6 +42,7 @@ class Layer:
     input_shape: Shape | None  # None where it depends on the data
     output_shape: Shape | None
     convolution: Convolution | None
+    density: float | None  # the share of its input that is expected not to be zero, if known
     moduli: tuple[int, ...]  # of the NTT
     macs: int  # of direct convolution, or of a matrix product
     weight_bytes: int
@@ -126,6 +127,7 @@ def layer_record(group: Group, stage: Stage | None, evaluation: Evaluation) -> L
         input_shape=input_shape,
         output_shape=output_shape,
         convolution=convolution,
+        density=decision.density,
         moduli=stage.kernel.moduli if stage and isinstance(stage.kernel, Ntt) else (),
         macs=macs,
         weight_bytes=sum(map(bytes_of, constants)),

@@ -10,6 +10,7 @@ from functools import cache
 
 import numpy as np
 
+from convopt.algorithms.sparse import SparseDirect
 from convopt.arithmetic.primitives import Array
 from convopt.estimate.work_counts import SizedChain
 from convopt.executors.native.executor import NativeExecutor
@@ -42,6 +43,9 @@ def time_step(step: SizedChain) -> float:
     for tensor in chain.inputs:
         fact = step.facts[tensor.name]
         arrays[tensor] = random.uniform(1, 2, fact.shape).astype(fact.dtype)
+    if isinstance(first.kernel, SparseDirect):
+        source = arrays[first.source]
+        source *= random.random(source.shape) < first.kernel.product.density
     origin = first.source
     if not first.kernel.encoding.is_integer and first.source not in chain.inputs[1:]:
         origin = first.source._replace(name="\0origin")

@@ -20,6 +20,7 @@ CONVOPT, ONNXRUNTIME = "convopt", "onnxruntime"
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 48)]
 Finite = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+Share = Annotated[float, Meta(ge=0, le=1)]
 ElementType = Literal[
     "bool", "float16", "float32", "float64",
     "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
@@ -80,6 +81,7 @@ class Decision:
     strip_bytes: Count | None = None  # on a chain's last layer: the most that its strips may take
     scratch_bytes: Count | None = None  # of its step, for one thread
     # Estimates
+    density: Share | None = None  # of its input's values, those that are not zero
     seconds: Finite | None = None
     energy: dict[str, Finite] = field(default_factory=dict)
 

@@ -31,6 +31,7 @@ _CSV_COLUMNS = (
     "scratch_bytes",
     "estimated_seconds",
     "error",
+    "density",
 )
 
 

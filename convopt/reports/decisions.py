@@ -33,14 +33,15 @@ def layer_table(layers: Sequence[Layer]) -> str:
             shape_text(layer.output_shape),
             layer.layout or "",
             layer.engine if layer.engine == ONNXRUNTIME else algorithm_text(layer),
+            "" if layer.density is None else f"{layer.density:.2f}",
             "" if layer.estimated_seconds is None else f"{layer.estimated_seconds * 1e6:.1f}",
         )
         for before, layer in zip([None, *layers], layers, strict=False)
     ]
     return table(
-        ("step", "layer", "operation", "output", "layout", "algorithm", "est. us"),
+        ("step", "layer", "operation", "output", "layout", "algorithm", "density", "est. us"),
         rows,
-        "><<<<<>",
+        "><<<<<>>",
         (1, 2, 3),
     )
 
@@ -158,6 +159,8 @@ def explanation(layer: Layer) -> str:
             for part, value in layer.energy.items()
         )
         lines.append(labelled("Estimate", f"{duration(layer.estimated_seconds)}; {parts}"))
+    if layer.density is not None:
+        lines.append(labelled("Density", f"{layer.density:.0%} of its input is not zero"))
     if layer.moduli:
         lines.append(labelled("Moduli", ", ".join(map(str, layer.moduli))))
     if layer.candidates:
