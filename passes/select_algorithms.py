@@ -13,6 +13,7 @@ import onnx_ir as ir
 from convopt.algorithms import Algorithm
 from convopt.compiler.choices import Choice, chains_from, choices_alone, forced_algorithms
 from convopt.compiler.context import Context
+from convopt.compiler.density import record_densities
 from convopt.compiler.pricing import Member
 from convopt.compiler.search import cheapest, fastest_within
 from convopt.errors import OptionError
@@ -28,6 +29,7 @@ class SelectAlgorithms:
         runs = _runs(graph, context)
         members = [member for run in runs for member in run]
         context.forced = forced = forced_algorithms(members, context)
+        record_densities(graph, members, context)
         edges: list[list[Choice]] = []
         for run in track(runs, "Pricing algorithms"):
             alone = [choices_alone(member, forced.get(member[0].name), context) for member in run]

@@ -10,6 +10,7 @@ from convopt.algorithms.im2col import Im2col
 from convopt.algorithms.lossy import LOSSY
 from convopt.algorithms.ntt import Ntt
 from convopt.algorithms.paired import Paired
+from convopt.algorithms.sparse import Sparse, SparseDirect, SparseGemm
 from convopt.algorithms.winograd import Decomposed, WinogradF2, WinogradF4, WinogradF6
 
 # Of two that cost the same, the earlier is chosen.
@@ -27,7 +28,14 @@ _PLAIN: tuple[type[Algorithm], ...] = (
     Ntt,
 )
 ALGORITHMS = {algorithm.name: Kind(algorithm) for algorithm in _PLAIN}
-LISTED = (*ALGORITHMS.values(), Kind(Gemm, Paired()), Kind(Im2col, Paired()), *LOSSY)
+LISTED = (
+    *ALGORITHMS.values(),
+    Kind(Gemm, Paired()),
+    Kind(Im2col, Paired()),
+    Kind(SparseGemm, Sparse()),
+    Kind(SparseDirect, Sparse()),
+    *LOSSY,
+)
 KINDS = {(kind.name, kind.variant): kind for kind in LISTED}  # by algorithm and variant
 
 

@@ -52,10 +52,13 @@ class Direct(MatrixAlgorithm):
         return work + Work(idle_multiplies=lookups * exposed * target.lanes)
 
     def emit(self, task: Task) -> None:
+        self.emit_run(task, task.pixels)
+
+    def emit_run(self, task: Task, pixels: Span) -> None:
         code, inputs = task.code, self.convolution.group_inputs
         bias, weights = self.unpack(task)
         zeros = self.encoding.padding(code, inputs * self.window.is_padded)
-        for block in self._blocks(task):
+        for block in self._blocks(task, pixels):
             for panel in self.panels(code.target).each(code, weights, task.share):
                 for first, height, multiply in panel.tiles(block):
                     sink = task.sink.at(first, panel.channel)
@@ -167,9 +170,9 @@ class Direct(MatrixAlgorithm):
             multiply(sums, rows, tap_row, run, self.encoding)
         return multiply.finish(sums)
 
-    def _blocks(self, task: Task) -> Iterator[Span]:
+    def _blocks(self, task: Task, pixels: Span) -> Iterator[Span]:
         """Runs of pixels whose input stays in cache while every panel passes over it."""
-        target, pixels = task.code.target, task.pixels
+        target = task.code.target
         pixel_bytes = self.in_channels * self.encoding.itemsize
         size = self.block_rows(target, pixel_bytes, _TILE_MULTIPLE, target.l1_bytes // 2)
         for first in task.code.range(*pixels, size):

@@ -133,21 +133,25 @@ class MatrixAlgorithm(Algorithm):
         )
         return self.product.work(usual, self.convolution, rows, parts, target)
 
+    def refetched_bytes(self, blocks: Blocks, target: Target) -> int:
+        """Weights too large for L2 are fetched again for each block."""
+        weight_bytes = self.packed_bytes(target)
+        return (blocks.number - 1) * weight_bytes * (weight_bytes > target.l2_bytes * 2 // 3)
+
     def gathered_work(self, blocks: Blocks, parts: int, target: Target) -> Work:
-        """Weights too large for L2 are fetched for each block, and panels push rows out of it."""
-        panels, weight_bytes = self.panels(target), self.packed_bytes(target)
+        """Panels push a block's rows out of L2."""
+        panels = self.panels(target)
         row_bytes = self.row_values * FLOAT_BYTES / values_a_lane(panels.packing)
         held = (
             min(blocks.rows, blocks.size) * row_bytes
             + 2 * panels.depth * panels.width * FLOAT_BYTES
         )
         reread = blocks.rows * row_bytes * panels.groups * panels.count
-        refetches = (blocks.number - 1) * (weight_bytes > target.l2_bytes * 2 // 3)
         return (
             self.product_work(blocks.size, parts, target) * (blocks.number - 1)
             + self.product_work(blocks.last, parts, target)
             + Work(
-                shared_bytes=refetches * weight_bytes,
+                shared_bytes=self.refetched_bytes(blocks, target),
                 awaited_bytes=reread * missed(held, target.l2_bytes),
             )
         )

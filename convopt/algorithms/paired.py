@@ -35,6 +35,11 @@ class Paired(Rewriting):
         is_short = convolution.depth < _FEWEST_PRODUCTS
         return f"needs sums of at least {_FEWEST_PRODUCTS} products" if is_short else None
 
+    def drawback(self, convolution: Convolution, weights: Array) -> str | None:
+        if self.pays_with(convolution, weights):
+            return None
+        return "with these weights, its error bound would have too many rows summed plainly"
+
     def pays_with(self, convolution: Convolution, weights: Array) -> bool:
         """Whether its bound would leave few rows to be summed plainly, judging by some inputs."""
         sample = weights.reshape(convolution.out_channels, -1)[:, :_SAMPLED_INPUTS].T

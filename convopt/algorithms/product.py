@@ -44,6 +44,10 @@ class Product:
     def refusal(self, convolution: Convolution) -> str | None:
         return None
 
+    def drawback(self, convolution: Convolution, weights: Array) -> str | None:
+        """Why it would be slower with these weights than its work suggests, if it would."""
+        return None
+
     def operand_bits(self, convolution: Convolution) -> int:
         return 8 * convolution.encoding.itemsize
 
@@ -123,7 +127,7 @@ class RewrittenRows(Protocol):
 
 @dataclass(frozen=True)
 class Rewriting(Product, ABC):
-    """A product that rewrites each row once, as by scaling or compressing it, before any panel
+    """A product that rewrites each row once, as by scaling it, before any panel
     passes over it. A row is a pixel's whole window, so gemm and im2col take such a product.
     """
 

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 
-from convopt.algorithms import ALGORITHMS, KINDS, Algorithm, plainest
-from convopt.algorithms.paired import Paired
+from convopt.algorithms import ALGORITHMS, KINDS, LISTED, Algorithm, plainest
 from convopt.compiler.context import Context
 from convopt.compiler.options import AUTO
 from convopt.compiler.pricing import FORBIDDEN, Member, Pricing
@@ -21,6 +20,7 @@ from convopt.targets import Target
 _ONLY_IF_ADMITTED = (
     "used only when forced or within --max-error: it can exceed the default tolerance"
 )
+_EXACT_VARIANTS = [kind for kind in LISTED if kind.variant and not kind.is_lossy]
 _LONGEST_CHAIN = 3
 # A chain's strips take one of these fractions of L2; the first wins a tie.
 _STRIP_SHARES = (4, 8, 2)
@@ -94,7 +94,7 @@ def choices_alone(member: Member, forced: str | None, context: Context) -> list[
             if not why_not:
                 choice = Choice(((group, replace(stage, kernel=kernel)),), context.pricing)
         if choice is not None and not forced:
-            choice = _paired(choice, safety, context) or choice
+            choice = _cheapest_variant(choice, safety, context)
         verdict = Verdict(name, ruled_out=why_not) if choice is None else choice.quote.verdict
         group.decision.candidates.append(verdict)
         if choice is not None and (name == forced if forced else verdict.cost is not None):
@@ -134,29 +134,28 @@ def chains_from(alone: Sequence[list[Choice]], context: Context) -> Iterator[Cho
                         yield choice
 
 
-def _paired(plain: Choice, safety: Safety, context: Context) -> Choice | None:
-    """The paired variant, where that is cheaper. It saves only time, so needs a model of time."""
+def _cheapest_variant(plain: Choice, safety: Safety, context: Context) -> Choice:
+    """The exact variants save only time, so they need a model of time."""
     ((group, stage),) = plain.members
-    paired = Paired()
-    kind = KINDS.get((stage.kernel.name, paired.variant))
     assert isinstance(stage.kernel, Algorithm) and stage.parameters
-    if (
-        kind is None
-        or not (getattr(context.cost_model, "is_time", False) and paired.suits(context.target))
-        or kind.refusal(stage.kernel.convolution)
-        or kind.variant in context.bans.get(group.name, {})
-    ):
-        return None
-    kernel = kind(stage.kernel.convolution)
-    choice = Choice(((group, replace(stage, kernel=kernel)),), context.pricing)
-    if not choice.quote.fits or choice.quote.costs[0] >= plain.quote.costs[0]:
-        return None
-    refusal = safety.refusal(kernel)
-    if not refusal and not paired.pays_with(kernel.convolution, stage.parameters.weights):
-        refusal = "with these weights, its error bound would have too many rows summed plainly"
-    if refusal:
-        group.decision.notes.append(f"{kernel.name} is not paired: {refusal}")
-    return None if refusal else choice
+    convolution, bans = stage.kernel.convolution, context.bans.get(group.name, {})
+    offers = [
+        (Choice(((group, replace(stage, kernel=kernel)),), context.pricing), kernel)
+        for kind in _EXACT_VARIANTS
+        if kind.name == stage.kernel.name and getattr(context.cost_model, "is_time", False)
+        if kind.product.suits(context.target) and kind.variant not in bans
+        if not kind.refusal(convolution)
+        for kernel in [kind(convolution)]
+    ]
+    for choice, kernel in sorted(offers, key=lambda offer: offer[0].quote.costs[0]):
+        if choice.quote.fits and choice.quote.costs[0] < plain.quote.costs[0]:
+            refusal = safety.refusal(kernel) or kernel.product.drawback(
+                convolution, stage.parameters.weights
+            )
+            if not refusal:
+                return choice
+            group.decision.notes.append(f"{kernel.name} is not {kernel.variant}: {refusal}")
+    return plain
 
 
 def _kernels_for(stage: Stage, context: Context) -> dict[str, Algorithm | str]:

@@ -67,6 +67,11 @@ class Trial:
                 self.samples[name_of(value)] = cast(ElementType, array.dtype.name), array.shape
         return self.samples
 
+    def array(self, value: ir.Value, evaluation: Evaluation) -> Array:
+        """Values are best asked for in running order, since earlier ones are let go."""
+        self._compute([value], evaluation)
+        return np.asarray(self._array(value, evaluation))
+
     def _compute(self, wanted: Sequence[ir.Value], evaluation: Evaluation) -> None:
         for batch in _batches(self._makers(wanted, evaluation)):
             finished = self._finished | {*batch}

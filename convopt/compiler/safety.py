@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from convopt.algorithms import Algorithm, plainest
 from convopt.algorithms.designed import design_of
+from convopt.algorithms.sparse import Sparse
 from convopt.algorithms.tiled import Tiled
 from convopt.graph.annotations import store_decision
 from convopt.graph.groups import Group
@@ -22,6 +25,10 @@ class Safety:
 
     def refusal(self, kernel: Algorithm) -> str | None:
         """Why `kernel` may not be chosen for the layer, though a user could force it."""
+        if isinstance(kernel.product, Sparse):
+            assert self.stage.parameters
+            is_finite = np.isfinite(self.stage.parameters.weights).all()
+            return None if is_finite else "zero times a weight that is not finite is NaN"
         if kernel.sums_plainly or kernel.encoding.is_integer:
             return None
         if kernel.convolution.has_gaps and not isinstance(kernel, Tiled):

@@ -35,7 +35,7 @@ class Target:
     array_columns: int = 0
     domain_efficiency: float = 1.0  # the share of its multiply rate left in a transform domain
     operand_bits: int = 0  # what it computes in, whatever the model's types; 0 for as they are
-    gates_zeros: bool = False  # whether a zero weight saves the energy of its multiply
+    gates_zeros: bool = False  # whether a zero operand saves the energy of its multiply
     algorithms: tuple[str, ...] = ()  # the only ones that it can run; none for all
     variants: tuple[str, ...] = ()  # of algorithms, that can pay here
     scratch_limit: int | None = None  # bytes for one thread, which blocks and strips shrink to fit

@@ -51,7 +51,7 @@ def _fixed_figures() -> Target:
     found: dict[str, Any] = {**cache_sizes()}
     # AMD's cores, which alone have SSE4a, add in pipes of their own, beside the FMAs.
     if base.registers >= 32 and "sse4a" in features:
-        found["variants"] = ("paired",)
+        found["variants"] = (*base.variants, "paired")
     extras = [name for name in _EXTRAS.get(base.name, ()) if name in features]
     return replace(
         base,

@@ -1,0 +1,160 @@
+"""The sparse product, which skips the zeros that a ReLU leaves in a layer's input.
+
+Each block of pixels looks at some of its values, and takes the plain loop if too few are zero.
+Both loops read the same packed weights and give the same bits, so the choice never shows.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from convopt.algorithms.convolution import Convolution
+from convopt.algorithms.direct import Direct, Gemm
+from convopt.algorithms.matrix_algorithm import Blocks
+from convopt.algorithms.product import Product
+from convopt.arithmetic.primitives import Array, ArrayMath, Lanes
+from convopt.codegen.values import Flag, Index, Pointer, Vector, ceil_div, least, round_up
+from convopt.kernels.kernel import Kernel
+from convopt.kernels.sparse_rows import LINE, SparseBlocking, SparseRows
+from convopt.kernels.task import Sink, Task
+from convopt.kernels.window import Frame, Span
+from convopt.kernels.work import Work
+from convopt.targets import Target
+
+_FEWEST_INPUTS = 16
+_SAMPLED_PIXELS = 6
+_shared_blocking = lru_cache(256)(SparseBlocking)
+
+
+@dataclass(frozen=True)
+class Sparse(Product):
+    """Its weights must be finite, since zero times infinity is no zero."""
+
+    density: float = 1.0  # the share of its inputs that are not zero; only estimates read it
+
+    variant = "sparse"
+
+    def suits(self, target: Target) -> bool:
+        return self.variant in target.variants
+
+    def refusal(self, convolution: Convolution) -> str | None:
+        if convolution.integers or convolution.groups > 1 or convolution.has_gaps:
+            return "needs a float layer of one group, with no gaps in its weights"
+        is_narrow = convolution.in_channels < _FEWEST_INPUTS
+        return f"needs at least {_FEWEST_INPUTS} input channels" if is_narrow else None
+
+    def matmul(
+        self, math: ArrayMath, convolution: Convolution, rows: Array, weights: Array, start: Lanes
+    ) -> Array:
+        return math.matmul(rows, weights, start) + 0.0  # as in `_UnsignedZeros`
+
+
+class _UnsignedZeros(Sink):
+    """Adding a zero product can change -0 to +0, so both loops make every such sum +0."""
+
+    def put_tile(
+        self, values: Sequence[Vector], pixels: int, mask: Flag | None, wanted: Index = None
+    ) -> None:
+        super().put_tile([value + 0.0 for value in values], pixels, mask, wanted)
+
+
+@dataclass(frozen=True)
+class SparseDirect(Direct):
+    """It compresses each tap's values from where they lie, so no window is gathered."""
+
+    product: Sparse = Sparse()
+
+    @property
+    def loop_nests(self) -> int:
+        return 2
+
+    @property
+    def input_passes(self) -> int:
+        return 1
+
+    def product_refusal(self) -> str | None:
+        if self.convolution.is_pointwise and self.name != Gemm.name:
+            return "has only one tap: that is gemm"
+        return "its sums are too long" if self.summation.is_wide else None
+
+    def for_code(self) -> Kernel:
+        return replace(self, product=Sparse())
+
+    def channel_units(self, target: Target) -> int:
+        return len(self._blocking(target).sweeps)
+
+    def scratch_bytes(self, target: Target) -> int:
+        blocking = self._blocking(target)
+        return blocking.scratch_bytes(blocking.rows)
+
+    def bias_size(self, target: Target) -> int:
+        """In whole cache lines, so that no k of a panel brings in its neighbour's weights."""
+        return int(round_up(super().bias_size(target), LINE))
+
+    def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
+        plain, blocking = super().work(frame, rows, parts, target), self._blocking(target)
+        if self.product.density > blocking.break_even:
+            return plain
+        blocks = Blocks(rows * frame.out_columns, blocking.rows)
+        density = self.product.density * self._live_share(frame, 1)  # Padding is skipped too.
+        multiplies = density * blocks.rows * self.convolution.macs_per_pixel
+        return Work(
+            multiplies,
+            blocks.rows * blocking.slots(density, parts) - multiplies,
+            reread_bytes=plain.reread_bytes * density,
+            shared_bytes=self.refetched_bytes(blocks, target),
+        )
+
+    def emit(self, task: Task) -> None:
+        code, pixels, blocking = task.code, task.pixels, self._blocking(task.code.target)
+        task = replace(task, sink=_UnsignedZeros(**vars(task.sink)))
+        bias, weights = self.unpack(task)
+        zeros = self.encoding.padding(code, self.in_channels * self.window.is_padded)
+        rows = SparseRows(code, blocking, task.scratch)
+        size = ceil_div(pixels.size, ceil_div(pixels.size, blocking.rows))
+        for start in code.range(*pixels, size):
+            block = Span(start, least(start + size, pixels.end))
+            is_dense = self._is_dense(task, block, zeros)
+            with code.when(is_dense):
+                self.emit_run(task, block)
+            with code.when(~is_dense):
+                rows.start_block()
+                for pixel in code.range(*block):
+                    locate = self._locator(task, pixel, 1, 0, zeros)
+                    rows.compress(pixel - start, locate)
+                rows.multiply(block.size, weights, bias, task.sink.at(start), task.share)
+
+    def _is_dense(self, task: Task, block: Span, zeros: Pointer) -> Flag:
+        """By the middle taps of a few pixels. Threads that share a block come to one answer."""
+        code, channels = task.code, self.in_channels // task.code.lanes * task.code.lanes
+        counts = [code.vector(0.0)]
+        for index in code.range(0, _SAMPLED_PIXELS, carry=counts):
+            pixel = block.begin + (2 * index + 1) * block.size // (2 * _SAMPLED_PIXELS)
+            (source,) = self._locator(task, pixel, 1, 0, zeros)(self.window.taps // 2)
+            for at in code.range(0, channels, code.lanes, counts):
+                counts[0] += code.where((source + at).load(code.lanes) != 0.0, 1.0, 0.0)
+        most = self._blocking(code.target).break_even * _SAMPLED_PIXELS * channels
+        return (code.across(counts[0]) > most).any()
+
+    def _blocking(self, target: Target) -> SparseBlocking:
+        return _shared_blocking(self.panels(target), self.summation, self.in_channels)
+
+
+@dataclass(frozen=True)
+class SparseGemm(SparseDirect):
+    name = Gemm.name
+
+    @classmethod
+    def family(cls) -> str:
+        return Gemm.family()
+
+    @classmethod
+    def refusal(cls, convolution: Convolution) -> str | None:
+        return Gemm.refusal(convolution)
+
+
+def at_density(kernel: Kernel, density: float | None) -> Kernel:
+    """The kernel as it is to be priced, on an input of that density."""
+    if isinstance(kernel, SparseDirect) and density is not None:
+        return replace(kernel, product=Sparse(density=density))
+    return kernel
