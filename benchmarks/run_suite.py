@@ -1,20 +1,26 @@
 """Time the suite beside its peers, in alternating rounds, checking the outputs.
 
 python benchmarks/run_suite.py [NAME ...] [--set NAME] [--peers] [--numpy] [--threads N]
+
+A layer that skips zeros takes as long as its input makes it, so each call gets another photograph.
 """
 
 import sys
+from collections.abc import Iterator
 from functools import partial
+from itertools import cycle
 from statistics import geometric_mean
 from typing import NamedTuple
 
 import click
+import numpy as np
 import peers
+import skimage.data
+import skimage.transform
 from suite import NAMES, SETS, Network, networks_named
 
 import convopt
 from convopt.arithmetic.comparison import compare, tolerance_for
-from convopt.feeds import completed_feeds
 from convopt.graph.handover import OnnxRuntime
 from convopt.support.timing import time_alternately
 
@@ -26,6 +32,14 @@ MEAN_TARGETS = {
     "varied": (0, 0),
 }  # onnxruntime, fastest
 NUMPY_TARGET = 10  # the most times onnxruntime's time that the NumPy executor may take
+PHOTOGRAPHS = (
+    skimage.data.astronaut,
+    skimage.data.chelsea,
+    skimage.data.coffee,
+    skimage.data.immunohistochemistry,
+    skimage.data.rocket,
+)
+MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class Result(NamedTuple):
@@ -34,16 +48,34 @@ class Result(NamedTuple):
     misses: list[str]
 
 
+def photographs(size: int) -> list[np.ndarray]:
+    """Standardised as ImageNet's are."""
+    images = (skimage.transform.resize(load(), (size, size)) for load in PHOTOGRAPHS)
+    return [
+        np.ascontiguousarray(((image - MEAN) / DEVIATION).transpose(2, 0, 1)[None], np.float32)
+        for image in images
+    ]
+
+
+def on_next_image(call: peers.Call, feeds: dict, images: Iterator[np.ndarray]) -> None:
+    feeds["input"] = next(images)
+    call()
+
+
 def measure(
-    network: Network, threads: int, seconds: float, rivals: list[str], numpy: bool
+    network: Network, target: str, threads: int, seconds: float, rivals: list[str], numpy: bool
 ) -> Result:
-    compiled = convopt.compile(network.path, threads=threads)
-    feeds, backends = completed_feeds(compiled, None), ["native", *["numpy"] * numpy]
+    compiled = convopt.compile(network.path, target=target, threads=threads)
+    images = photographs(network.size)
+    feeds, backends = {"input": images[0]}, ["native", *["numpy"] * numpy]
     calls = {name: partial(compiled.session(name, threads).run, None, feeds) for name in backends}
     calls |= {name: getattr(peers, name)(network, threads, feeds) for name in rivals}
     reference = OnnxRuntime(network.path, threads, optimise=False, spin=False).run(None, feeds)
     errors = {name: compare(call(), reference).relative for name, call in calls.items()}
-    timings = time_alternately(calls, seconds)
+    timings = time_alternately(
+        {name: partial(on_next_image, call, feeds, cycle(images)) for name, call in calls.items()},
+        seconds,
+    )
 
     ours, ms = timings["native"], {name: timing.median * 1e3 for name, timing in timings.items()}
     over_onnxruntime = ms["onnxruntime"] / ms["native"]
@@ -82,6 +114,7 @@ def measure(
 @click.option("--set", "among", type=click.Choice(SETS), default="suite", show_default=True)
 @click.option("--peers", "all_peers", is_flag=True, help="Time OpenVINO and ncnn too.")
 @click.option("--numpy", is_flag=True, help="Time the NumPy executor too.")
+@click.option("--target", default="host", show_default=True, help="For convopt alone.")
 @click.option("--threads", multiple=True, type=int, default=[1, 2], show_default=True)
 @click.option("--seconds", default=1.0, show_default=True, help="For each runtime on each network.")
 def main(
@@ -89,6 +122,7 @@ def main(
     among: str,
     all_peers: bool,
     numpy: bool,
+    target: str,
     threads: tuple[int, ...],
     seconds: float,
 ) -> None:
@@ -107,7 +141,7 @@ def main(
     for count in threads:
         click.echo(f"\n{count} thread(s)\n\n| {' | '.join(header)} |\n{'|---' * len(header)}|")
         results = [
-            measure(network, count, seconds, rivals, numpy)
+            measure(network, target, count, seconds, rivals, numpy)
             for network in networks_named(names, among)
         ]
         means = [geometric_mean(result[column] for result in results) for column in range(2)]

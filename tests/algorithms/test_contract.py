@@ -28,7 +28,7 @@ from convopt.algorithms import LISTED
 DEFAULTS = [
     (kind.name, kind.variant) for kind in LISTED if not kind.is_lossy and kind.name != "ntt"
 ]
-TARGETS = [replace(target, variants=("paired",)) for target in WIDTHS[:3]]
+TARGETS = [replace(target, variants=("paired", "sparse")) for target in WIDTHS[:3]]
 every_default = pytest.mark.parametrize(("algorithm", "variant"), DEFAULTS)
 
 
