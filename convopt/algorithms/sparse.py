@@ -21,7 +21,6 @@ from convopt.kernels.window import Frame, Span
 from convopt.kernels.work import Work
 from convopt.targets import Target
 
-_FEWEST_INPUTS = 16
 _SAMPLED_PIXELS = 6
 _shared_blocking = lru_cache(256)(SparseBlocking)
 
@@ -40,8 +39,7 @@ class Sparse(Product):
     def refusal(self, convolution: Convolution) -> str | None:
         if convolution.integers or convolution.groups > 1 or convolution.has_gaps:
             return "needs a float layer of one group, with no gaps in its weights"
-        is_narrow = convolution.in_channels < _FEWEST_INPUTS
-        return f"needs at least {_FEWEST_INPUTS} input channels" if is_narrow else None
+        return None
 
     def matmul(
         self, math: ArrayMath, convolution: Convolution, rows: Array, weights: Array, start: Lanes
@@ -126,13 +124,13 @@ class SparseDirect(Direct):
 
     def _is_dense(self, task: Task, block: Span, zeros: Pointer) -> Flag:
         """By the middle taps of a few pixels. Threads that share a block come to one answer."""
-        code, channels = task.code, self.in_channels // task.code.lanes * task.code.lanes
+        code, channels = task.code, self.in_channels
         counts = [code.vector(0.0)]
         for index in code.range(0, _SAMPLED_PIXELS, carry=counts):
             pixel = block.begin + (2 * index + 1) * block.size // (2 * _SAMPLED_PIXELS)
             (source,) = self._locator(task, pixel, 1, 0, zeros)(self.window.taps // 2)
-            for at in code.range(0, channels, code.lanes, counts):
-                counts[0] += code.where((source + at).load(code.lanes) != 0.0, 1.0, 0.0)
+            for at, mask in code.vectors(0, channels, counts):
+                counts[0] += code.where((source + at).load(code.lanes, mask) != 0.0, 1.0, 0.0)
         most = self._blocking(code.target).break_even * _SAMPLED_PIXELS * channels
         return (code.across(counts[0]) > most).any()
 
