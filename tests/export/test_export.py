@@ -245,6 +245,23 @@ def test_an_export_keeps_the_accuracy_contract(machine, algorithm, tmp_path):
     np.testing.assert_array_equal(y, *expected)
 
 
+@pytest.mark.parametrize("machine", [A53, HOST], ids=lambda each: each.target)
+def test_an_export_skips_zeros(machine, tmp_path):
+    random, case = np.random.default_rng(0), Case(1, 90, 70, (3, 3), (1, 1), (1, 1), (1,) * 4)
+    weights, shape = weights_of("normal", random, case.weight_shape), (1, 90, 9, 11)
+    target = replace(find_target(machine.target), variants=("sparse",))
+    model = one_layer(case, weights)
+    compiled = compile_preferring(model, shape, "direct", "sparse", target=target)
+    assert compiled.layers[0].variant == "sparse"
+    x = hurtful("one NaN", random, shape)
+    x[x < 0.8] = 0
+    compiled.export(tmp_path, feeds={"x": x})
+    expected = compile_preferring(model, shape, "direct").session().run(None, {"x": x})
+    result, (y,) = run_once(machine, tmp_path, x, expected)
+    assert result.returncode == 0
+    np.testing.assert_array_equal(y, *expected)
+
+
 def test_a_name_stays_text_in_the_header(tmp_path):
     name = 'x" */ ??/\n#error é\\'
     convopt.compile(small_network(name)).export(tmp_path)
