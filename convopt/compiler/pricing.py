@@ -11,7 +11,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from convopt.algorithms import Algorithm
-from convopt.algorithms.sparse import SparseDirect, at_density
+from convopt.algorithms.sparse import priced_product
 from convopt.compiler.plugins import COST_MODELS, plugin
 from convopt.compiler.records import Candidate, CostModel, Estimate, Layer, layer_record
 from convopt.errors import ConvoptError, OptionError
@@ -167,7 +167,7 @@ class Pricing:
                 self._form(group, stage).number,
                 stage.kernel.name,
                 getattr(stage.kernel, "variant", None),
-                isinstance(stage.kernel, SparseDirect) and (group.decision.density,),
+                priced_product(stage.kernel, group.decision.density),
             )
             for group, stage in members
         ]
@@ -217,5 +217,7 @@ class Pricing:
 
 
 def _as_priced(group: Group, stage: Stage) -> Stage:
-    kernel = at_density(stage.kernel, group.decision.density)
-    return stage if kernel is stage.kernel else replace(stage, kernel=kernel)
+    product = priced_product(stage.kernel, group.decision.density)
+    if product and isinstance(stage.kernel, Algorithm):
+        return replace(stage, kernel=replace(stage.kernel, product=product))
+    return stage
