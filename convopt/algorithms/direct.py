@@ -45,7 +45,7 @@ class Direct(MatrixAlgorithm):
             return work
         if self._skips_padding:
             work *= self._live_share(frame, panels.tallest(panels.vectors))
-        lookups = pixels * self.window.taps * self.channel_units(target)
+        lookups = pixels * self.window.taps * panels.groups * panels.count
         if self._has_short_taps(self.in_channels, target):  # only the tiles at a row's ends look up
             lookups *= min(1, 1.5 * panels.tallest(panels.vectors) / frame.extents[-1].outputs)
         exposed = max(0.5, _LOCATING_SLOTS - panels.depth / self.window.taps * (panels.vectors - 1))

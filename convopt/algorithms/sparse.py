@@ -7,6 +7,7 @@ Both loops read the same packed weights and give the same bits, so the choice ne
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from math import ceil
 
 from convopt.algorithms.convolution import Convolution
 from convopt.algorithms.direct import Direct, Gemm
@@ -22,6 +23,7 @@ from convopt.kernels.work import Work
 from convopt.targets import Target
 
 _SAMPLED_PIXELS = 6
+_DENSITY_STEPS = 20
 _shared_blocking = lru_cache(256)(SparseBlocking)
 
 
@@ -90,16 +92,17 @@ class SparseDirect(Direct):
         return int(round_up(super().bias_size(target), LINE))
 
     def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
-        plain, blocking = super().work(frame, rows, parts, target), self._blocking(target)
-        if self.product.density > blocking.break_even:
-            return plain
+        blocking, density = self._blocking(target), self.product.density
+        if density > blocking.break_even:
+            return super().work(frame, rows, parts, target)
+        if self.window.is_padded:  # Padding is skipped too.
+            density *= self._live_share(frame, 1)
         blocks = Blocks(rows * frame.out_columns, blocking.rows)
-        density = self.product.density * self._live_share(frame, 1)  # Padding is skipped too.
         multiplies = density * blocks.rows * self.convolution.macs_per_pixel
         return Work(
             multiplies,
             blocks.rows * blocking.slots(density, parts) - multiplies,
-            reread_bytes=plain.reread_bytes * density,
+            reread_bytes=blocking.panels.reread_bytes(blocks.rows) * density,
             shared_bytes=self.refetched_bytes(blocks, target),
         )
 
@@ -151,8 +154,11 @@ class SparseGemm(SparseDirect):
         return Gemm.refusal(convolution)
 
 
-def at_density(kernel: Kernel, density: float | None) -> Kernel:
-    """The kernel as it is to be priced, on an input of that density."""
-    if isinstance(kernel, SparseDirect) and density is not None:
-        return replace(kernel, product=Sparse(density=density))
-    return kernel
+def priced_product(kernel: Kernel, density: float | None) -> Sparse | None:
+    """A sparse kernel's product at that density.
+
+    It is rounded so that alike layers share prices, and upwards since estimates tend to be low.
+    """
+    if not isinstance(kernel, SparseDirect) or density is None:
+        return None
+    return Sparse(density=ceil(density * _DENSITY_STEPS) / _DENSITY_STEPS)

@@ -28,7 +28,8 @@ from convopt.support.forks import delays_forks
 
 _RECTIFIERS = ("Relu", "Clip")
 _KEEPING_VALUES = (*REARRANGING, "Concat", "Pad", "Resize", "Slice", "Split")
-_PIXELS = 16
+_MAPS_AT_ONCE = 8  # Each run of a trial starts a session, and holds the maps that it returns.
+_PIXELS, _MOST_CHANNELS = 16, 8192
 # A photograph's neighbouring pixels are alike. So this share of a window's taps read the window's
 # own pixel, and the rest read any other.
 _ALIKE_TAPS = 0.65
@@ -52,14 +53,16 @@ def record_densities(graph: ir.Graph, members: Sequence[Member], context: Contex
         trial = Trial(context.model, context.feed)
         # If the trial fails, the estimates stand.
         with suppress(ConvoptError, MemoryError), seeded(graph):
-            for value in dict.fromkeys(wanted):
-                densities[name_of(value)] = _density(trial.array(value, context.evaluation))
+            for first in range(0, len(wanted), _MAPS_AT_ONCE):
+                some = wanted[first:][:_MAPS_AT_ONCE]
+                arrays = trial.arrays(some, context.evaluation)
+                densities.update(zip(map(name_of, some), map(_density, arrays), strict=True))
     for group, source in sources.items():
         group.decision.density = densities.get(name_of(source))
 
 
 def _density(values: Array) -> float:
-    return round(np.count_nonzero(values) / values.size, 2) if values.size else 1.0
+    return round(int(np.count_nonzero(values)) / values.size, 2) if values.size else 1.0
 
 
 class _Miniature:
@@ -80,7 +83,7 @@ class _Miniature:
                 elif is_standard(group.head, *_KEEPING_VALUES):
                     parts = [maps[name] for name in map(name_of, group.head.inputs) if name in maps]
                     for value in group.nodes[-1].outputs if parts else ():
-                        maps[name_of(value)] = np.concatenate(parts, 1)
+                        maps[name_of(value)] = np.concatenate(parts, 1)[:, :_MOST_CHANNELS]
         return {name: _density(pixels) for name, pixels in maps.items()}
 
     def _result(self, stage: Stage) -> Array | None:

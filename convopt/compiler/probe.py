@@ -67,10 +67,10 @@ class Trial:
                 self.samples[name_of(value)] = cast(ElementType, array.dtype.name), array.shape
         return self.samples
 
-    def array(self, value: ir.Value, evaluation: Evaluation) -> Array:
+    def arrays(self, values: Sequence[ir.Value], evaluation: Evaluation) -> list[Array]:
         """Values are best asked for in running order, since earlier ones are let go."""
-        self._compute([value], evaluation)
-        return np.asarray(self._array(value, evaluation))
+        self._compute(values, evaluation)
+        return [self._array(value, evaluation) for value in values]
 
     def _compute(self, wanted: Sequence[ir.Value], evaluation: Evaluation) -> None:
         for batch in _batches(self._makers(wanted, evaluation)):

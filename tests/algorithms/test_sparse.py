@@ -163,3 +163,11 @@ def test_zero_inputs_save_energy_where_they_are_gated(gates_zeros):
     )
     share = thin.energy["multiply_pj"] / full.energy["multiply_pj"]
     assert share == pytest.approx(thin.density if gates_zeros else 1, rel=1e-3)
+
+
+@pytest.mark.parametrize("inputs", [3, 64])
+def test_is_not_chosen_for_a_dense_input(inputs):
+    graph = Graph()
+    graph.Relu(graph.conv(graph.input(1, inputs, 32, 256), inputs, 64))
+    (only,) = convopt.compile(graph.model(), target="x86-64-v3", threads=1).layers
+    assert (only.density, only.variant) == (1, None)
