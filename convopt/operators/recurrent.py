@@ -14,6 +14,7 @@ from convopt.arithmetic.activations import sigmoid, tanh
 from convopt.arithmetic.elementwise import FORMULAS
 from convopt.arithmetic.primitives import Array, ArrayMath, Lanes, Math
 from convopt.operators.array_steps import RUN, ArraySteps, Effort, Product, Routine
+from convopt.operators.indexing import BAD_INDEX
 from convopt.operators.matrices import MatrixProduct
 from convopt.operators.operation import Operation, Unsupported, composite, phantom
 
@@ -100,6 +101,8 @@ class Recurrence(Routine):
     ) -> None:
         cell, math, times = self.cell, ArrayMath(), range(y.shape[1])
         ends = np.full((y.shape[2], 1), len(times)) if lengths is None else lengths[:, None]
+        if ((ends < 0) | (ends > len(times))).any():
+            raise IndexError(f"{BAD_INDEX}: a sequence's length must be from 0 to {len(times)}")
         for side, is_reversed in enumerate(self.reversed):
             own = [state[side] for state in states]
             early = _matrix(panels[side], cell.units * (cell.gates - cell.resets_first))

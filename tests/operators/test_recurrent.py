@@ -91,14 +91,17 @@ def test_a_nan_reaches_only_what_follows_it_in_its_own_sequence(model, backend):
 
 
 @pytest.mark.parametrize("backend", ALL_BACKENDS[:2])
-def test_lengths_out_of_range_are_clamped_and_empty_inputs_run(backend):
+def test_lengths_out_of_range_are_refused_and_empty_inputs_run(backend):
     model = CASES[1]
     feed = feed_for(model, 3, 2) | {"lengths": np.int32([3, 0])}
     session = convopt.compile(model, shapes_of(feed), strict=True).session(backend)
-    wild = feed | {"lengths": np.int32([2**31 - 1, -(2**31)])}
-    assert_close(session.run(None, wild), run_reference(model, feed))
+    for lengths in ([4, 0], [3, -1], [2**31 - 1, -(2**31)]):
+        with pytest.raises(convopt.ConvoptError, match="out of bounds"):
+            session.run(None, feed | {"lengths": np.int32(lengths)})
+    assert_close(session.run(None, feed), run_reference(model, feed))
     assert session.run(None, feed_for(model, 3, 0))[0].shape == (3, 2, 0, 21)
-    np.testing.assert_equal(session.run(None, feed | {"x": feed["x"][:0]})[1], feed["h"])
+    empty = feed | {"x": feed["x"][:0], "lengths": np.int32([0, 0])}
+    np.testing.assert_equal(session.run(None, empty)[1], feed["h"])
 
 
 @pytest.mark.parametrize("op_type", ["LSTM", "GRU"])

@@ -15,6 +15,7 @@ from convopt.executors.native.array_steps import (
     note_routine,
     require_floats,
 )
+from convopt.executors.native.step_code import report_bad_index
 from convopt.kernels.micro_kernel import Panel
 from convopt.kernels.summation import Summation
 from convopt.kernels.task import Map as Matrix
@@ -98,6 +99,7 @@ class TimeSteps(ArrayLoop):
         cell, units, (times, batch, block) = self.cell, self.cell.units, row.numbers
         count = 1 if self.is_single else least(block, batch - row.index * block)
         is_reversed = (row.starts[self.names.index("reversed")].load(1) > 0).any()
+        self._check_lengths(code, row, count)
         for turn in code.range(0, times):
             time = is_reversed.select(times - 1 - turn, turn)
             at = {
@@ -117,6 +119,14 @@ class TimeSteps(ArrayLoop):
                 self._multiply(code, late, reset, at["late_panels"].origin, units, count, turn)
             for sequence in code.range(0, count):
                 self._advance(code, at, sequence, time)
+
+    def _check_lengths(self, code: Code, row: Row, count: Index) -> None:
+        index = self.names.index("lengths")
+        times = code.with_lanes(1).vector(row.numbers[0], I32)
+        for sequence in code.range(0, count):
+            length = (row.starts[index] + sequence * row.strides[index][1]).load(1)
+            with code.when(((length < 0) | (length > times)).any()):
+                report_bad_index(code)
 
     def _multiply(
         self,
