@@ -140,7 +140,7 @@ def bottleneck(shift):
     ("shift", "density", "variant"), [(-1, 0.16, "sparse"), (0, 0.5, ...), (1.5, 0.93, None)]
 )
 def test_noise_predicts_the_density_and_that_decides(shift, density, variant):
-    compiled = check(bottleneck(shift)[0].model(), target=TARGETS[-1], threads=1)
+    compiled = check(bottleneck(shift)[0].model(), target=TARGETS[-1], threads=1, strict=True)
     last = convopt.load(compiled.to_onnx()).layers[-1]
     assert last.density == pytest.approx(density, abs=0.04)
     assert variant in (..., last.variant)
@@ -150,7 +150,7 @@ def test_a_sample_gives_the_density():
     graph, rectified = bottleneck(1.5)
     sample = {"x": 9 * thinned(graph.random, (1, 64, 14, 14), 0.3)}
     (values,) = run_reference(graph.model(rectified), sample)
-    first, last = convopt.compile(graph.model(), sample=sample).layers
+    first, last = convopt.compile(graph.model(), sample=sample, strict=True).layers
     for record, array in ((first, sample["x"]), (last, values)):
         assert record.density == pytest.approx(np.mean(array != 0), abs=0.006)
 
@@ -169,5 +169,5 @@ def test_zero_inputs_save_energy_where_they_are_gated(gates_zeros):
 def test_is_not_chosen_for_a_dense_input(inputs):
     graph = Graph()
     graph.Relu(graph.conv(graph.input(1, inputs, 32, 256), inputs, 64))
-    (only,) = convopt.compile(graph.model(), target="x86-64-v3", threads=1).layers
+    (only,) = convopt.compile(graph.model(), target="x86-64-v3", threads=1, strict=True).layers
     assert (only.density, only.variant) == (1, None)
