@@ -13,7 +13,7 @@ from convopt.arithmetic.primitives import Array
 from convopt.codegen.machine_code import cross_compile
 from convopt.errors import ConvoptError, InputError, OptionError, ShapeError
 from convopt.executors.native.executor import NativeExecutor
-from convopt.executors.native.runtime_code import team_words
+from convopt.executors.native.runtime_code import pool_words
 from convopt.export.entry_code import Status, module_of
 from convopt.export.network import Network
 from convopt.operators import Fact
@@ -81,7 +81,7 @@ def _render(template: str, network: Network, name: str) -> bytes:
         net=name,
         NET=name.upper(),
         status=Status,
-        team_words=team_words(network.team.threads),
+        team_words=pool_words(1, network.team.threads),
         tolerance=DEFAULT_TOLERANCE,
     )
     return text.encode()
