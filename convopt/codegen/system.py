@@ -25,7 +25,7 @@ class Counter:
 
     def write(self, value: Index) -> None:
         operand = self._code.integer(value).llvm.typed
-        self._builder.emit(I64, f"atomicrmw xchg {self._address}, {operand} release")
+        self._builder.emit(VOID, f"store atomic {operand}, {self._address} release, align 8")
 
     def subtract(self, value: Int) -> None:
         self._builder.emit(I64, f"atomicrmw sub {self._address}, {value.llvm.typed} acq_rel")
@@ -35,6 +35,15 @@ class Counter:
         operands = f"{self._address}, {expected.llvm.typed}, {new.llvm.typed}"
         outcome = self._builder.emit(_OUTCOME, f"cmpxchg {operands} acq_rel acquire")
         return Flag(self._builder, self._builder.emit(I1, f"extractvalue {outcome.typed}, 1"))
+
+
+def count_bits(bits: Int) -> Int:
+    return bits.like(bits.builder.intrinsic("ctpop.i64", I64, bits.llvm))
+
+
+def lowest_bit(bits: Int) -> Int:
+    """The value of the lowest bit that is set, or zero."""
+    return bits.like(bits.builder.binary("and", bits.llvm, (-bits).llvm))
 
 
 def pause(code: Code) -> None:

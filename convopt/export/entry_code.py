@@ -29,7 +29,7 @@ def module_of(network: Network, name: str) -> ir.Module:
     codes = (entry.code for run in (network.alone, network.team) for entry in run.entries.all)
     for generate in dict(generator_of(code, target) for code in codes if code).values():
         generate(module)
-    emit_runtime(_RUNTIME, target, module, with_clock=False)
+    emit_runtime(_RUNTIME, target, module, teams=1, with_clock=False)
     for function in module.functions:
         function.linkage = "internal"  # so that two networks link into one program
     alone = Code(module, f"{name}_run", [ADDRESS] * 4, target, I32)

@@ -14,21 +14,26 @@ from typing import NamedTuple
 from convopt.codegen.machine_code import Library
 from convopt.codegen.object_cache import object_code, symbol_for
 from convopt.executors.executor import aligned_bytes
-from convopt.executors.native.runtime_code import emit_runtime, team_words, worker_symbol
+from convopt.executors.native.runtime_code import (
+    CORES,
+    RUNNING,
+    YIELD,
+    emit_runtime,
+    pool_words,
+    worker_symbol,
+)
 from convopt.support.interrupts import uninterrupted
 from convopt.targets import Target
-from convopt.targets.host import MOST_THREADS
+from convopt.targets.host import MOST_THREADS, host_target
 
 _Address, _Number = ctypes.c_void_p, ctypes.c_int64
-_TIMESPEC_GET = (
-    ctypes.cast(
-        ctypes.cdll.ucrtbase._timespec64_get
-        if sys.platform == "win32"
-        else ctypes.CDLL(None).timespec_get,
-        _Address,
-    ).value
-    or 0
-)
+_TEAMS = 32  # Any further calls at the same time run alone.
+
+if sys.platform == "win32":
+    _functions = ctypes.cdll.ucrtbase._timespec64_get, ctypes.windll.kernel32.SwitchToThread
+else:
+    _functions = ctypes.CDLL(None).timespec_get, ctypes.CDLL(None).sched_yield
+_TIMESPEC_GET, _YIELD = (ctypes.cast(function, _Address).value or 0 for function in _functions)
 
 
 class _Worker(NamedTuple):
@@ -37,8 +42,8 @@ class _Worker(NamedTuple):
 
 
 class ThreadPool:
-    def __init__(self, objects: dict[str, bytes]) -> None:
-        (symbol,) = objects
+    def __init__(self, objects: dict[str, bytes], cores: int) -> None:
+        (symbol,), self._cores = objects, min(cores, MOST_THREADS)
         self._library = Library(objects, worker_symbol(symbol))
         run_type = ctypes.CFUNCTYPE(None, _Address, _Number, *[_Address] * 4)
         self._run = run_type(self._library.address(symbol))
@@ -64,34 +69,37 @@ class ThreadPool:
         self, threads: int, table: object, context: object, scratch: int, clock: int = 0
     ) -> None:
         if not self._stopping:
-            for seat in range(1, threads):
-                _, bell = self._workers.get(seat) or self._add_worker(seat)
+            # These are the workers that can have a seat, once this call has a team too.
+            calls = self._words[RUNNING].bit_count() + 1
+            for number in range(1, min(calls * threads, max(self._cores, threads)) - calls + 1):
+                _, bell = self._workers.get(number) or self._add_worker(number)
                 if bell.empty():
                     bell.put(None)
-        self._run(self._team_address, threads, table, context, scratch, clock)
+        self._run(self._address, threads, table, context, scratch, clock)
 
     def _start_afresh(self) -> None:
-        """A forked child has no workers, and may have copied the team in the middle of a run."""
-        self._team = aligned_bytes(8 * team_words(MOST_THREADS))
-        self._team[:] = 0
-        self._team_address = self._team.ctypes.data
-        self._workers: dict[int, _Worker] = {}  # by seat
+        """A forked child has no workers, and may have copied the teams in the middle of a run."""
+        memory = aligned_bytes(8 * pool_words(_TEAMS, MOST_THREADS))
+        memory[:] = 0
+        self._words, self._address = memory.data.cast("q"), memory.ctypes.data
+        self._words[CORES], self._words[YIELD] = self._cores, _YIELD
+        self._workers: dict[int, _Worker] = {}  # by number
         self._stopping = False
 
     @uninterrupted
-    def _add_worker(self, seat: int) -> _Worker:
+    def _add_worker(self, number: int) -> _Worker:
         bell: SimpleQueue[None] = SimpleQueue()
-        thread = threading.Thread(None, self._serve, "convopt", (seat, bell), daemon=True)
-        worker = self._workers.setdefault(seat, _Worker(thread, bell))
+        thread = threading.Thread(None, self._serve, "convopt", (number, bell), daemon=True)
+        worker = self._workers.setdefault(number, _Worker(thread, bell))
         if worker.thread is thread:  # else another caller was quicker
-            # If the process has no threads left, the others take this seat's tasks.
+            # If the process has no threads left, the others take this one's tasks.
             with suppress(RuntimeError):
                 thread.start()
         return worker
 
-    def _serve(self, seat: int, bell: SimpleQueue[None]) -> None:
+    def _serve(self, number: int, bell: SimpleQueue[None]) -> None:
         while bell.get() is None and not self._stopping:
-            self._work(self._team_address, seat)
+            self._work(self._address, number)
 
     def _stop(self) -> None:
         """A worker still spinning at exit would be reading memory that is being freed."""
@@ -108,6 +116,8 @@ _pools: dict[None, ThreadPool] = {}
 def thread_pool(target: Target, held: dict[str, bytes]) -> ThreadPool:
     """Its code is added to `held` even if the pool exists, since a bundle must have all of it."""
     symbol = symbol_for("runtime", target)
-    objects = object_code({symbol: partial(emit_runtime, symbol, target)}, target, held)
+    objects = object_code(
+        {symbol: partial(emit_runtime, symbol, target, teams=_TEAMS)}, target, held
+    )
     # If two threads race here, the loser's pool never gets a worker.
-    return _pools.get(None) or _pools.setdefault(None, ThreadPool(objects))
+    return _pools.get(None) or _pools.setdefault(None, ThreadPool(objects, host_target().cores))

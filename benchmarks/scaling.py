@@ -1,0 +1,266 @@
+"""How runs scale with threads: simulated for more cores than there are, and measured for callers.
+
+python benchmarks/scaling.py simulate [NAME ...] [--threads N] [--check]
+python benchmarks/scaling.py callers [NAME ...]
+
+The simulation compiles and plans for N threads, times each task alone on one core, and schedules
+those times as the runtime would. Before each task it empties L2 of all but the scratch, so no task
+gains from what another core would have fetched, nor from the rows that its own core would have kept.
+It leaves out what many busy cores cost each other in memory bandwidth and in clock speed.
+"""
+
+import ctypes
+import heapq
+import sys
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import islice, pairwise
+from statistics import median
+from unittest.mock import patch
+
+import click
+import numpy as np
+from suite import FOLDER
+
+import convopt
+from convopt.codegen import ir
+from convopt.codegen.code import Code
+from convopt.codegen.machine_code import Library, compile_module
+from convopt.codegen.values import ADDRESS, I64, VOID, ceil_div
+from convopt.executors.native.runner import NativeRunner
+from convopt.executors.native.runtime_code import STEP_FIELDS, TIMESPEC
+from convopt.executors.native.step_code import STEP_PARAMETERS
+from convopt.executors.native.thread_pool import thread_pool
+from convopt.executors.profiling import recording, step_time
+from convopt.targets.host import host_target
+
+TARGET_THREADS, TARGET_EFFICIENCY, TARGET_NAMES = 8, 0.8, ("resnet50", "yolo11n")
+CALLERS = 8
+_LINE = 64  # bytes
+
+
+class Stopwatch:
+    """Times tasks through the runtime itself, as steps of a table of its own."""
+
+    def __init__(self) -> None:
+        target, module = host_target(), ir.Module()
+        code = Code(module, "one_task", STEP_PARAMETERS, target)
+        arguments, _, context, scratch = code.parameters
+        function, own = ((arguments.to(ADDRESS) + index).read().llvm for index in range(2))
+        task = (arguments.to(I64) + 2).read()
+        code.builder.call(function, VOID, own, task.llvm, context.llvm, scratch.llvm)
+        code.finish()
+
+        code = Code(module, "read_lines", STEP_PARAMETERS, target)
+        arguments, total = code.parameters[0], [code.integer(0)]
+        first, size = arguments.to(ADDRESS).read(), (arguments.to(I64) + 1).read()
+        for offset in code.range(0, size, _LINE, total):
+            total[0] += (first + offset).to(I64).read()
+        (arguments.to(I64) + 2).write(total[0])  # so that LLVM keeps the reads
+        code.finish()
+
+        Code(module, "nothing", STEP_PARAMETERS, target).finish()
+        objects = {"one_task": compile_module(module, target)}
+        self._library = Library(objects, "read_lines", "nothing")
+        self._pool, self._filler = thread_pool(target, {}), np.ones(2 * target.l2_bytes, np.uint8)
+        self._l2_bytes = target.l2_bytes
+        self._overhead = np.median(self._times([("nothing", (0, 0, 0))] * 100, None, 0))
+
+    def barrier(self) -> float:
+        """Seconds to deal an empty step to two threads and wait for both, with a worker awake."""
+        rows = np.array([(self._library.address("one_task"), 0, 2)] * 2000)
+        # Each task is long enough that the caller does not take both.
+        reading = np.array([[self._filler.ctypes.data, 1 << 18, 0]])
+        rows[:, 1] = (own := np.array([self._library.address("read_lines"), 0, 0])).ctypes.data
+        own[1] = reading.ctypes.data
+        medians = []
+        for threads in (1, 2):
+            clock = np.zeros(len(rows) + 1, TIMESPEC)
+            run = self._pool.bound(rows.ctypes.data, len(rows), 0, threads)
+            run(None, 0, clock.ctypes.data)
+            medians.append(np.quantile(_intervals(clock), 0.1))
+        return float(medians[1] - medians[0] / 2)
+
+    def tasks(self, table, context: object, scratch: int, is_shared: bool) -> list[np.ndarray]:
+        """For each step of one of a runner's tables, the seconds of each task."""
+        address, count, stride, *_ = table.run.args[-1]
+        words = (ctypes.c_int64 * (count * STEP_FIELDS)).from_address(address)
+        steps, calls = np.reshape(words, (count, STEP_FIELDS)).tolist(), []
+        cooling = [
+            ("read_lines", (self._filler.ctypes.data, self._filler.size, 0)),
+            ("read_lines", (scratch, min(stride, self._l2_bytes // 2), 0)),
+        ] * is_shared
+        for function, arguments, tasks in steps:
+            for task in range(tasks):
+                calls += *cooling, ("one_task", (function, arguments, task))
+        seconds = self._times(calls, context, scratch) - self._overhead
+        own = iter(seconds[len(cooling) :: len(cooling) + 1])
+        return [np.array([*islice(own, tasks)]) for *_, tasks in steps]
+
+    def _times(self, calls: Sequence[tuple], context: object, scratch: int) -> np.ndarray:
+        numbers = np.array([own for _, own in calls])
+        pairs = zip(calls, numbers, strict=True)
+        rows = np.array(
+            [(self._library.address(name), own.ctypes.data, 1) for (name, _), own in pairs]
+        )
+        clock = np.zeros(len(calls) + 1, TIMESPEC)
+        self._pool.bound(rows.ctypes.data, len(rows), 0, 1)(context, scratch, clock.ctypes.data)
+        return _intervals(clock)
+
+
+def _intervals(clock: np.ndarray) -> np.ndarray:
+    return np.diff(clock["seconds"]) + 1e-9 * np.diff(clock["nanoseconds"])
+
+
+def opened(name: str, threads: int) -> Callable[[], object]:
+    """A call of a new session."""
+    session = convopt.InferenceSession(FOLDER / f"{name}.onnx", threads=threads)
+    if (sample := FOLDER / f"{name}.npz").exists():
+        feed = dict(np.load(sample))
+    else:
+        (image,) = session.get_inputs()
+        shape = [size if isinstance(size, int) else 1 for size in image.shape]
+        feed = {image.name: np.random.default_rng(0).standard_normal(shape, np.float32)}
+    session.run(None, feed)
+    return partial(session.run, None, feed)
+
+
+def task_times(run: Callable[[], object], watch: Stopwatch, threads: int, runs: int) -> list:
+    """A `StepTime` for each step, with the least time of each of its tasks as its seconds."""
+
+    def run_timed(_, table, context, scratch, record) -> None:
+        times = watch.tasks(table, context, scratch, threads > 1)
+        record += map(partial(step_time, natively=True), table.steps, times)
+
+    records: list[list] = [[] for _ in range(runs)]
+    with patch.object(NativeRunner, "_run_timed", run_timed):
+        for record in records:
+            token = recording.set(record)
+            run()
+            recording.reset(token)
+    return [
+        times[0]._replace(seconds=np.min([np.atleast_1d(each.seconds) for each in times], 0))
+        for times in zip(*records, strict=False)
+    ]
+
+
+def makespan(tasks: Sequence[float], threads: int, barrier: float) -> float:
+    """Each thread does the run of tasks that it was dealt, and then what its neighbours left."""
+    if len(tasks) < 2 or threads < 2:
+        return float(sum(tasks))
+    edges = [ceil_div(seat * len(tasks), threads) for seat in range(threads + 1)]
+    hands = [deque(tasks[begin:end]) for begin, end in pairwise(edges)]
+    free = [(0.0, seat) for seat in range(threads) if hands[seat]]
+    for _ in tasks:
+        now, seat = free[0]
+        hand = next(filter(None, hands[seat:] + hands[:seat]))
+        heapq.heapreplace(free, (now + hand.popleft(), seat))
+    # The barrier was measured on two threads. Each further one is charged as much as the second.
+    return max(free)[0] + barrier * (len(free) - 1)
+
+
+def least_seconds(run: Callable[[], object], runs: int) -> float:
+    stamps = [time.perf_counter()]
+    for _ in range(runs):
+        run()
+        stamps.append(time.perf_counter())
+    return float(np.diff(stamps).min())
+
+
+def report_losses(alone: list, steps: list, spans: list[float], threads: int, count: int) -> None:
+    """A step loses what it takes beyond its layers' share of the one-thread time."""
+    shares: Counter[str] = Counter()
+    for step in alone:
+        for key in (keys := step.layers or [step.what]):
+            shares[key] += step.seconds.sum() / len(keys)
+    losses: Counter[tuple] = Counter()
+    tasks: dict[tuple, list[int]] = {}
+    for step, span in zip(steps, spans, strict=True):
+        ideal = sum(shares.pop(key, 0) for key in step.layers or [step.what]) / threads
+        losses[step.what, step.layers] += span - ideal
+        tasks.setdefault((step.what, step.layers), []).append(len(step.seconds))
+    for (what, layers), loss in losses.most_common(count):
+        where = f"{what} at {layers[0]}" if layers else what
+        click.echo(f"    loses {loss / sum(spans):5.1%}: {where}, tasks {tasks[what, layers][:6]}")
+
+
+@click.group(help=__doc__)
+def main() -> None:
+    pass
+
+
+@main.command()
+@click.argument("names", nargs=-1)
+@click.option("--threads", multiple=True, type=int, default=[2, 4, 8, 16], show_default=True)
+@click.option("--runs", default=10, show_default=True, help="Each task's time is its least.")
+@click.option("--worst", default=3, show_default=True, help="How many steps to list.")
+@click.option("--barrier", type=float, help="In microseconds, in place of measuring it.")
+@click.option("--check", is_flag=True, help="Also time real runs, where there are enough cores.")
+def simulate(
+    names: tuple[str, ...],
+    threads: tuple[int, ...],
+    runs: int,
+    worst: int,
+    barrier: float | None,
+    check: bool,
+) -> None:
+    """Exits 1 if a target is missed."""
+    watch, misses = Stopwatch(), []
+    barrier = watch.barrier() if barrier is None else barrier * 1e-6
+    click.echo(f"A SIMULATION from task times, with a barrier of {barrier * 1e6:.2f} us a worker")
+    for name in names or TARGET_NAMES:
+        alone = task_times(opened(name, 1), watch, 1, runs)
+        serial = sum(step.seconds.sum() for step in alone)
+        click.echo(f"{name}: {serial * 1e3:.4g} ms in its steps on one thread")
+        for count in threads:
+            steps = task_times(run := opened(name, count), watch, count, runs)
+            spans = [makespan(step.seconds.tolist(), count, barrier) for step in steps]
+            efficiency = serial / count / sum(spans)
+            work = sum(step.seconds.sum() for step in steps) / serial
+            line = f"  {count} threads: {sum(spans) * 1e3:.4g} ms, {efficiency:.0%} efficient"
+            line += f" (simulated), with {work:.2f} times the work"
+            if check and count <= host_target().cores:
+                line += f"; a real call takes {least_seconds(run, 3 * runs) * 1e3:.4g} ms"
+            click.echo(line)
+            report_losses(alone, steps, spans, count, worst)
+            if name in TARGET_NAMES and count == TARGET_THREADS and efficiency < TARGET_EFFICIENCY:
+                misses.append(f"{name} is at {efficiency:.0%}")
+    sys.exit(f"Missed: {'; '.join(misses)}" if misses else 0)
+
+
+def throughput(runs: Sequence[Callable[[], object]], seconds: float) -> float:
+    """Calls a second, with a thread for each of `runs`."""
+    start = time.perf_counter()
+
+    def calls(run: Callable[[], object]) -> int:
+        count = 0
+        while time.perf_counter() < start + seconds:
+            run()
+            count += 1
+        return count
+
+    with ThreadPoolExecutor(len(runs)) as pool:
+        return sum(pool.map(calls, runs)) / (time.perf_counter() - start)
+
+
+@main.command()
+@click.argument("names", nargs=-1)
+@click.option("--seconds", default=1.0, show_default=True, help="For each side in each round.")
+@click.option("--rounds", default=5, show_default=True)
+def callers(names: tuple[str, ...], seconds: float, rounds: int) -> None:
+    """Eight callers of a two-thread session, against two one-thread sessions. Exits 1 if slower."""
+    misses = []
+    for name in names or (*TARGET_NAMES, "mobilenet_v2"):
+        sides = [opened(name, 2)] * CALLERS, [opened(name, 1), opened(name, 1)]
+        rates = [[throughput(side, seconds) for side in sides] for _ in range(rounds)]
+        shared, apart = map(median, zip(*rates, strict=True))
+        click.echo(f"{name}: {shared:.1f} calls/s against {apart:.1f}, {shared / apart:.3f} times")
+        misses += [name] * (shared < apart)
+    sys.exit(f"Missed: {', '.join(misses)}" if misses else 0)
+
+
+if __name__ == "__main__":
+    main()
