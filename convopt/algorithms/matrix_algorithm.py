@@ -99,6 +99,9 @@ class MatrixAlgorithm(Algorithm):
     def _skips_gaps(self) -> bool:
         return self.convolution.has_gaps and self.sums_plainly
 
+    def pixel_units(self, frame: Frame, rows: int) -> int:
+        return int(rows * frame.out_columns)
+
     def channel_units(self, target: Target) -> int:
         panels = self.panels(target)
         return panels.groups * panels.count

@@ -181,16 +181,21 @@ class Tiled(MatrixAlgorithm):
     def row_values(self) -> int:
         return self.depth // self.pieces.slices
 
+    def pixel_units(self, frame: Frame, rows: int) -> int:
+        """Tiles. A volume is cut alike in each slice, so that no slice is transformed twice."""
+        plane = frame.plane
+        sizes = (plane.out_rows, plane.out_columns) if plane else (rows, frame.out_columns)
+        return int(prod(map(TileAxis.count, self.grid, sizes)))
+
     def blocks(self, frame: Frame, rows: int, target: Target) -> Blocks:
         return self._blocks(frame, rows, target)[0]
 
     def _blocks(self, frame: Frame, rows: int, target: Target) -> tuple[Blocks, int]:
         """The blocks, and how many tiles of the input they transform."""
-        if (plane := frame.plane) is None:
-            tiles = prod(map(TileAxis.count, self.grid, (rows, frame.out_columns)))
+        tiles = self.pixel_units(frame, rows)
+        if frame.plane is None:
             size = 1 if self.is_by_channel else self._loops(target).even_block(tiles)
             return Blocks(tiles, size), tiles
-        tiles = prod(map(TileAxis.count, self.grid, (plane.out_rows, plane.out_columns)))
         slices, each = self._loops(target).volume_block(rows, tiles)
         halos = ceil_div(rows, slices) * (self.window.through.reach - 1)
         return Blocks(rows * tiles, slices * each), (rows + halos) * tiles

@@ -242,7 +242,7 @@ class TiledLoops:
                 self._repair_pixels(repairing, block, meter, sums)
 
     def _tiles(self, task: Task) -> Span:
-        return Span(*map(self.grid[0].count, task.rows)).scaled(self._across(task))
+        return task.cut_of(Span(*map(self.grid[0].count, task.rows)).scaled(self._across(task)))
 
     def _blocks(self, task: Task) -> Iterator[_Block]:
         if task.frame.plane is None:

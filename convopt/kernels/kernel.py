@@ -90,6 +90,10 @@ class Kernel(ABC):
         """The most parts into which threads can divide the output channels."""
         return 1
 
+    def pixel_units(self, frame: Frame, rows: int) -> int:
+        """The most cuts into which threads can divide some output rows, by `Task.cut_of`."""
+        return 1
+
     @property
     def loop_nests(self) -> int:
         """Each is code that a step has to fetch."""

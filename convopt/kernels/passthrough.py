@@ -19,6 +19,9 @@ _RUN_PIXELS, _FEW_PLANES = 1024, 64
 
 
 class Passthrough(Kernel):
+    def pixel_units(self, frame: Frame, rows: int) -> int:
+        return int(rows * frame.out_columns)
+
     def work(self, frame: Frame, rows: int, parts: int, target: Target) -> Work:
         return Work(adds=2 * rows * frame.out_columns * frame.in_channels)
 

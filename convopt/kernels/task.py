@@ -130,10 +130,18 @@ class Task:
     rows: Span  # of the output
     part: Index
     parts: Index
+    cut: Index = 0
+    cuts: Index = 1
 
     @property
     def pixels(self) -> Span:
-        return self.rows.scaled(self.frame.out_columns)
+        return self.cut_of(self.rows.scaled(self.frame.out_columns))
+
+    def cut_of(self, units: Span) -> Span:
+        """This task's run of the pixels or tiles of its rows, when threads divide those."""
+        if isinstance(self.cuts, int):
+            return units
+        return Span(*(units.begin + (self.cut + end) * units.size // self.cuts for end in (0, 1)))
 
     def on_slices(self, source: Index, result: Index) -> "Task":
         """A volume's task as a 2-D one. A slice beyond the input has no rows, so it is padding."""
