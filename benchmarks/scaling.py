@@ -29,10 +29,11 @@ import convopt
 from convopt.codegen import ir
 from convopt.codegen.code import Code
 from convopt.codegen.machine_code import Library, compile_module
-from convopt.codegen.values import ADDRESS, I64, VOID, ceil_div
+from convopt.codegen.system import pause
+from convopt.codegen.values import ADDRESS, I32, I64, VOID, ceil_div
 from convopt.executors.native.runner import NativeRunner
 from convopt.executors.native.runtime_code import STEP_FIELDS, TIMESPEC
-from convopt.executors.native.step_code import STEP_PARAMETERS
+from convopt.executors.native.step_code import FIRST_REGION_SLOT, STEP_PARAMETERS
 from convopt.executors.native.thread_pool import thread_pool
 from convopt.executors.profiling import recording, step_time
 from convopt.targets.host import host_target
@@ -62,27 +63,38 @@ class Stopwatch:
         (arguments.to(I64) + 2).write(total[0])  # so that LLVM keeps the reads
         code.finish()
 
+        # This stands in for `timespec_get`, so that time given to other processes is not counted.
+        code = Code(module, "thread_time", [ADDRESS, I32], target, I32)
+        address = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value
+        clock_gettime = code.pointer(code.integer(address), I64).llvm
+        code.builder.call(
+            clock_gettime, I32, I32(time.CLOCK_THREAD_CPUTIME_ID), code.parameters[0].llvm
+        )
+        code.finish(0)
+
+        # This takes long enough that the caller does not get to a worker's task first.
+        code = Code(module, "delay", STEP_PARAMETERS, target)
+        for _ in code.range(0, 200):
+            pause(code)
+        code.finish()
+
         Code(module, "nothing", STEP_PARAMETERS, target).finish()
         objects = {"one_task": compile_module(module, target)}
-        self._library = Library(objects, "read_lines", "nothing")
+        self._library = Library(objects, "read_lines", "thread_time", "delay", "nothing")
         self._pool, self._filler = thread_pool(target, {}), np.ones(2 * target.l2_bytes, np.uint8)
         self._l2_bytes = target.l2_bytes
         self._overhead = np.median(self._times([("nothing", (0, 0, 0))] * 100, None, 0))
 
     def barrier(self) -> float:
-        """Seconds to deal an empty step to two threads and wait for both, with a worker awake."""
-        rows = np.array([(self._library.address("one_task"), 0, 2)] * 2000)
-        # Each task is long enough that the caller does not take both.
-        reading = np.array([[self._filler.ctypes.data, 1 << 18, 0]])
-        rows[:, 1] = (own := np.array([self._library.address("read_lines"), 0, 0])).ctypes.data
-        own[1] = reading.ctypes.data
-        medians = []
+        """The seconds that sharing adds to a step of two tasks, with the worker awake."""
+        rows = np.array([(self._library.address("delay"), 0, 2)] * 20_000)
+        seconds = []
         for threads in (1, 2):
             clock = np.zeros(len(rows) + 1, TIMESPEC)
             run = self._pool.bound(rows.ctypes.data, len(rows), 0, threads)
-            run(None, 0, clock.ctypes.data)
-            medians.append(np.quantile(_intervals(clock), 0.1))
-        return float(medians[1] - medians[0] / 2)
+            run((ctypes.c_int64 * FIRST_REGION_SLOT)(), 0, clock.ctypes.data)
+            seconds.append(np.quantile(_intervals(clock), 0.25))
+        return float(seconds[1] - seconds[0] / 2)
 
     def tasks(self, table, context: object, scratch: int, is_shared: bool) -> list[np.ndarray]:
         """For each step of one of a runner's tables, the seconds of each task."""
@@ -107,7 +119,9 @@ class Stopwatch:
             [(self._library.address(name), own.ctypes.data, 1) for (name, _), own in pairs]
         )
         clock = np.zeros(len(calls) + 1, TIMESPEC)
-        self._pool.bound(rows.ctypes.data, len(rows), 0, 1)(context, scratch, clock.ctypes.data)
+        run = self._pool.bound(rows.ctypes.data, len(rows), 0, 1)
+        run.args[-1][3] = self._library.address("thread_time")
+        run(context, scratch, clock.ctypes.data)
         return _intervals(clock)
 
 
@@ -158,8 +172,9 @@ def makespan(tasks: Sequence[float], threads: int, barrier: float) -> float:
         now, seat = free[0]
         hand = next(filter(None, hands[seat:] + hands[:seat]))
         heapq.heapreplace(free, (now + hand.popleft(), seat))
-    # The barrier was measured on two threads. Each further one is charged as much as the second.
-    return max(free)[0] + barrier * (len(free) - 1)
+    # A barrier of two threads is five transfers of a cache line. Each further thread adds two that
+    # cannot overlap with others: it closes its seat, and it reports.
+    return max(free)[0] + barrier * (1 + (len(free) - 2) * 2 / 5)
 
 
 def least_seconds(run: Callable[[], object], runs: int) -> float:
@@ -209,8 +224,9 @@ def simulate(
 ) -> None:
     """Exits 1 if a target is missed."""
     watch, misses = Stopwatch(), []
-    barrier = watch.barrier() if barrier is None else barrier * 1e-6
-    click.echo(f"A SIMULATION from task times, with a barrier of {barrier * 1e6:.2f} us a worker")
+    # It seems longer whenever something else has the second core.
+    barrier = min(watch.barrier() for _ in range(10)) if barrier is None else barrier * 1e-6
+    click.echo(f"A SIMULATION from task times, with a barrier of {barrier * 1e6:.2f} us")
     for name in names or TARGET_NAMES:
         alone = task_times(opened(name, 1), watch, 1, runs)
         serial = sum(step.seconds.sum() for step in alone)

@@ -8,7 +8,7 @@ from itertools import islice
 
 import numpy as np
 
-from convopt.codegen.values import ceil_div
+from convopt.codegen.values import ceil_div, round_up
 from convopt.estimate.accelerators import as_estimated, work_on
 from convopt.kernels.kernel import Kernel, footprint
 from convopt.kernels.window import Frame
@@ -54,19 +54,20 @@ class SizedChain:
         stages, tiling = self.chain.stages, self.tiling
         if not tiling.tasks:
             return [Work() for _ in stages]
-        units = footprint(self.kernels[-1], self.target).channel_units
-        largest_task = (
-            min(1, tiling.band_rows / tiling.rows)
-            * ceil_div(units, tiling.parts)
-            / units
-            / self.images
+        last, band_rows = self.kernels[-1], min(tiling.band_rows, tiling.rows)
+        channels = footprint(last, self.target).channel_units
+        pixels = last.pixel_units(self.frames[-1], band_rows) or 1
+        of_band = (
+            ceil_div(pixels, tiling.cuts) / pixels * ceil_div(channels, tiling.parts) / channels
         )
-        speed_up = max(1.0, 1 / (largest_task * ceil_div(tiling.tasks, self.threads)))
+        # The busiest thread's share of each stage. Its tasks do all of a band's earlier stages.
+        share = band_rows / tiling.rows / self.images * ceil_div(tiling.tasks, self.threads)
+        shares = [share] * (len(stages) - 1) + [share * of_band]
         return [
             replace(
                 self._arithmetic(index) + self._traffic(index),
                 scratch_bytes=self.scratch_bytes,
-                threads=speed_up,
+                threads=max(1.0, 1 / shares[index]),
                 steps=1 / len(stages) + kernel.loop_nests - 1,
                 operand_bits=self.target.operand_bits or kernel.operand_bits,
             )
@@ -79,10 +80,12 @@ class SizedChain:
 
     @cached_property
     def _strips(self) -> list[list[Move]]:
-        bands, rows = self.tiling.bands, self.tiling.strip_rows
+        tiling, rows = self.tiling, self.tiling.strip_rows
+        if len(self.kernels) == 1 and not self.frames[0].plane:  # A cut works as a strip would.
+            rows = round_up(ceil_div(rows, tiling.cuts), self.kernels[-1].row_multiple)
         return [
             moves
-            for band in bands
+            for band in tiling.bands
             for moves in islice(walk(self.kernels, self.frames, band, rows), _MOST_STRIPS)
         ]
 
@@ -98,7 +101,8 @@ class SizedChain:
         channels = self.target.padded(stage.kernel.out_channels or frame.in_channels)
         for rows, times in Counter(moves[index].fresh.size for moves in self._strips).items():
             if rows:
-                strip = work_on(self.target, self.kernels[index], frame, rows, self.tiling.parts)
+                parts = self.tiling.parts if stage is self.chain.stages[-1] else 1
+                strip = work_on(self.target, self.kernels[index], frame, rows, parts)
                 strip += Work(adds=rows * frame.out_columns * channels * stage.epilogue.cost)
                 work += strip * (times * self._repeats)
         # Kernels count their own traffic as float32, and all of it as staying in L2.
@@ -151,8 +155,8 @@ class SizedChain:
 
         # Each thread fetches the weights that it uses, and again for each strip if they do not
         # stay.
-        copies = min(self.threads, self.images * len(self.tiling.bands))
-        again = (self._repeats * len(self._strips) - copies) * missed(held, target.l2_bytes)
+        copies = min(self.threads, self.tiling.tasks // self.tiling.parts)
+        again = max(0, self._repeats * len(self._strips) - copies) * missed(held, target.l2_bytes)
         model_bytes = self.model_bytes * (target.operand_bits or 32) / 32
         cold = missed(model_bytes / self.threads, target.l2_bytes)
         own = weights[index]

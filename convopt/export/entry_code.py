@@ -49,7 +49,7 @@ def _emit_run(code: Code, network: Network, run: Run, team: Pointer) -> None:
 
     sources = [(inputs.to(ADDRESS) + index).read() for index in range(len(network.inputs))]
     sinks = [(outputs.to(ADDRESS) + index).read() for index in range(len(network.outputs))]
-    slots = [weights, 0, workspace, *sources, *(sinks[index] for index in run.results)]
+    slots = [weights, 0, 0, workspace, *sources, *(sinks[index] for index in run.results)]
     entries = run.entries
     table = _on_stack(code, [_step_table(code, run), len(entries.all), entries.scratch_stride])
     context, scratch = _on_stack(code, slots), workspace + entries.scratch_offset

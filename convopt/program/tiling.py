@@ -1,6 +1,7 @@
 """Cutting a chain into tasks for threads, and each task into strips that stay in cache."""
 
 from collections.abc import Sequence
+from functools import cache
 from itertools import pairwise
 from math import gcd
 from typing import NamedTuple
@@ -15,14 +16,22 @@ from convopt.targets import Target
 
 # Below this many values read, written and multiplied by, a second thread costs more than it saves.
 _SMALLEST_SHARED_STEP = 16_000
+_PASS_EFFORT = 40  # Passing a value through a stage takes about as long as so many multiplies.
+# A thread's share is divided further only into tasks with so many pixels or tiles, and multiplies.
+_FEWEST_UNITS, _LEAST_EFFORT, _MOST_TASKS_EACH = 512, 20_000_000, 4
 
 
 class Tiling(NamedTuple):
-    """A task is one band of rows of one image, for one part of the output channels."""
+    """A task is one cut of one band of rows of one image, for one part of the output channels.
+
+    A cut is a run of the band's pixels or tiles. Cuts and parts divide only the last stage, so each
+    of them computes the band's earlier stages again.
+    """
 
     images: int
     rows: int
     band_rows: int
+    cuts: int
     parts: int
     strip_rows: int
     own_bytes: int  # the scratch that its kernels use in turn
@@ -35,7 +44,7 @@ class Tiling(NamedTuple):
 
     @property
     def tasks(self) -> int:
-        return int(self.images * ceil_div(self.rows, self.band_rows) * self.parts)
+        return int(self.images * ceil_div(self.rows, self.band_rows) * self.cuts * self.parts)
 
 
 class TiledChain(NamedTuple):
@@ -58,45 +67,69 @@ class Tiler:
 
     def __init__(self, kernels: Sequence[Kernel], strip_bytes: int | None, target: Target) -> None:
         footprints = [footprint(kernel, target) for kernel in kernels]
-        self._target, last = target, kernels[-1]
+        self._target, self._kernel, last = target, kernels[-1], kernels[-1]
         self._multiple, self._out_channels = last.row_multiple, last.out_channels
         self._links = [Link(b.window.rows, a.row_multiple) for a, b in pairwise(kernels)]
         self._itemsizes = [kernel.encoding.itemsize for kernel in kernels[1:]]
-        self._weights = sum([each.packed_bytes for each in footprints]) // FLOAT_BYTES
+        self._weights = [each.packed_bytes // FLOAT_BYTES for each in footprints]
         self._own = own = max([each.scratch_bytes for each in footprints])
         wanted = strip_bytes or target.l2_bytes // 4
         self._room = max(0, target.scratch_room(own + wanted) - own)  # for the buffers
         # Threads that write parts of one cache line take it from each other.
         channels = last.out_channels or 1
         lines = channels // (16 if channels % 16 == 0 else 64)
-        self._channel_units = 1 if self._links else min(footprints[0].channel_units, lines) or 1
+        self._channel_units = min(footprints[-1].channel_units, lines) or 1
 
     def tile(self, frames: Sequence[Frame], images: int, threads: int) -> Tiling:
-        rows, multiple = frames[-1].out_rows, self._multiple
+        rows = frames[-1].out_rows
         ways = threads // gcd(threads, images)
-        bands, parts = self._division(frames, ways) if ways > 1 else (1, 1)
-        band_rows = round_up(ceil_div(rows, bands) or 1, multiple)
+        bands, cuts, parts = self._division(frames, ways) if ways > 1 else (1, 1, 1)
+        band_rows = self._band_rows(rows, bands)
         strip_rows, buffers = self._strips(frames, band_rows) if self._links else (band_rows, ())
-        return Tiling(images, rows, band_rows, parts, strip_rows, self._own, buffers)
+        return Tiling(images, rows, band_rows, cuts, parts, strip_rows, self._own, buffers)
 
-    def _division(self, frames: Sequence[Frame], ways: int) -> tuple[int, int]:
-        """Into how many bands and parts to cut an image, for `ways` threads."""
-        first, last, weights = frames[0], frames[-1], self._weights
+    def _band_rows(self, rows: int, bands: int) -> int:
+        return int(round_up(ceil_div(rows, bands) or 1, self._multiple))
+
+    def _division(self, frames: Sequence[Frame], ways: int) -> tuple[int, int, int]:
+        """Into how many bands, cuts and parts to divide an image, for `ways` threads."""
+        first, last, weights = frames[0], frames[-1], sum(self._weights)
+        rows, channels, kernel = last.out_rows, self._channel_units, self._kernel
         inputs = first.in_rows * first.in_columns * first.in_channels
-        outputs = last.out_rows * last.out_columns * (self._out_channels or first.in_channels)
-        if inputs + outputs + weights < _SMALLEST_SHARED_STEP:
-            return 1, 1
-        rows, channels = ceil_div(last.out_rows, self._multiple), self._channel_units
+        outputs = rows * last.out_columns * (self._out_channels or first.in_channels)
+        if inputs + outputs + weights < _SMALLEST_SHARED_STEP or not outputs:
+            return 1, 1, 1
+        efforts = [
+            frame.out_rows * frame.out_columns * (own + _PASS_EFFORT * frame.in_channels)
+            for frame, own in zip(frames, self._weights, strict=True)
+        ]
+        repeated = 1 - efforts[-1] / sum(efforts)
 
-        def burden(bands: int) -> float:
-            """The busiest thread's share, and a little for what threads fetch twice."""
-            parts = ways // bands
-            share = ceil_div(rows, bands) / rows * ceil_div(channels, parts) / channels
-            refetched = (bands * weights + parts * inputs) / (ways * (weights + inputs))
-            return float(share * (1 + refetched / 2))
+        def most_cuts(band_rows: int) -> int:
+            """No cut may be empty, even in the last band, or in a strip of one row."""
+            return kernel.pixel_units(last, 1 if self._links else rows % band_rows or band_rows)
 
-        bands = min([count for count in range(ways, 0, -1) if ways % count == 0], key=burden)
-        return bands, min(ways // bands, channels)
+        def option(bands: int, parts: int) -> tuple[float, int, int, int]:
+            """The busiest thread's share and a little for what threads fetch twice, and how."""
+            band_rows, pieces = min(self._band_rows(rows, bands), rows), ways // parts
+            units = kernel.pixel_units(last, band_rows)
+            cuts = min(pieces // bands, most_cuts(band_rows))
+            of_band = ceil_div(units, cuts) / units * ceil_div(channels, parts) / channels
+            share = band_rows / rows * (repeated + (1 - repeated) * of_band)
+            halo = (kernel.window.rows.reach - 1) / band_rows if last.plane and bands > 1 else 0
+            readers = parts * cuts if self._links else parts
+            refetched = (pieces * weights + readers * inputs * (1 + halo)) / (weights + inputs)
+            return share * (1 + refetched / ways / 2), min(parts, channels), cuts, bands
+
+        _, parts, cuts, bands = min(
+            option(bands, parts) for parts in _divisors(ways) for bands in _divisors(ways // parts)
+        )
+        if parts == 1 and not self._links:
+            # Smaller tasks let a thread that is ahead relieve one that is behind.
+            units = most_cuts(self._band_rows(rows, bands)) // cuts
+            finest = min(units // _FEWEST_UNITS, efforts[-1] // ways // _LEAST_EFFORT)
+            cuts *= max(1, min(finest, _MOST_TASKS_EACH))
+        return bands, cuts, parts
 
     def _strips(self, frames: Sequence[Frame], band_rows: int) -> tuple[int, list[int]]:
         """The rows of even strips, as tall as there is room for, and the sizes of their buffers."""
@@ -114,3 +147,8 @@ class Tiler:
             # The halo does not shrink with the strip, so this may take a few turns.
             tallest = max(1, units * self._room // total)
             units = ceil_div(band_units, ceil_div(band_units, tallest))
+
+
+@cache
+def _divisors(number: int) -> list[int]:
+    return [each for each in range(1, number + 1) if number % each == 0]

@@ -1,7 +1,8 @@
 """Generated loops for the array steps. Every size and stride is an argument.
 
 Each runs over rows, which threads share out, and does something to the innermost axis of a row.
-Arguments are: tasks, the sizes of the axes of rows, the loop's own numbers, and then for each array
+Where rows are too few, threads may cut that axis too.
+Arguments are: the shares of the rows, the cuts, the sizes of the axes of rows, the loop's own numbers, and then for each array
 its slot, its offset, a stride for each axis of rows, and two strides of the loop's own.
 """
 
@@ -34,15 +35,18 @@ from convopt.codegen.values import (
     ceil_div,
     least,
     most,
+    round_up,
 )
 from convopt.executors.native.step_code import CONSTANTS_SLOT, STEP_PARAMETERS
 from convopt.kernels.encoding import Encoding
 from convopt.kernels.passthrough import interleave
+from convopt.kernels.window import Span
 from convopt.operators.array_steps import RUN, identity_of
 from convopt.targets import Target
 
 ROW_AXES = 5
 OWN_NUMBERS = 3
+COLUMN_MULTIPLE = 64  # so that cuts fall between vectors, and between cache lines
 _REDUCED_LANES = 16  # on every target, so that the order of summing is the same
 
 
@@ -52,6 +56,7 @@ class Row(NamedTuple):
     strides: list[tuple[Index, Index]]
     numbers: list[Index]
     constants: Pointer
+    columns: Span  # the task's cut of the row, for a loop that has columns
 
     def table(self, number: int, length: int) -> list[Index]:
         """The int64s of the loop's own table, whose offset is that one of its own numbers."""
@@ -63,6 +68,11 @@ class Row(NamedTuple):
 class ArrayLoop(ABC):
     arrays: int  # the first is written
     is_scalar: bool  # some innermost axis has gaps, so there is nothing to vectorise
+
+    @property
+    def has_columns(self) -> bool:
+        """Whether its first own number is a row's length, of which it does only `Row.columns`."""
+        return False
 
     def dtype(self, array: int) -> str:
         return "float32"
@@ -86,15 +96,17 @@ class ArrayLoop(ABC):
     def _rows(self, code: Code) -> Iterator[Row]:
         arguments, task, context, _ = code.parameters
         numbers = ((arguments.to(I64) + index).read() for index in count())
-        tasks, *outer_sizes, length = islice(numbers, 1 + ROW_AXES)
-        own = list(islice(numbers, OWN_NUMBERS))
+        shares, cuts, *outer_sizes, length = islice(numbers, 2 + ROW_AXES)
+        own, cuts = list(islice(numbers, OWN_NUMBERS)), cuts if self.has_columns else 1
+        share, width = task // cuts, round_up(ceil_div(own[0], cuts), COLUMN_MULTIPLE)
+        columns = Span(*(least((task % cuts + end) * width, own[0]) for end in (0, 1)))
         origins, strides, constants = [], [], (context.to(ADDRESS) + CONSTANTS_SLOT).read()
         for array in range(self.arrays):
             slot, offset, *own_strides = islice(numbers, 4 + ROW_AXES)
             origins.append(((context.to(ADDRESS) + slot).read() + offset).to(self.element(array)))
             strides.append(own_strides)
         total = reduce(mul, outer_sizes, length)
-        begin, end = task * total // tasks, (task + 1) * total // tasks
+        begin, end = share * total // shares, (share + 1) * total // shares
         for outer in code.range(begin // length, ceil_div(end, length)):
             starts, left = origins, outer
             for axis in reversed(range(ROW_AXES - 1)):
@@ -109,7 +121,9 @@ class ArrayLoop(ABC):
                     start + index * each[ROW_AXES - 1]
                     for start, each in zip(starts, strides, strict=True)
                 ]
-                yield Row(index, here, [(each[-2], each[-1]) for each in strides], own, constants)
+                yield Row(
+                    index, here, [(each[-2], each[-1]) for each in strides], own, constants, columns
+                )
 
     def _at(self, row: Row, array: int, place: Index) -> Pointer:
         address: Pointer = row.starts[array] + (
@@ -139,11 +153,13 @@ class Map(ArrayLoop):
     arguments: tuple[str, ...]  # each is "along", "broadcast" or "absent"
     dtypes: tuple[str, ...]  # of each array
 
+    has_columns = True
+
     def dtype(self, array: int) -> str:
         return self.dtypes[array]
 
     def emit_row(self, code: Code, row: Row) -> None:
-        for place, mask in code.whole_vectors_first(0, row.numbers[0]):
+        for place, mask in code.whole_vectors_first(*row.columns):
             arrays = iter(range(1, self.arrays))
             values = [
                 None if kind == "absent" else self._load(code, row, next(arrays), kind, place, mask)
@@ -204,11 +220,15 @@ class Reduce(ArrayLoop):
         return self.dtypes[array]
 
     @property
+    def has_columns(self) -> bool:
+        return not self.lanes_are_reduced
+
+    @property
     def block(self) -> int:
         return RUN * (_REDUCED_LANES if self.lanes_are_reduced else 1)
 
     def emit_row(self, code: Code, row: Row) -> None:
-        length, extent = row.numbers[0], least(row.numbers[1] - row.index * self.block, self.block)
+        extent = least(row.numbers[1] - row.index * self.block, self.block)
         if self.lanes_are_reduced:
             code = code.with_lanes(1 if self.is_scalar else _REDUCED_LANES)
             total = [self._nothing(code)]
@@ -217,7 +237,7 @@ class Reduce(ArrayLoop):
             result = code.across(total[0], partial(self._combine, code))
             row.starts[0].store(result, code.first_lanes(1))
             return
-        for place, mask in code.whole_vectors_first(0, length):
+        for place, mask in code.whole_vectors_first(*row.columns):
             total = [self._nothing(code)]
             for index in code.range(0, extent, carry=total):
                 address = self._at(row, 1, place) + index * row.strides[1][0]

@@ -9,7 +9,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, singledispatch
-from math import prod
+from math import gcd, prod
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -29,6 +29,8 @@ from convopt.targets import Target
 
 TEMPORARY, _OWN_CONSTANT = -1, -2  # in place of the index of a tensor
 _SMALLEST_SHARED_LOOP = 20_000  # elements
+_EVEN_ROWS = 8  # With so many for each thread, one more hardly matters.
+_SHORTEST_CUT = 4 * array_code.COLUMN_MULTIPLE
 _FLOAT32 = np.dtype(np.float32)
 WORDS = frozenset(map(np.dtype, ("float32", "int32", "int64")))
 _CONVERTIBLE = WORDS | {*map(np.dtype, ("float64", "int16", "uint16", "int8", "uint8", "bool"))}
@@ -229,8 +231,10 @@ class NativeArraySteps(ArraySteps):
         # One column holds the sizes of the axes, and the others each array's strides along them.
         table = [(1,) + (0,) * len(arrays)] * unused + [(size, *each) for size, each in rows]
         sizes, *row_strides = zip(*table)  # noqa: B905
-        tasks = min(self.threads, prod(sizes)) if effort >= _SMALLEST_SHARED_LOOP else 1
-        arguments = [tasks, *sizes, *numbers]
+        shares = cuts = 1
+        if effort >= _SMALLEST_SHARED_LOOP:
+            shares, cuts = self._division(prod(sizes), numbers[0] if loop.has_columns else 0)
+        arguments = [shares, cuts, *sizes, *numbers]
         references, tables = [], [*enumerate(own_tables, len(arguments))]
         arguments += [0] * (OWN_NUMBERS - len(numbers))
         for place, each in enumerate(arrays):
@@ -246,7 +250,15 @@ class NativeArraySteps(ArraySteps):
             arguments += CONSTANTS_SLOT, offset
             arguments += row_strides[place]
             arguments += strides[place]
-        self.noted.append(Noted(loop, array("q", arguments), tasks, references, tables))
+        self.noted.append(Noted(loop, array("q", arguments), shares * cuts, references, tables))
+
+    def _division(self, rows: int, length: int) -> tuple[int, int]:
+        """The shares of the rows, and the cuts of each row. Long rows are cut if few are uneven."""
+        shares = gcd(rows, self.threads)
+        cuts = self.threads // shares
+        if rows < _EVEN_ROWS * self.threads and length >= _SHORTEST_CUT * cuts:
+            return shares, cuts
+        return min(rows, self.threads), 1
 
     def constant(self, array: Array) -> Array:
         self.know(array, _OWN_CONSTANT)

@@ -63,7 +63,9 @@ class NativeRunner:
         results = (new_aligned_results if self._is_large else new_results)(self._results)
         workspace = executor.take_workspace(self._workspace_bytes, self._result_bytes)
         memory, address = workspace
-        context = self._context(0, 0, address, *map(address_of, inputs), *map(address_of, results))
+        context = self._context(
+            0, 0, 0, address, *map(address_of, inputs), *map(address_of, results)
+        )
         scratch = address + self._scratch_offset
         try:
             for segment in self._segments:

@@ -50,6 +50,7 @@ from convopt.codegen.values import (
     least,
     most,
 )
+from convopt.executors.native.step_code import ALONE_SLOT
 from convopt.targets import Target
 from convopt.targets.host import MOST_THREADS
 
@@ -106,8 +107,7 @@ def _emit_run(code: Code, teams: int, with_clock: bool) -> None:
             for _ in code.once_if((bit > 0) & (tasks > 1), hands):
                 hands[0] = _seats(pool, running.read(), bit, threads)
             with code.when(hands[0] < 2):
-                for task in code.range(0, tasks):
-                    _call(code, step, task, context, scratch)
+                _run_alone(code, step, tasks, context, scratch)
             with code.when(hands[0] > 1):
                 _share(code, pool, team, step, tasks, least(hands[0], tasks))
             _stamp(code, table, clock, index + 1)
@@ -145,6 +145,16 @@ def _stamp(code: Code, table: Pointer, clock: Int | None, index: Index) -> None:
     with code.when(clock > 0):
         timespec_get, place = (table.to(ADDRESS) + 3).read(), clock + index * TIMESPEC.itemsize
         code.builder.call(timespec_get.llvm, I32, place.llvm, I32(_TIME_UTC))
+
+
+def _run_alone(code: Code, step: Pointer, tasks: Int, context: Pointer, scratch: Pointer) -> None:
+    is_divided, flag = tasks > 1, context.to(I64) + ALONE_SLOT
+    with code.when(is_divided):  # A needless write would take the context from workers' caches.
+        flag.write(1)
+    for task in code.range(0, tasks):
+        _call(code, step, task, context, scratch)
+    with code.when(is_divided):
+        flag.write(0)
 
 
 def _share(code: Code, pool: Pointer, team: Pointer, step: Pointer, tasks: Int, hands: Int) -> None:

@@ -2,8 +2,9 @@
 
     void step(const int64 *arguments, int64 task, void **context, void *scratch)
 
-A context is the address of the constants, a slot for a fault, and the address of each region of the
-run. Arguments refer to memory as (context slot, offset), so one table serves every run of a plan.
+A context is the address of the constants, a slot for a fault, a flag that is set while one thread
+does all of a step's tasks, and the address of each region of the run. Arguments refer to memory as
+(context slot, offset), so one table serves every run of a plan.
 """
 
 from collections.abc import Iterator, Sequence
@@ -26,7 +27,7 @@ from convopt.program.tiling import TiledChain, strip_pitch
 from convopt.targets import Target
 
 STEP_PARAMETERS = [ADDRESS, I64, ADDRESS, ADDRESS]
-CONSTANTS_SLOT, FAULT_SLOT, FIRST_REGION_SLOT = range(3)
+CONSTANTS_SLOT, FAULT_SLOT, ALONE_SLOT, FIRST_REGION_SLOT = range(4)
 
 
 class Reference(NamedTuple):
@@ -36,6 +37,7 @@ class Reference(NamedTuple):
 
 
 _BLANK = tuple(Reference(CONSTANTS_SLOT, 0))
+_ALL = 0, 1  # the first share of one
 
 
 def step_arguments(step: TiledChain) -> tuple[list[int], list[int], int]:
@@ -44,8 +46,8 @@ def step_arguments(step: TiledChain) -> tuple[list[int], list[int], int]:
     The references, one for each of `referents`, are left blank.
     """
     chain, frames, tiling = step
-    numbers = [tiling.band_rows, tiling.parts, tiling.strip_rows, *_BLANK, *_BLANK]
-    positions, scratch = [3, 6], round_up(tiling.own_bytes, ALIGNMENT)
+    numbers = [tiling.band_rows, tiling.cuts, tiling.parts, tiling.strip_rows, *_BLANK, *_BLANK]
+    positions, scratch = [4, 7], round_up(tiling.own_bytes, ALIGNMENT)
     for index, stage in enumerate(chain.stages):
         if index:
             scratch += tiling.buffer_bytes[index - 1]
@@ -77,25 +79,28 @@ def emit_step(recipe: Recipe, symbol: str, target: Target, module: ir.Module) ->
     code = Code(module, symbol, STEP_PARAMETERS, target)
     arguments, task, context, scratch = code.parameters
     numbers = ((arguments.to(I64) + index).read() for index in count())
-    band_rows, parts, strip_rows = islice(numbers, 3)
+    band_rows, cuts, parts, strip_rows = islice(numbers, 4)
     source, result = _reference(numbers), _reference(numbers)
     stages = [_stage_arguments(numbers, kernel, epilogue, scratch) for kernel, epilogue in pairs]
     kernels, frames = [kernel for kernel, _ in pairs], [stage.frame for stage in stages]
 
-    if len(pairs) > 1 or footprint(kernels[0], target).channel_units == 1:
-        part, parts = 0, 1
-    else:
-        part = task % parts
-    bands = ceil_div(frames[-1].out_rows, band_rows)
-    image, first_row = task // parts // bands, task // parts % bands * band_rows
-    band = Span(first_row, least(first_row + band_rows, frames[-1].out_rows))
+    rows, is_chain = frames[-1].out_rows, len(pairs) > 1
+    pieces = ceil_div(rows, band_rows) * cuts * parts
+    image, piece = task // pieces, task % pieces
+    # With no other thread at hand, an image's first task does all of it, and the others nothing.
+    is_alone = (context.to(I64) + ALONE_SLOT).read() > 0
+    band_rows, cuts, parts = map(is_alone.select, (rows, 1, 1), (band_rows, cuts, parts))
+    first_row = piece // parts // cuts * band_rows
+    band = Span(first_row, least(first_row + band_rows, rows))
+    part = (piece % parts, parts) if footprint(kernels[-1], target).channel_units > 1 else _ALL
+    share = *part, piece // parts % cuts, cuts
 
     def resolve(reference: Reference, element: ir.Type) -> Pointer:
         region = (context.to(ADDRESS) + reference.slot).read()
         address: Pointer = (region + reference.offset).to(element) + image * reference.image_stride
         return address
 
-    for held, moves in _strips(code, kernels, frames, band, strip_rows):
+    for held, moves in _strips(code, kernels, frames, band, strip_rows if is_chain else rows):
         reading = Map(
             resolve(source, kernels[0].encoding.element), source_pitch or frames[0].in_channels
         )
@@ -122,7 +127,8 @@ def emit_step(recipe: Recipe, symbol: str, target: Target, module: ir.Module) ->
             with code.when(move.fresh.size > 0):
                 weights = resolve(stage.weights, kernel.encoding.accumulator)
                 places = reading, sink, weights, scratch
-                kernel.emit(Task(code, stage.frame, *places, move.fresh, part, parts))
+                own = share if index == len(pairs) - 1 else _ALL
+                kernel.emit(Task(code, stage.frame, *places, move.fresh, *own))
             reading = writing
     code.finish()
 
