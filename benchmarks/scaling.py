@@ -101,16 +101,18 @@ class Stopwatch:
         address, count, stride, *_ = table.run.args[-1]
         words = (ctypes.c_int64 * (count * STEP_FIELDS)).from_address(address)
         steps, calls = np.reshape(words, (count, STEP_FIELDS)).tolist(), []
+        order = -1 if is_shared else 1
         cooling = [
             ("read_lines", (self._filler.ctypes.data, self._filler.size, 0)),
             ("read_lines", (scratch, min(stride, self._l2_bytes // 2), 0)),
         ] * is_shared
         for function, arguments, tasks in steps:
-            for task in range(tasks):
+            # A kernel fetches the next part's weights ahead, which cannot help a task beside it.
+            for task in range(tasks)[::order]:
                 calls += *cooling, ("one_task", (function, arguments, task))
         seconds = self._times(calls, context, scratch) - self._overhead
         own = iter(seconds[len(cooling) :: len(cooling) + 1])
-        return [np.array([*islice(own, tasks)]) for *_, tasks in steps]
+        return [np.array([*islice(own, tasks)][::order]) for *_, tasks in steps]
 
     def _times(self, calls: Sequence[tuple], context: object, scratch: int) -> np.ndarray:
         numbers = np.array([own for _, own in calls])
@@ -191,15 +193,14 @@ def report_losses(alone: list, steps: list, spans: list[float], threads: int, co
     for step in alone:
         for key in (keys := step.layers or [step.what]):
             shares[key] += step.seconds.sum() / len(keys)
-    losses: Counter[tuple] = Counter()
-    tasks: dict[tuple, list[int]] = {}
+    losses: Counter[str] = Counter()
+    doings: dict[str, dict[str, None]] = {}
     for step, span in zip(steps, spans, strict=True):
-        ideal = sum(shares.pop(key, 0) for key in step.layers or [step.what]) / threads
-        losses[step.what, step.layers] += span - ideal
-        tasks.setdefault((step.what, step.layers), []).append(len(step.seconds))
-    for (what, layers), loss in losses.most_common(count):
-        where = f"{what} at {layers[0]}" if layers else what
-        click.echo(f"    loses {loss / sum(spans):5.1%}: {where}, tasks {tasks[what, layers][:6]}")
+        keys = step.layers or [step.what]
+        losses[keys[0]] += span - sum(shares.pop(key, 0) for key in keys) / threads
+        doings.setdefault(keys[0], {})[f"{step.what} in {len(step.seconds)} task(s)"] = None
+    for key, loss in losses.most_common(count):
+        click.echo(f"    {loss / sum(spans):5.1%} is lost at {key}: {', '.join(doings[key])}")
 
 
 @click.group(help=__doc__)
