@@ -16,7 +16,7 @@ from convopt.kernels.work import Work, missed
 from convopt.operators import Fact
 from convopt.program.schedule import Chain
 from convopt.program.strips import Move, walk
-from convopt.program.tiling import Tiler, Tiling
+from convopt.program.tiling import Tiler, Tiling, share_read
 from convopt.targets import Target
 
 _MOST_STRIPS = 64
@@ -141,7 +141,7 @@ class SizedChain:
             exchanged *= _EXCHANGED_BY_ROWS
         awaited = 0.0
         if stage.kernel.input_passes and index == 0:
-            exchanged += read * (self.tiling.parts - 1)
+            exchanged += read * share_read(stage.kernel, frame) * (self.tiling.parts - 1)
             awaited = (
                 stage.kernel.input_passes * read * missed(2 * read / self.threads, target.l2_bytes)
             )

@@ -16,6 +16,7 @@ from convopt.targets import Target
 
 # Below this many values read, written and multiplied by, a second thread costs more than it saves.
 _SMALLEST_SHARED_STEP = 16_000
+_FETCH_PIXELS = 64  # With few pixels, fetching a weight takes longer than using it.
 _PASS_EFFORT = 40  # Passing a value through a stage takes about as long as so many multiplies.
 # A thread's share is divided further only into tasks with so many pixels or tiles, and multiplies.
 _FEWEST_UNITS, _LEAST_EFFORT, _MOST_TASKS_EACH = 512, 20_000_000, 4
@@ -62,12 +63,19 @@ def strip_pitch(channels: int, target: Target) -> int:
     return channels if channels < target.lanes else target.padded(channels)
 
 
+def share_read(kernel: Kernel, frame: Frame) -> float:
+    """Of its input. A stride that is longer than the window skips pixels."""
+    reads = frame.out_rows * frame.out_columns * kernel.window.taps
+    pixels = frame.in_rows * frame.in_columns
+    return float(reads / pixels) if kernel.window.is_strided and reads < pixels else 1.0
+
+
 class Tiler:
     """Tiles one chain at any size."""
 
     def __init__(self, kernels: Sequence[Kernel], strip_bytes: int | None, target: Target) -> None:
         footprints = [footprint(kernel, target) for kernel in kernels]
-        self._target, self._kernel, last = target, kernels[-1], kernels[-1]
+        self._target, self._first, self._last, last = target, kernels[0], kernels[-1], kernels[-1]
         self._multiple, self._out_channels = last.row_multiple, last.out_channels
         self._links = [Link(b.window.rows, a.row_multiple) for a, b in pairwise(kernels)]
         self._itemsizes = [kernel.encoding.itemsize for kernel in kernels[1:]]
@@ -94,7 +102,7 @@ class Tiler:
     def _division(self, frames: Sequence[Frame], ways: int) -> tuple[int, int, int]:
         """Into how many bands, cuts and parts to divide an image, for `ways` threads."""
         first, last, weights = frames[0], frames[-1], sum(self._weights)
-        rows, channels, kernel = last.out_rows, self._channel_units, self._kernel
+        rows, channels, kernel = last.out_rows, self._channel_units, self._last
         inputs = first.in_rows * first.in_columns * first.in_channels
         outputs = rows * last.out_columns * (self._out_channels or first.in_channels)
         if inputs + outputs + weights < _SMALLEST_SHARED_STEP or not outputs:
@@ -104,6 +112,9 @@ class Tiler:
             for frame, own in zip(frames, self._weights, strict=True)
         ]
         repeated = 1 - efforts[-1] / sum(efforts)
+
+        inputs *= share_read(self._first, first)
+        fetching = max(0.5, _FETCH_PIXELS / (rows * last.out_columns))
 
         def most_cuts(band_rows: int) -> int:
             """No cut may be empty, even in the last band, or in a strip of one row."""
@@ -119,7 +130,7 @@ class Tiler:
             halo = (kernel.window.rows.reach - 1) / band_rows if last.plane and bands > 1 else 0
             readers = parts * cuts if self._links else parts
             refetched = (pieces * weights + readers * inputs * (1 + halo)) / (weights + inputs)
-            return share * (1 + refetched / ways / 2), min(parts, channels), cuts, bands
+            return share * (1 + fetching * refetched / ways), min(parts, channels), cuts, bands
 
         _, parts, cuts, bands = min(
             option(bands, parts) for parts in _divisors(ways) for bands in _divisors(ways // parts)
