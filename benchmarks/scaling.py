@@ -4,9 +4,10 @@ python benchmarks/scaling.py simulate [NAME ...] [--threads N] [--check]
 python benchmarks/scaling.py callers [NAME ...]
 
 The simulation compiles and plans for N threads, times each task alone on one core, and schedules
-those times as the runtime would. Before each task it empties L2 of all but the scratch, so no task
-gains from what another core would have fetched, nor from the rows that its own core would have kept.
-It leaves out what many busy cores cost each other in memory bandwidth and in clock speed.
+those times as the runtime would. Before each thread's share of a step it empties L2 of all but the
+scratch, so no thread gains from what another core fetched, nor from rows that its own core would
+have kept. It leaves out what many busy cores cost each other in memory bandwidth and clock speed.
+Other programs still matter, since they push weights out of L3: run it on a quiet machine.
 """
 
 import ctypes
@@ -17,7 +18,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import islice, pairwise
+from itertools import pairwise
 from statistics import median
 from unittest.mock import patch
 
@@ -96,23 +97,24 @@ class Stopwatch:
             seconds.append(np.quantile(_intervals(clock), 0.25))
         return float(seconds[1] - seconds[0] / 2)
 
-    def tasks(self, table, context: object, scratch: int, is_shared: bool) -> list[np.ndarray]:
+    def tasks(self, table, context: object, scratch: int, threads: int) -> list[np.ndarray]:
         """For each step of one of a runner's tables, the seconds of each task."""
         address, count, stride, *_ = table.run.args[-1]
         words = (ctypes.c_int64 * (count * STEP_FIELDS)).from_address(address)
         steps, calls = np.reshape(words, (count, STEP_FIELDS)).tolist(), []
-        order = -1 if is_shared else 1
         cooling = [
             ("read_lines", (self._filler.ctypes.data, self._filler.size, 0)),
             ("read_lines", (scratch, min(stride, self._l2_bytes // 2), 0)),
-        ] * is_shared
-        for function, arguments, tasks in steps:
-            # A kernel fetches the next part's weights ahead, which cannot help a task beside it.
-            for task in range(tasks)[::order]:
-                calls += *cooling, ("one_task", (function, arguments, task))
+        ]
+        places = [np.empty(tasks, int) for *_, tasks in steps]  # of each task among the calls
+        for (function, arguments, tasks), own in zip(steps, places, strict=True):
+            # A kernel fetches the next part's weights ahead, which must not help another thread.
+            for hand in filter(None, reversed(deal(range(tasks), threads))):
+                calls += cooling * (threads > 1)
+                own[hand] = range(len(calls), len(calls) + len(hand))
+                calls += [("one_task", (function, arguments, task)) for task in hand]
         seconds = self._times(calls, context, scratch) - self._overhead
-        own = iter(seconds[len(cooling) :: len(cooling) + 1])
-        return [np.array([*islice(own, tasks)][::order]) for *_, tasks in steps]
+        return [seconds[own] for own in places]
 
     def _times(self, calls: Sequence[tuple], context: object, scratch: int) -> np.ndarray:
         numbers = np.array([own for _, own in calls])
@@ -148,7 +150,7 @@ def task_times(run: Callable[[], object], watch: Stopwatch, threads: int, runs: 
     """A `StepTime` for each step, with the least time of each of its tasks as its seconds."""
 
     def run_timed(_, table, context, scratch, record) -> None:
-        times = watch.tasks(table, context, scratch, threads > 1)
+        times = watch.tasks(table, context, scratch, threads)
         record += map(partial(step_time, natively=True), table.steps, times)
 
     records: list[list] = [[] for _ in range(runs)]
@@ -163,12 +165,16 @@ def task_times(run: Callable[[], object], watch: Stopwatch, threads: int, runs: 
     ]
 
 
+def deal(tasks: Sequence, threads: int) -> list[Sequence]:
+    edges = [ceil_div(seat * len(tasks), threads) for seat in range(threads + 1)]
+    return [tasks[begin:end] for begin, end in pairwise(edges)]
+
+
 def makespan(tasks: Sequence[float], threads: int, barrier: float) -> float:
     """Each thread does the run of tasks that it was dealt, and then what its neighbours left."""
     if len(tasks) < 2 or threads < 2:
         return float(sum(tasks))
-    edges = [ceil_div(seat * len(tasks), threads) for seat in range(threads + 1)]
-    hands = [deque(tasks[begin:end]) for begin, end in pairwise(edges)]
+    hands = [*map(deque, deal(tasks, threads))]
     free = [(0.0, seat) for seat in range(threads) if hands[seat]]
     for _ in tasks:
         now, seat = free[0]
@@ -230,10 +236,13 @@ def simulate(
     click.echo(f"A SIMULATION from task times, with a barrier of {barrier * 1e6:.2f} us")
     for name in names or TARGET_NAMES:
         alone = task_times(opened(name, 1), watch, 1, runs)
+        # onnxruntime's threads cannot be simulated, and would fight over the real cores.
+        foreign = {step[:2]: step for step in alone if step.what == "onnxruntime"}
         serial = sum(step.seconds.sum() for step in alone)
         click.echo(f"{name}: {serial * 1e3:.4g} ms in its steps on one thread")
         for count in threads:
             steps = task_times(run := opened(name, count), watch, count, runs)
+            steps = [foreign.get(step[:2], step) for step in steps]
             spans = [makespan(step.seconds.tolist(), count, barrier) for step in steps]
             efficiency = serial / count / sum(spans)
             work = sum(step.seconds.sum() for step in steps) / serial

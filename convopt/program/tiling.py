@@ -17,7 +17,7 @@ from convopt.targets import Target
 # Below this many values read, written and multiplied by, a second thread costs more than it saves.
 _SMALLEST_SHARED_STEP = 16_000
 _FETCH_PIXELS = 64  # With few pixels, fetching a weight takes longer than using it.
-_PASS_EFFORT = 40  # Passing a value through a stage takes about as long as so many multiplies.
+_PASS_EFFORT = 64  # Passing a value through a stage takes about as long as so many multiplies.
 # A thread's share is divided further only into tasks with so many pixels or tiles, and multiplies.
 _FEWEST_UNITS, _LEAST_EFFORT, _MOST_TASKS_EACH = 512, 20_000_000, 4
 
@@ -75,7 +75,8 @@ class Tiler:
 
     def __init__(self, kernels: Sequence[Kernel], strip_bytes: int | None, target: Target) -> None:
         footprints = [footprint(kernel, target) for kernel in kernels]
-        self._target, self._first, self._last, last = target, kernels[0], kernels[-1], kernels[-1]
+        self._target, last = target, kernels[-1]
+        self._first, self._last = kernels[0], last
         self._multiple, self._out_channels = last.row_multiple, last.out_channels
         self._links = [Link(b.window.rows, a.row_multiple) for a, b in pairwise(kernels)]
         self._itemsizes = [kernel.encoding.itemsize for kernel in kernels[1:]]
@@ -111,8 +112,7 @@ class Tiler:
             frame.out_rows * frame.out_columns * (own + _PASS_EFFORT * frame.in_channels)
             for frame, own in zip(frames, self._weights, strict=True)
         ]
-        repeated = 1 - efforts[-1] / sum(efforts)
-
+        repeated = 1 - efforts[-1] / sum(efforts)  # by each cut and part
         inputs *= share_read(self._first, first)
         fetching = max(0.5, _FETCH_PIXELS / (rows * last.out_columns))
 
@@ -121,7 +121,7 @@ class Tiler:
             return kernel.pixel_units(last, 1 if self._links else rows % band_rows or band_rows)
 
         def option(bands: int, parts: int) -> tuple[float, int, int, int]:
-            """The busiest thread's share and a little for what threads fetch twice, and how."""
+            """The busiest thread's share with what threads fetch twice; and the division."""
             band_rows, pieces = min(self._band_rows(rows, bands), rows), ways // parts
             units = kernel.pixel_units(last, band_rows)
             cuts = min(pieces // bands, most_cuts(band_rows))

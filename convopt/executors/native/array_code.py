@@ -1,9 +1,9 @@
 """Generated loops for the array steps. Every size and stride is an argument.
 
 Each runs over rows, which threads share out, and does something to the innermost axis of a row.
-Where rows are too few, threads may cut that axis too.
-Arguments are: the shares of the rows, the cuts, the sizes of the axes of rows, the loop's own numbers, and then for each array
-its slot, its offset, a stride for each axis of rows, and two strides of the loop's own.
+Where rows are few, threads may cut that axis too. Arguments are: the shares of the rows, the cuts,
+the sizes of the axes of rows, the loop's own numbers, and then for each array its slot, its offset,
+a stride for each axis of rows, and two strides of the loop's own.
 """
 
 from abc import ABC, abstractmethod
