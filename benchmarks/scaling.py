@@ -24,6 +24,7 @@ from unittest.mock import patch
 
 import click
 import numpy as np
+import onnxruntime
 from suite import FOLDER
 
 import convopt
@@ -42,6 +43,9 @@ from convopt.targets.host import host_target
 TARGET_THREADS, TARGET_EFFICIENCY, TARGET_NAMES = 8, 0.8, ("resnet50", "yolo11n")
 CALLERS = 8
 _LINE = 64  # bytes
+# onnxruntime's threads cannot be simulated, and would fight over the real cores, so it gets one.
+_THREADS = onnxruntime.SessionOptions.intra_op_num_threads
+_ALWAYS_ONE = property(_THREADS.fget, lambda options, _: _THREADS.fset(options, 1))
 
 
 class Stopwatch:
@@ -221,6 +225,7 @@ def main() -> None:
 @click.option("--worst", default=3, show_default=True, help="How many steps to list.")
 @click.option("--barrier", type=float, help="In microseconds, in place of measuring it.")
 @click.option("--check", is_flag=True, help="Also time real runs, where there are enough cores.")
+@patch.object(onnxruntime.SessionOptions, "intra_op_num_threads", _ALWAYS_ONE)
 def simulate(
     names: tuple[str, ...],
     threads: tuple[int, ...],
@@ -236,13 +241,10 @@ def simulate(
     click.echo(f"A SIMULATION from task times, with a barrier of {barrier * 1e6:.2f} us")
     for name in names or TARGET_NAMES:
         alone = task_times(opened(name, 1), watch, 1, runs)
-        # onnxruntime's threads cannot be simulated, and would fight over the real cores.
-        foreign = {step[:2]: step for step in alone if step.what == "onnxruntime"}
         serial = sum(step.seconds.sum() for step in alone)
         click.echo(f"{name}: {serial * 1e3:.4g} ms in its steps on one thread")
         for count in threads:
             steps = task_times(run := opened(name, count), watch, count, runs)
-            steps = [foreign.get(step[:2], step) for step in steps]
             spans = [makespan(step.seconds.tolist(), count, barrier) for step in steps]
             efficiency = serial / count / sum(spans)
             work = sum(step.seconds.sum() for step in steps) / serial
