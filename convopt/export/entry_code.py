@@ -29,7 +29,7 @@ def module_of(network: Network, name: str) -> ir.Module:
     codes = (entry.code for run in (network.alone, network.team) for entry in run.entries.all)
     for generate in dict(generator_of(code, target) for code in codes if code).values():
         generate(module)
-    emit_runtime(_RUNTIME, target, module, with_clock=False)
+    emit_runtime(_RUNTIME, target, module, teams=1, with_clock=False)
     for function in module.functions:
         function.linkage = "internal"  # so that two networks link into one program
     alone = Code(module, f"{name}_run", [ADDRESS] * 4, target, I32)
@@ -49,7 +49,7 @@ def _emit_run(code: Code, network: Network, run: Run, team: Pointer) -> None:
 
     sources = [(inputs.to(ADDRESS) + index).read() for index in range(len(network.inputs))]
     sinks = [(outputs.to(ADDRESS) + index).read() for index in range(len(network.outputs))]
-    slots = [weights, 0, workspace, *sources, *(sinks[index] for index in run.results)]
+    slots = [weights, 0, 0, workspace, *sources, *(sinks[index] for index in run.results)]
     entries = run.entries
     table = _on_stack(code, [_step_table(code, run), len(entries.all), entries.scratch_stride])
     context, scratch = _on_stack(code, slots), workspace + entries.scratch_offset
