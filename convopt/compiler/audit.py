@@ -7,7 +7,7 @@ import onnx_ir as ir
 from convopt.algorithms import ALGORITHMS, KINDS, Algorithm
 from convopt.compiler.safety import drop_retired_variant, make_safe
 from convopt.errors import OptionError
-from convopt.graph.branches import branch_of
+from convopt.graph.branches import branches_of
 from convopt.graph.decisions import (
     CONVOPT,
     ONNXRUNTIME,
@@ -17,7 +17,6 @@ from convopt.graph.decisions import (
     forget_decisions,
 )
 from convopt.graph.groups import Group, groups_of, steps_of
-from convopt.graph.nodes import is_standard
 from convopt.graph.shapes import (
     Evaluation,
     evaluate_graph,
@@ -48,8 +47,7 @@ def audit(graph: ir.Graph, provenance: Provenance) -> Evaluation:
 
 def _audit_steps(graph: ir.Graph, evaluation: Evaluation) -> None:
     for node in graph:
-        if is_standard(node, "If"):
-            _audit_branches(node, evaluation)
+        _audit_branches(node, evaluation)
     steps = steps_of(groups_of(graph))
     in_order = (node for step in steps for group in step for node in group.nodes)
     for expected, node in zip(in_order, graph, strict=True):
@@ -73,7 +71,7 @@ def _audit_steps(graph: ir.Graph, evaluation: Evaluation) -> None:
 def _audit_branches(node: ir.Node, evaluation: Evaluation) -> None:
     """Decisions that cannot be checked at these shapes are dropped."""
     runnable = dict(runnable_branches(node, evaluation))
-    for branch in (branch_of(node, True), branch_of(node, False)):
+    for branch in branches_of(node):
         if branch in runnable and any(decision_of(inner).engine for inner in branch):
             _audit_steps(branch, runnable[branch])
         else:

@@ -1,6 +1,6 @@
 """Deciding how to run the branches of Ifs. The passes take each as a model of its own."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -9,7 +9,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from convopt.compiler.context import Context
 from convopt.compiler.records import matches
-from convopt.graph.branches import as_model, branch_of, name_subgraphs_apart
+from convopt.graph.branches import as_model, innermost_first, name_subgraphs_apart
 from convopt.graph.decisions import decision_of, forced_in
 from convopt.graph.nodes import is_standard, name_of
 from convopt.graph.shapes import Evaluation, evaluate_branch, runnable_branches
@@ -61,13 +61,6 @@ def decide_branches(context: Context, run_passes: Callable[[Context], None]) -> 
 def number_branch_steps(graph: ir.Graph) -> None:
     """So that no two steps of the model share a number."""
     numbers: dict[tuple[ir.Graph | None, int], int] = {}
-    for node in _innermost_first(graph):
+    for node in innermost_first(graph):
         if (step := decision_of(node).step) is not None:
             decision_of(node).step = numbers.setdefault((node.graph, step), len(numbers))
-
-
-def _innermost_first(graph: ir.Graph) -> Iterator[ir.Node]:
-    for node in graph:
-        for taken in (True, False) if is_standard(node, "If") else ():
-            yield from _innermost_first(branch_of(node, taken))
-        yield node

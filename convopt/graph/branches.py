@@ -19,10 +19,23 @@ def branch_of(node: ir.Node, taken: bool) -> ir.Graph:
     return branch
 
 
+def branches_of(node: ir.Node) -> tuple[ir.Graph, ...]:
+    """None, unless it is an If."""
+    return (branch_of(node, True), branch_of(node, False)) if is_standard(node, "If") else ()
+
+
 def inner_nodes(node: ir.Node) -> Iterator[ir.Node]:
     """Of both branches, at any depth."""
-    for taken in (True, False):
-        yield from branch_of(node, taken).all_nodes()
+    for branch in branches_of(node):
+        yield from branch.all_nodes()
+
+
+def innermost_first(graph: ir.Graph) -> Iterator[ir.Node]:
+    """Each If comes after the nodes of its branches."""
+    for node in graph:
+        for branch in branches_of(node):
+            yield from innermost_first(branch)
+        yield node
 
 
 def conditions_read(node: ir.Node) -> list[ir.Value]:

@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 from convopt.arithmetic.primitives import Array
 from convopt.errors import OptionError, ShapeError
-from convopt.graph.branches import branch_of, conditions_read, inner_nodes
+from convopt.graph.branches import branch_of, branches_of, conditions_read, inner_nodes
 from convopt.graph.decisions import CONVOPT, Cause, ElementType, Handover, decision_of
 from convopt.graph.nodes import constant_of, is_standard, name_of, operation_of, values_read
 from convopt.graph.opsets import opset_refusal
@@ -42,6 +42,7 @@ class Evaluation:
     memo: dict[Hashable, Any] = field(default_factory=dict)  # of what is slow to derive from these
     # Tensors whose lengths depend on the data, and whose facts are of the room that they get.
     untrimmed: set[str] = field(default_factory=set)
+    is_for_one_run: bool = False  # so a branch that is not taken does not matter
 
     @property
     def may_optimise(self) -> bool:
@@ -160,9 +161,10 @@ def evaluate(
     is_tolerant: bool = False,
     trial: Callable[[ir.Node, Evaluation], Samples] | None = None,
     assumed: Mapping[str, Fact] | None = None,
+    is_for_one_run: bool = False,
 ) -> Evaluation:
     """`trial` is asked about each node whose shapes neither inference nor `samples` give."""
-    evaluation = Evaluation(dict(known), assumed=dict(assumed or {}))
+    evaluation = Evaluation(dict(known), assumed=dict(assumed or {}), is_for_one_run=is_for_one_run)
     facts = evaluation.facts
     for node in nodes:
         if handover := _evaluate_node(node, evaluation, is_tolerant):
@@ -200,7 +202,9 @@ def evaluate_branch(branch: ir.Graph, outer: Evaluation) -> Evaluation:
     read = (name_of(value) for node in branch for value in values_read(node))
     made = {name_of(value) for node in branch.all_nodes() for value in node.outputs}
     known = {name: outer.facts[name] for name in read if name in outer.facts and name not in made}
-    evaluation = Evaluation(known | constant_facts(branch), assumed=outer.assumed)
+    evaluation = Evaluation(
+        known | constant_facts(branch), assumed=outer.assumed, is_for_one_run=outer.is_for_one_run
+    )
     for node in branch:
         if handover := _evaluate_node(node, evaluation, is_tolerant=False, is_nested=True):
             evaluation.foreign[node] = handover
@@ -213,7 +217,7 @@ def runnable_branches(
 ) -> Iterator[tuple[ir.Graph, Evaluation]]:
     """Those of an If of convopt's that it could run at the shapes in hand."""
     if is_standard(node, "If") and node not in evaluation.foreign:
-        for branch in (branch_of(node, True), branch_of(node, False)):
+        for branch in branches_of(node):
             try:
                 inner = evaluate_branch(branch, evaluation)
             except ShapeError:
@@ -229,10 +233,7 @@ def passing_on(taken: bool) -> Operation:
 
 def _evaluate_if(node: ir.Node, evaluation: Evaluation, is_nested: bool) -> list[Fact]:
     """The facts within the branch that is taken join those of the graph."""
-    handover = decision_of(node).handover
-    if handover and handover.cause is Cause.NO_OPERATOR:  # An earlier release compiled the file.
-        raise Unsupported(handover.detail)
-    for branch in (branch_of(node, True), branch_of(node, False)):
+    for branch in branches_of(node):
         if branch.inputs or len(branch.outputs) != len(node.outputs):
             raise Unsupported("a branch has inputs, or another number of outputs than it has")
     for inner in inner_nodes(node):
@@ -249,7 +250,9 @@ def _evaluate_if(node: ir.Node, evaluation: Evaluation, is_nested: bool) -> list
     if prod(shape := trial.facts[name].shape) != 1:
         raise Unsupported(f"its condition has the shape {list(shape)}")
     taken, outcomes, errors = trial.is_taken(node), {}, []
-    for side in (taken, not taken) if name in trial.assumed else (taken,):
+    # Other shapes may take the other branch, as other data may.
+    is_settled = evaluation.is_for_one_run or trial.facts[name].constant is not None
+    for side in (taken,) if is_settled else (taken, not taken):
         try:
             outcomes[side] = evaluate_branch(branch_of(node, side), trial)
         except ShapeError as error:

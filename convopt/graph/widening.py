@@ -2,13 +2,14 @@
 
 Between two such nodes, nothing is rounded and nothing overflows at 65504. A tensor is still
 rounded to float16 wherever that can be seen or was asked for: at the model's outputs, at a Cast to
-float16, and before a Cast to an integer or a node that stays as it is. So the interface keeps its
-types, and the graph stays a valid one.
+float16, at a branch's results, and before a Cast to an integer or a node that stays as it is. So
+the interface keeps its types, and the graph stays a valid one.
 """
 
 import numpy as np
 import onnx_ir as ir
 
+from convopt.graph.branches import branches_of, innermost_first, name_subgraphs_apart
 from convopt.graph.nodes import (
     Names,
     add_constant,
@@ -28,36 +29,42 @@ _TYPE_BOUND = ("BitCast", "DequantizeLinear", "If", "QLinearMatMul", "QuantizeLi
 
 def widen_float16(graph: ir.Graph) -> bool:
     """Whether there was anything to widen. The same graph always gets the same names."""
-    if not _mentions_float16(graph):
+    nodes = list(innermost_first(graph))
+    scopes = [graph, *(branch for node in nodes for branch in branches_of(node))]
+    if not any(map(_mentions_float16, scopes)):
         return False
-    widening = _Widening(graph, evaluate(graph, constant_facts(graph), is_tolerant=True))
+    constants = {name: fact for scope in scopes for name, fact in constant_facts(scope).items()}
+    widening = _Widening(graph, evaluate(nodes, constants, is_tolerant=True))
     for node in list(graph):
         widening.visit(node)
     widening.drop_unused_casts()
     name_nodes(graph)
+    name_subgraphs_apart(graph)
     return bool(widening.computed)
 
 
 def _mentions_float16(graph: ir.Graph) -> bool:
     return (
         any(value.dtype == HALF for value in graph.inputs)
-        or any(each.const_value and each.const_value.dtype == HALF for each in _weights(graph))
+        or any(x.const_value and x.const_value.dtype == HALF for x in graph.initializers.values())
         or any(
             is_standard(node, "Cast") and node.attributes.get_int("to") == HALF for node in graph
         )
     )
 
 
-def _weights(graph: ir.Graph) -> list[ir.Value]:
-    return list(graph.initializers.values())
+def _scope_of(item: ir.Node | ir.Value) -> ir.Graph:
+    assert item.graph is not None
+    return item.graph
 
 
 class _Widening:
     """Every float16 value stays, and gains a float32 twin if a widened node reads or makes it."""
 
     def __init__(self, graph: ir.Graph, evaluation: Evaluation) -> None:
-        self._graph, self._evaluation, self._names = graph, evaluation, Names.of_values(graph)
+        self._evaluation, self._names = evaluation, Names.of_values(graph)
         self._twins: dict[ir.Value, ir.Value] = {}
+        self._weights: set[ir.Value] = set()  # those that have been given twins
         self.computed: dict[ir.Value, ir.Value] = {}  # the twins that a widened node makes
 
     def visit(self, node: ir.Node) -> None:
@@ -74,17 +81,21 @@ class _Widening:
                 node.resize_inputs(1)
         elif self._can_widen(node):
             self._widen(node)
+        for branch in branches_of(node):
+            for inner in list(branch):
+                self.visit(inner)
+            # What a branch has made cannot be read outside it.
+            self._twins = {x: twin for x, twin in self._twins.items() if twin.graph is not branch}
 
     def drop_unused_casts(self) -> None:
         """A twin that takes its value's place takes its name too."""
         for value, twin in self.computed.items():
             if not (value.uses() or value.is_graph_output()) and (cast := value.producer()):
-                self._graph.remove(cast, safe=True)
+                _scope_of(cast).remove(cast, safe=True)
                 twin.name = value.name
-        for value in _weights(self._graph):
-            is_seen = value.uses() or value.is_graph_input() or value.is_graph_output()
-            if value in self._twins and not is_seen:
-                del self._graph.initializers[name_of(value)]
+        for value in self._weights:
+            if not (value.uses() or value.is_graph_input() or value.is_graph_output()):
+                del _scope_of(value).initializers[name_of(value)]
 
     def _can_widen(self, node: ir.Node) -> bool:
         if node.domain or node.op_type not in OPERATORS or node.op_type in _TYPE_BOUND:
@@ -104,17 +115,19 @@ class _Widening:
                 twin.replace_all_uses_with(value, replace_graph_outputs=True)
                 twin.name, twin.type = self._names.fresh(f"{node.name}_float32"), None
                 twin.shape = None
-                self._graph.insert_after(node, _cast(twin, value, HALF))
+                _scope_of(node).insert_after(node, _cast(twin, value, HALF))
                 self._twins[value] = self.computed[value] = twin
 
     def _twin(self, value: ir.Value, reader: ir.Node) -> ir.Value:
         if value not in self._twins:
             name = self._names.fresh(f"{value.name}_float32")
             if (constant := constant_of(value)) is not None:
-                self._twins[value] = add_constant(self._graph, name, constant.astype(np.float32))
+                wide = constant.astype(np.float32)
+                self._twins[value] = add_constant(_scope_of(value), name, wide)
+                self._weights.add(value)
             else:
                 self._twins[value] = ir.val(name)
-                self._graph.insert_before(reader, _cast(value, self._twins[value], FLOAT))
+                _scope_of(reader).insert_before(reader, _cast(value, self._twins[value], FLOAT))
         return self._twins[value]
 
     def _type_of(self, value: ir.Value) -> ir.DataType:

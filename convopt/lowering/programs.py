@@ -69,7 +69,8 @@ class Lowering:
         ]
         facts = {name_of(value): self._evaluation.facts.get(name_of(value)) for value in read}
         known = {name: fact for name, fact in facts.items() if fact and fact.constant is not None}
-        evaluation = evaluate(part.nodes, known | dict(zip(part.inputs, inputs, strict=True)))
+        known |= zip(part.inputs, inputs, strict=True)
+        evaluation = evaluate(part.nodes, known, is_for_one_run=True)
         return lower(part.nodes, evaluation, part.inputs, part.outputs)
 
     def real_session(self, index: int, arrays: Sequence[Any], threads: int) -> RealSession:

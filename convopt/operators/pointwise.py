@@ -16,6 +16,16 @@ from convopt.operators.operation import Unsupported, composite, phantom
 
 # The formulas that generated code can apply to integers as they stand.
 _ON_INTEGERS = ("Abs", "Add", "Clip", "Max", "Min", "Mul", "Neg", "Relu", "Sub", "Sum")
+ZERO_DIVISOR = "an integer is divided by zero"
+
+
+@dataclass(frozen=True)
+class DivisorCheck(Routine):
+    """It fails the run if any is zero, as onnxruntime does."""
+
+    def compute(self, divisors: Array) -> None:
+        if not divisors.all():
+            raise ZeroDivisionError(ZERO_DIVISOR)
 
 
 def _broadcast(*inputs: Array | None) -> Array:
@@ -41,6 +51,7 @@ def _list_formula(op_type: str, formula: Formula) -> None:
 
     def form(steps: ArraySteps, out: Array, x: Array, *others: Any, **attributes: Any) -> None:
         if op_type == "Div" and x.dtype.kind in "iu":
+            steps.run(DivisorCheck(), *others)
             steps.convert(out, _quotient, x, *others)
         elif op_type in _ON_INTEGERS and x.dtype.kind in "iu" and not attributes:
             steps.convert(out, formula.function, x, *others)
@@ -150,7 +161,7 @@ def where(steps: ArraySteps, out: Array, condition: Array, a: Array, b: Array) -
 
 def _remainder(math: Math, a: Lanes, b: Lanes, fmod: int) -> Lanes:
     """Of integers. It has the sign of `a` with `fmod`, and otherwise that of `b`."""
-    rest = math.where(b != 0, a - math.quotient(a, b) * b, 0)
+    rest = a - math.quotient(a, b) * b
     return rest if fmod else math.where((rest != 0) & ((rest ^ b) < 0), rest + b, rest)
 
 
@@ -169,4 +180,5 @@ def modulo(steps: ArraySteps, out: Array, a: Array, b: Array, fmod: int = 0) -> 
     if a.dtype.kind == "f":
         steps.run(_FloatRemainder(fmod), out, a, b)
     else:
+        steps.run(DivisorCheck(), b)
         steps.convert(out, _remainder, a, b, fmod=fmod)

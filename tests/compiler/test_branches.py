@@ -160,6 +160,39 @@ def test_conditions_on_shapes_need_no_second_part():
         assert len(compiled.session().program.parts) == 1
 
 
+def test_a_branch_that_other_shapes_take_must_be_runnable_too():
+    """Otherwise those shapes would take every layer around the If to onnxruntime."""
+    model = parsed(
+        """g (float[1, 4, t] x, int64[k] size) => (float[] y) <int64 last = {2}, int64 five = {5}> {
+            c = Conv(x, w)
+            shape = Shape(x)
+            length = Gather(shape, last)
+            is_long = Greater(length, five)
+            y = If(is_long) <
+                then_branch = a () => (float[] out) { out = Relu(c) },
+                else_branch = b () => (float[] out) { out = Reshape(c, size) }
+            >
+        }""",
+        w=(6, 4, 3),
+    )
+    feeds = [{"x": image(1, 4, length), "size": np.array([-1])} for length in (9, 4)]
+    check(model, *feeds, input_shapes={"x": (1, 4, 9), "size": (1,)}, algorithm="direct")
+
+
+def test_a_guard_against_an_empty_tensor_keeps_its_model_native():
+    model = parsed(
+        """g (float[n] x) => (int64[1] y) <int64[1] zero = {0}> {
+            shape = Shape(x)
+            has_any = Greater(shape, zero)
+            y = If(has_any) <
+                then_branch = a () => (int64[1] out) { out = ArgMax(x) },
+                else_branch = b () => (int64[1] out) { out = Neg(shape) }
+            >
+        }"""
+    )
+    check(model, {"x": image(5)}, {"x": image(0)}, input_shapes={"x": (5,)}, strict=True)
+
+
 NESTED = """g (float[2, 3] x, int64 mode, bool flag) => (float[] y) {
     r = Relu(x)
     total = ReduceSum<keepdims = 0>(x)

@@ -3,7 +3,10 @@
 import numpy as np
 import pytest
 from onnx.helper import np_dtype_to_tensor_dtype
+from support.graphs import WIDTHS, run_reference
 from support.natively import FedGraph, check_natively
+
+import convopt
 
 COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 
@@ -41,22 +44,23 @@ def test_integer_arithmetic_wraps_and_never_traps(dtype):
     """Python's integers are the reference, since onnxruntime traps on the least integer by -1."""
     graph, bits = FedGraph(), 8 * np.dtype(dtype).itemsize
     a, b = every_pair(graph, hard_values(dtype))
+    divisor = graph.fed(graph.feeds[b] + (graph.feeds[b] == 0))
 
     def quotient(x, y):
-        return y and abs(x) // abs(y) * (1 if (x < 0) == (y < 0) else -1)
+        return abs(x) // abs(y) * (1 if (x < 0) == (y < 0) else -1)
 
     truths = {
         graph.Add(a, b): lambda x, y: x + y,
         graph.Sub(a, b): lambda x, y: x - y,
         graph.Mul(a, b): lambda x, y: x * y,
-        graph.Div(a, b): quotient,
-        graph.Mod(a, b): lambda x, y: y and x % y,
-        graph.Mod(a, b, fmod=1): lambda x, y: y and x - quotient(x, y) * y,
+        graph.Div(a, divisor): lambda x, y: quotient(x, y or 1),
+        graph.Mod(a, divisor): lambda x, y: y and x % y,
+        graph.Mod(a, divisor, fmod=1): lambda x, y: y and x - quotient(x, y) * y,
         graph.Max(a, b): max,
         graph.Abs(a): lambda x, y: abs(x),
         graph.Clip(a, dtype(1), dtype(9)): lambda x, y: min(max(x, 1), 9),
     }
-    pairs = list(zip(*(each.tolist() for each in graph.feeds.values()), strict=True))
+    pairs = list(zip(graph.feeds[a].tolist(), graph.feeds[b].tolist(), strict=True))
     expected = [
         np.array([truth(*pair) % 2**bits for pair in pairs], np.uint64).astype(dtype)
         for truth in truths.values()
@@ -102,3 +106,18 @@ def test_a_mask_between_layers_stays_channels_last():
     y = graph.channels_last(graph.Where(mask, x, -1.0))
     compiled = check_natively(graph, [y, mask])
     assert {layer.layout for layer in compiled.layers} == {"NHWC"}
+
+
+@pytest.mark.parametrize("op_type", ["Div", "Mod"])
+@pytest.mark.parametrize("dtype", [np.int64, np.int32, np.uint8])
+def test_an_integer_division_by_zero_is_an_error(op_type, dtype):
+    graph, x = FedGraph(), np.arange(1, 39, dtype=dtype).reshape(2, 19)
+    getattr(graph, op_type)(graph.fed(x), divisor := graph.fed(x[::-1]), name="split")
+    model = graph.model()
+    compiled = [convopt.compile(model, target=target, strict=True) for target in WIDTHS[:3]]
+    for session in (compiled[0].session("numpy"), *(each.session() for each in compiled)):
+        for place in (0, 17, 37):
+            (bad := x.copy()).flat[place] = 0
+            with pytest.raises(convopt.InputError, match=r"'split'.* divided by zero"):
+                session.run(None, graph.feeds | {divisor: bad})
+        np.testing.assert_equal(session.run(None, graph.feeds), run_reference(model, graph.feeds))

@@ -20,6 +20,7 @@ from convopt.executors.native.runtime_code import STEP_FIELDS, TIMESPEC
 from convopt.executors.native.step_code import FAULT_SLOT, FIRST_REGION_SLOT
 from convopt.executors.profiling import StepTime, recording, step_time
 from convopt.operators.indexing import BAD_INDEX
+from convopt.operators.pointwise import ZERO_DIVISOR
 from convopt.program.plan import Plan, total_bytes
 from convopt.program.schedule import Call, Step, Tensor
 from convopt.program.tiling import TiledChain, unsized
@@ -74,14 +75,14 @@ class NativeRunner:
                 else:
                     self._run_timed(segment, context, scratch, record)
                 if context[FAULT_SLOT]:
-                    raise self._bad_index(context[FAULT_SLOT])
+                    raise self._fault(context[FAULT_SLOT])
             if self._returns_results:
                 return results
             return self._memory(memory, *inputs, *results).outputs(executor.schedule)
         finally:
             executor.idle_workspaces.append(workspace)
 
-    def _bad_index(self, arguments: int) -> ShapeError:
+    def _fault(self, arguments: int) -> ShapeError:
         """The error of the step whose arguments have this address."""
         steps = [
             step
@@ -92,7 +93,9 @@ class NativeRunner:
         # A step in NumPy has no arguments, and so shares its address with the next.
         call = steps[bisect_right(addresses, arguments) - 1]
         assert isinstance(call, Call)
-        return ShapeError(f"node {call.layer!r} ({call.operation.op_type}): {BAD_INDEX}")
+        op_type = call.operation.op_type
+        problem = ZERO_DIVISOR if op_type in ("Div", "Mod") else BAD_INDEX
+        return ShapeError(f"node {call.layer!r} ({op_type}): {problem}")
 
     def _memory(self, *regions: Array) -> Memory:
         return Memory(self._facts, self._places, regions)

@@ -2,6 +2,7 @@
 
 from convopt.executors.native.routines import (  # noqa: F401
     attention,
+    divisors,
     float16,
     grid_sample,
     indexing,

@@ -1,0 +1,38 @@
+"""Looking for a zero among the divisors of an integer division."""
+
+from dataclasses import dataclass
+
+from convopt.arithmetic.primitives import Array
+from convopt.codegen.code import Code
+from convopt.executors.native.array_code import ArrayLoop, Row
+from convopt.executors.native.array_steps import (
+    NativeArraySteps,
+    bits_name,
+    loop_axes,
+    note_routine,
+)
+from convopt.executors.native.step_code import report_bad_index
+from convopt.operators.pointwise import DivisorCheck
+
+
+@note_routine.register(DivisorCheck)
+def _note(_: DivisorCheck, steps: NativeArraySteps, x: Array) -> None:
+    rows = loop_axes(x.shape, x)
+    length, (stride,) = rows.pop() if rows else (1, (1,))
+    steps.note(FindZero(1, stride != 1, bits_name(x)), [x], rows, [(0, stride)], [length], x.size)
+
+
+@dataclass(frozen=True)
+class FindZero(ArrayLoop):
+    """It writes nothing. Own number: the row's length."""
+
+    bits: str
+
+    def dtype(self, array: int) -> str:
+        return self.bits
+
+    def emit_row(self, code: Code, row: Row) -> None:
+        for place, mask in code.whole_vectors_first(0, row.numbers[0]):
+            is_zero = ~(self._at(row, 0, place).load(code.lanes, mask) != 0)
+            with code.when((is_zero if mask is None else is_zero & mask).any()):
+                report_bad_index(code)
