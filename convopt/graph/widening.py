@@ -25,6 +25,8 @@ from convopt.operators import OPERATORS
 HALF, FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 # What these give depends on the type itself.
 _TYPE_BOUND = ("BitCast", "DequantizeLinear", "If", "QLinearMatMul", "QuantizeLinear")
+# What these take from a table or an input is converted, and not the whole of that.
+_SELECTING = ("Gather", "GatherElements", "GatherND", "Slice")
 
 
 def widen_float16(graph: ir.Graph) -> bool:
@@ -99,6 +101,8 @@ class _Widening:
 
     def _can_widen(self, node: ir.Node) -> bool:
         if node.domain or node.op_type not in OPERATORS or node.op_type in _TYPE_BOUND:
+            return False
+        if node.op_type in _SELECTING and node.inputs[0] not in self.computed:
             return False
         read = list(map(self._type_of, values_read(node)))
         made = [self._type_of(value) for value in node.outputs if value.name]

@@ -78,11 +78,17 @@ class TopK(Routine):
     largest: bool
 
     def compute(self, values: Array, places: Array, x: Array) -> None:
-        if self.largest:
-            order = x.shape[-1] - 1 - np.argsort(x[..., ::-1], stable=True)[..., ::-1]
-        else:
-            order = np.argsort(x, stable=True)
-        places[...] = order[..., : places.shape[-1]]
+        if not values.size:
+            return
+        # Only the values that are not beyond the last one to be kept need sorting.
+        lines, ranks = x.reshape(-1, x.shape[-1]), np.arange(values.shape[-1])
+        ranks, sign = (-1 - ranks, -1) if self.largest else (ranks, 1)
+        limits = np.partition(lines, ranks[-1])[:, ranks[-1], None]
+        is_beyond = lines < limits if self.largest else lines > limits
+        rows, columns = np.divmod(np.flatnonzero(~is_beyond), x.shape[-1])
+        order = np.lexsort((sign * columns, lines[rows, columns], rows))
+        ends = np.searchsorted(rows, np.arange(len(lines)), "right" if self.largest else "left")
+        places[...] = columns[order[ends[:, None] + ranks]].reshape(places.shape)
         values[...] = np.take_along_axis(x, places, -1)
 
 

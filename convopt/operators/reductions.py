@@ -113,7 +113,7 @@ def _log_of_total(math: Math, below: Lanes, peaks: Lanes) -> Lanes:
     )
 
 
-def _softmax(steps: ArraySteps, out: Array, x: Array, axes: tuple[int, ...]) -> None:
+def softmax(steps: ArraySteps, out: Array, x: Array, axes: tuple[int, ...]) -> None:
     steps.map(out, _exp_of_difference, x, steps.reduce("max", x, axes))
     total = steps.reduce("sum", out, axes)
     steps.map(total, reciprocal, total)
@@ -137,5 +137,5 @@ def _list_softmax(op_type: str, along: Any) -> None:
         along(steps, out, x, (normalize_axis_index(axis, x.ndim),))
 
 
-_list_softmax("Softmax", _softmax)
+_list_softmax("Softmax", softmax)
 _list_softmax("LogSoftmax", _log_softmax)

@@ -110,3 +110,11 @@ def test_verify_holds_its_steps_to_float32s_tolerance(options):
     assert rows and all(row.passed and row.tolerance == 1e-4 for row in rows)
     wrong = convopt.verify(with_wrong_weight(network(), "second"), against=network(), **options)
     assert wrong.first_failure == "second"
+
+
+def test_only_what_is_taken_from_a_table_is_converted():
+    graph = Graph()
+    table = graph.normal(500, 8).astype(np.float16)
+    graph.Tanh(graph.Gather(table, graph.input(3, dtype=np.int64)))
+    compiled = check(graph.model(), tolerance=ROUNDING, strict=True)
+    assert [tensor.data_type for tensor in compiled.to_onnx().graph.initializer] == [HALF]

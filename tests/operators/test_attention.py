@@ -157,6 +157,10 @@ def test_masked_rows_nan_and_infinity_give_what_the_nodes_give(target, is_guarde
     compiled = convopt.compile(model, shapes_of(feeds), target=target, strict=True)
     for backend in ALL_BACKENDS:
         assert_close(compiled.session(backend).run(None, feeds), node_by_node(model, feeds))
+    session = compiled.session()
+    for row in (*range(8), 69):  # A lone query takes another way.
+        lone = feeds | {"q": feeds["q"][:, [row]], "bias": feeds["bias"][:, :, [row]]}
+        assert_close(session.run(None, lone), node_by_node(model, lone))
 
 
 @pytest.mark.parametrize("target", WIDTHS[:3], ids=lambda target: str(target.lanes))
@@ -245,6 +249,19 @@ def test_the_operator_on_many_keys_with_shared_heads(attributes):
     assert compiled.layers[0].reason == "runs as generated loops"
     for backend in ALL_BACKENDS:
         assert_close(compiled.session(backend).run(None, feeds), node_by_node(model, feeds))
+
+
+def test_the_operator_on_one_query_after_a_cache():
+    graph = Graph(23)
+    q, k, v = (graph.input(2, n, 1, 8, name=x) for x, n in zip("qkv", (4, 2, 2), strict=True))
+    mask = graph.input(2, 4, 1, 41, name="mask", dtype=bool)
+    past = [graph.input(2, 2, 40, 8, name=name) for name in ("keys", "values")]
+    graph.Attention(q, k, v, mask, *past, outputs=3)
+    feeds = feed(model := graph.model(), 2, 1, 41)
+    feeds["mask"][1, 2] = False
+    compiled = convopt.compile(model, strict=True)
+    assert compiled.layers[0].reason == "runs as generated loops"
+    assert_close(compiled.session().run(None, feeds), node_by_node(model, feeds))
 
 
 @pytest.mark.parametrize("cost_model", ["latency", "measured"])

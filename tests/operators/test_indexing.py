@@ -51,7 +51,7 @@ def test_a_large_embedding():
 
 @pytest.mark.parametrize(
     ("reduction", "dtype"),
-    [("none", np.uint8), ("add", np.float32), ("mul", np.int64), ("max", np.float32)],
+    [("none", "u1"), ("add", "f4"), ("mul", "i8"), ("max", "f4"), ("add", "f8"), ("min", "f8")],
 )
 def test_scatters_apply_repeated_indices_in_order(reduction, dtype):
     graph = FedGraph()

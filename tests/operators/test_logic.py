@@ -118,6 +118,6 @@ def test_an_integer_division_by_zero_is_an_error(op_type, dtype):
     for session in (compiled[0].session("numpy"), *(each.session() for each in compiled)):
         for place in (0, 17, 37):
             (bad := x.copy()).flat[place] = 0
-            with pytest.raises(convopt.InputError, match=r"'split'.* divided by zero"):
+            with pytest.raises(convopt.ConvoptError, match=r"'split'.* divided by zero"):
                 session.run(None, graph.feeds | {divisor: bad})
         np.testing.assert_equal(session.run(None, graph.feeds), run_reference(model, graph.feeds))

@@ -16,7 +16,7 @@ def tied(graph, dtype, *shape):
     return graph.random.choice(np.array([limits.min, 1, 2, 3, limits.max], dtype), shape)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64])
 def test_cumulative_sums_are_those_of_onnxruntime(dtype):
     graph = FedGraph()
     x = graph.fed((graph.normal(2, 1, 300, 37) * 1e4).astype(dtype))

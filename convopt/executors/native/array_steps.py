@@ -31,7 +31,8 @@ TEMPORARY, _OWN_CONSTANT = -1, -2  # in place of the index of a tensor
 _SMALLEST_SHARED_LOOP = 20_000  # elements
 _FLOAT32 = np.dtype(np.float32)
 WORDS = frozenset(map(np.dtype, ("float32", "int32", "int64")))
-_CONVERTIBLE = WORDS | {*map(np.dtype, ("float64", "int16", "uint16", "int8", "uint8", "bool"))}
+SUMMABLE = WORDS | {np.dtype("float64")}
+_CONVERTIBLE = SUMMABLE | {*map(np.dtype, ("int16", "uint16", "int8", "uint8", "bool"))}
 
 
 class Noted(NamedTuple):

@@ -8,12 +8,13 @@ divided by a power of two that is at least the number of keys, so no sum exceeds
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from math import prod
+from math import inf, prod
 
 import numpy as np
 
+from convopt.arithmetic import elementwise
 from convopt.arithmetic.epilogue import Epilogue, Operand
-from convopt.arithmetic.primitives import Array, Lanes
+from convopt.arithmetic.primitives import Array, Lanes, Math
 from convopt.codegen.code import Code
 from convopt.codegen.values import Index, Pointer, Vector, ceil_div, least, round_up
 from convopt.executors.native.array_code import ArrayLoop, Row
@@ -38,6 +39,8 @@ from convopt.kernels.task import Sink
 from convopt.kernels.window import Span
 from convopt.operators import Unsupported
 from convopt.operators.attention import Attention, Zeroed
+from convopt.operators.matrices import MatrixProduct
+from convopt.operators.reductions import softmax
 from convopt.operators.views import row_major
 from convopt.targets import Target
 
@@ -61,6 +64,9 @@ def _note(
     (queries, width), (depth, keys) = out.shape[-2:], k.shape[-2:]
     if not (out.size and k.size):
         raise Unsupported
+    if queries == 1:
+        _note_one_query(attention, steps, out, q, k, v, *operands)
+        return
     vectors = _vectors(queries, steps.target)
     block = vectors * steps.target.lanes
     k, blocks = k.swapaxes(-1, -2), ceil_div(queries, block)
@@ -85,6 +91,35 @@ def _note(
             [queries, keys],
             prod(out.shape[:-1]) * keys * (depth + width) // 8,
         )
+
+
+def _note_one_query(
+    attention: Attention,
+    steps: NativeArraySteps,
+    out: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    *operands: Array,
+) -> None:
+    """It would fill one lane. Its scores are few enough to store, with the keys in the lanes."""
+    steps.map(scaled := row_major(steps, q.shape), elementwise.multiply, q, attention.scale)
+    scores, last = row_major(steps, (*out.shape[:-1], k.shape[-1])), (out.ndim - 1,)
+    steps.run(MatrixProduct(attention.scoring), scores, scaled, k, *operands)
+    softmax(steps, weights := row_major(steps, scores.shape), scores, last)
+    if attention.zeroed is Zeroed.ALL:
+        steps.map(weights, _zero_if_nan, weights)
+    elif attention.zeroed is Zeroed.MASKED:
+        steps.map(weights, _zero_if_masked, weights, steps.reduce("max", scores, last))
+    steps.run(MatrixProduct(), out, weights, v)
+
+
+def _zero_if_nan(math: Math, weight: Lanes) -> Lanes:
+    return math.where(weight > 0, weight, 0.0)
+
+
+def _zero_if_masked(math: Math, weight: Lanes, peak: Lanes) -> Lanes:
+    return math.where(peak != -inf, weight, 0.0)
 
 
 def _vectors(queries: int, target: Target) -> int:

@@ -7,7 +7,7 @@ here meets a float32 denormal that matters, so flushing those to zero does no ha
 import numpy as np
 
 from convopt.arithmetic.primitives import Array, Lanes, Math
-from convopt.executors.native.array_steps import NativeArraySteps, note_routine
+from convopt.executors.native.array_steps import NativeArraySteps, loop_axes, note_routine
 from convopt.operators.float16 import Float16Cast
 
 _DROPPED_BITS = 13  # of the fraction
@@ -17,10 +17,16 @@ _SIGN, _SMALLEST_NORMAL, _INFINITY, _NAN = 0x8000, 0x0400, 0x7C00, 0x7E00  # of 
 
 @note_routine.register(Float16Cast)
 def _note(cast: Float16Cast, steps: NativeArraySteps, out: Array, x: Array) -> None:
-    if out.dtype == np.float16:
-        steps.convert(out.view(np.int16), _narrowed, x)
+    """A change of layout is a copy of its own, in float32, so that the conversion has vectors."""
+    half, wide = (out, x) if out.dtype == np.float16 else (x, out)
+    is_turned = any(axis.strides != (1, 1) for axis in loop_axes(out.shape, out, x)[-1:])
+    alike = steps.temporary(half, wide.shape, wide.dtype) if is_turned else wide
+    if half is out:
+        steps.copy(alike, x)
+        steps.convert(out.view(np.int16), _narrowed, alike)
     else:
-        steps.convert(out, _widened, x.view(np.int16))
+        steps.convert(alike, _widened, x.view(np.int16))
+        steps.copy(out, alike)
 
 
 def _widened(math: Math, bits: Lanes) -> Lanes:

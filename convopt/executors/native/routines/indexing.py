@@ -13,7 +13,7 @@ from convopt.codegen.code import Code
 from convopt.codegen.values import I64, Flag, Index, Pointer, Vector
 from convopt.executors.native.array_code import ArrayLoop, Row
 from convopt.executors.native.array_steps import (
-    WORDS,
+    SUMMABLE,
     LoopAxis,
     NativeArraySteps,
     bits_name,
@@ -35,7 +35,7 @@ def _note_gather(_: Gather, steps: NativeArraySteps, out: Array, x: Array, indic
 def _note_scatter(
     scatter: Scatter, steps: NativeArraySteps, x: Array, updates: Array, indices: Array
 ) -> None:
-    if scatter.reduction != "none" and x.dtype not in WORDS:
+    if scatter.reduction != "none" and x.dtype not in SUMMABLE:
         raise Unsupported
     _note(steps, scatter.reduction, updates, x, indices)
 

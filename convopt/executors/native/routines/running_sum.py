@@ -7,7 +7,7 @@ from convopt.codegen.code import Code
 from convopt.codegen.values import least
 from convopt.executors.native.array_code import ArrayLoop, Row
 from convopt.executors.native.array_steps import (
-    WORDS,
+    SUMMABLE,
     NativeArraySteps,
     last_strides,
     loop_axes,
@@ -23,7 +23,7 @@ _TERMS_IN_REGISTERS = 16
 
 @note_routine.register(RunningSum)
 def _note(_: RunningSum, steps: NativeArraySteps, out: Array, x: Array) -> None:
-    if x.dtype not in WORDS:
+    if x.dtype not in SUMMABLE:
         raise Unsupported
     if not x.size:
         return
