@@ -112,12 +112,12 @@ def test_a_mask_between_layers_stays_channels_last():
 @pytest.mark.parametrize("dtype", [np.int64, np.int32, np.uint8])
 def test_an_integer_division_by_zero_is_an_error(op_type, dtype):
     graph, x = FedGraph(), np.arange(1, 39, dtype=dtype).reshape(2, 19)
-    getattr(graph, op_type)(graph.fed(x), divisor := graph.fed(x[::-1]), name="split")
+    getattr(graph, op_type)(graph.fed(x), divisor := graph.fed(x[::-1]))
     model = graph.model()
     compiled = [convopt.compile(model, target=target, strict=True) for target in WIDTHS[:3]]
     for session in (compiled[0].session("numpy"), *(each.session() for each in compiled)):
         for place in (0, 17, 37):
             (bad := x.copy()).flat[place] = 0
-            with pytest.raises(convopt.ConvoptError, match=r"'split'.* divided by zero"):
+            with pytest.raises(convopt.ConvoptError, match="an integer is divided by zero"):
                 session.run(None, graph.feeds | {divisor: bad})
         np.testing.assert_equal(session.run(None, graph.feeds), run_reference(model, graph.feeds))
