@@ -4,6 +4,7 @@ Carrying values is what resolves a Reshape or a Slice that is steered by Shape, 
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import repeat
 from math import prod
@@ -163,8 +164,35 @@ def evaluate(
     assumed: Mapping[str, Fact] | None = None,
     is_for_one_run: bool = False,
 ) -> Evaluation:
-    """`trial` is asked about each node whose shapes neither inference nor `samples` give."""
-    evaluation = Evaluation(dict(known), assumed=dict(assumed or {}), is_for_one_run=is_for_one_run)
+    """`trial` is asked about each node whose shapes neither inference nor `samples` give.
+
+    The shapes may suit only one outcome of an If, which may show only after it. So if they fail,
+    each condition that was assumed is tried the other way.
+    """
+    nodes, given = list(nodes), dict(assumed or {})
+    first = Evaluation(dict(known), assumed=dict(given), is_for_one_run=is_for_one_run)
+    failure = None
+    try:
+        _evaluate_all(nodes, first, samples, is_tolerant, trial)
+    except ShapeError as error:
+        failure = error
+    for name in first.assumed if failure or first.refused else ():
+        if name not in given:
+            other = Evaluation(dict(known), assumed=given | {name: opposite(first.assumed[name])})
+            with suppress(ShapeError):
+                return _evaluate_all(nodes, other, samples, False, trial)
+    if failure:
+        raise failure
+    return first
+
+
+def _evaluate_all(
+    nodes: Sequence[ir.Node],
+    evaluation: Evaluation,
+    samples: Samples | None,
+    is_tolerant: bool,
+    trial: Callable[[ir.Node, Evaluation], Samples] | None,
+) -> Evaluation:
     facts = evaluation.facts
     for node in nodes:
         if handover := _evaluate_node(node, evaluation, is_tolerant):
@@ -242,7 +270,7 @@ def _evaluate_if(node: ir.Node, evaluation: Evaluation, is_nested: bool) -> list
     name, trial = name_of(node.inputs[0]), replace(evaluation, assumed=dict(evaluation.assumed))
     for condition in () if is_nested else map(name_of, conditions_read(node)):
         if trial.sample(condition).value is None:
-            trial.assumed[condition] = _assuming(trial.facts[condition], True)
+            trial.assumed[condition] = _as_true(trial.facts[condition])
     if trial.sample(name).value is None:
         raise Unsupported("its condition is computed from the data, within another If")
 
@@ -259,7 +287,7 @@ def _evaluate_if(node: ir.Node, evaluation: Evaluation, is_nested: bool) -> list
             errors.append(error)
     if is_open and outcomes and taken not in outcomes:  # These shapes are for the other branch.
         taken = not taken
-        trial.assumed[name] = _assuming(trial.facts[name], taken)
+        trial.assumed[name] = opposite(trial.assumed[name])
     if taken not in outcomes:
         raise errors[0]
     for outcome in outcomes.values():
@@ -273,8 +301,12 @@ def _evaluate_if(node: ir.Node, evaluation: Evaluation, is_nested: bool) -> list
     return passed
 
 
-def _assuming(condition: Fact, value: bool) -> Fact:
-    return Fact(condition.shape, condition.dtype, np.full(condition.shape, value, condition.dtype))
+def _as_true(condition: Fact) -> Fact:
+    return Fact(condition.shape, condition.dtype, np.ones(condition.shape, condition.dtype))
+
+
+def opposite(condition: Fact) -> Fact:
+    return condition._replace(value=np.asarray(condition.value == 0, condition.dtype))
 
 
 def _evaluate_node(

@@ -2,8 +2,8 @@
 
 Between two such nodes, nothing is rounded and nothing overflows at 65504. A tensor is still
 rounded to float16 wherever that can be seen or was asked for: at the model's outputs, at a Cast to
-float16, at a branch's results, and before a Cast to an integer or a node that stays as it is. So
-the interface keeps its types, and the graph stays a valid one.
+float16, at a branch's results, and before an IsInf, a Cast to an integer or a node that stays as it
+is. So the interface keeps its types, and the graph stays a valid one.
 """
 
 import numpy as np
@@ -82,6 +82,8 @@ class _Widening:
                 node.attributes["to"] = ir.AttrInt64("to", HALF)
                 node.resize_inputs(1)
         elif self._can_widen(node):
+            if is_standard(node, "IsInf") and node.inputs[0] in self._twins:
+                del self._twins[node.inputs[0]]  # It asks whether the float16 has overflowed.
             self._widen(node)
         for branch in branches_of(node):
             for inner in list(branch):

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from convopt.errors import ShapeError
@@ -13,7 +12,7 @@ from convopt.graph.handover import OnnxRuntime, model_of_part, session_for_part
 from convopt.graph.nodes import name_of, values_read
 from convopt.graph.parts import Part, parts_of
 from convopt.graph.protos import to_proto
-from convopt.graph.shapes import Evaluation, evaluate
+from convopt.graph.shapes import Evaluation, evaluate, opposite
 from convopt.graph.signatures import signature_of
 from convopt.graph.writer import is_too_large_to_inline
 from convopt.lowering.schedules import lower
@@ -86,9 +85,8 @@ class Lowering:
         others = {}
         for place, (name, fact) in enumerate(zip(part.inputs, samples, strict=True)):
             if name in self._evaluation.assumed:
-                opposite = fact._replace(value=np.asarray(fact.value == 0))
                 with suppress(ShapeError):  # It will be lowered at the shapes that it is for.
-                    inputs = [*samples[:place], opposite, *samples[place + 1 :]]
+                    inputs = [*samples[:place], opposite(fact), *samples[place + 1 :]]
                     others[place] = self._lowered_again(part, inputs)
         return OwnPart(part.inputs, part.outputs, schedule, samples, others)
 

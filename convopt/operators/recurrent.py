@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convopt.arithmetic.activations import sigmoid, tanh
-from convopt.arithmetic.elementwise import FORMULAS
+from convopt.arithmetic.elementwise import FORMULAS, add
 from convopt.arithmetic.primitives import Array, ArrayMath, Lanes, Math
 from convopt.operators.array_steps import RUN, ArraySteps, Effort, Product, Routine
 from convopt.operators.indexing import BAD_INDEX
 from convopt.operators.matrices import MatrixProduct
 from convopt.operators.operation import Operation, Unsupported, composite, phantom
+from convopt.operators.views import row_major
 
 RECURRENCE = "Recurrence"
 PANEL_COLUMNS = 64  # of the recurrent weights, on every target
@@ -236,7 +237,7 @@ def recur(
     y, states = y.transpose((2, 1, 0, 3) if layout else (1, 0, 2, 3)), [*map(by_direction, states)]
     sides, _, batch, units = y.shape
     while len(states) < 1 + cell.is_lstm:
-        states.append(steps.temporary(np.empty(0, y.dtype), (sides, batch, units)))
+        states.append(row_major(steps, (sides, batch, units), y.dtype))
     for state, initial in zip(states, (initial_h, initial_c), strict=False):
         steps.copy(state, 0.0 if initial is None else by_direction(initial))
     gates = projected.reshape(*projected.shape[:2], sides, cell.gates * units)
@@ -283,9 +284,9 @@ def _layer(
     """Both steps together, for folding constants and for computing in float64."""
     x, _, _, _, lengths, initial_h, initial_c, _ = _all_eight(inputs)
     recurrence, (weights, bias, *others) = split_layer(Operation(op_type, 1, attributes), inputs)
-    projected = steps.temporary(np.empty(0, x.dtype), (*x.shape[:2], len(weights)))
+    projected = row_major(steps, (*x.shape[:2], len(weights)), x.dtype)
     steps.run(MatrixProduct(), projected, x, weights.T)
-    steps.map(projected, lambda math, a, b: a + b, projected, bias)
+    steps.map(projected, add, projected, bias)
     recur(
         steps, outputs, projected, lengths, initial_h, initial_c, *others, **recurrence.attributes
     )

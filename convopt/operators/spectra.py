@@ -18,6 +18,7 @@ from convopt.arithmetic.primitives import Array
 from convopt.operators.array_steps import ArraySteps
 from convopt.operators.matrices import MatrixProduct
 from convopt.operators.operation import Unsupported, composite, phantom
+from convopt.operators.views import row_major
 
 _LONGEST_UNSPLIT = 256
 _LARGEST_MATRIX = 1 << 22  # values; for a larger one, onnxruntime's FFT is the quicker
@@ -63,9 +64,9 @@ def _transform(steps: ArraySteps, out: Array, x: Array, inverse: int = 0) -> Non
         steps.run(MatrixProduct(), result, rows, matrices[0])
         return
     first = steps.constant(_matrices(radix, 1, 1, radix, inverse, dtype))[0].T
-    inner = _temporary(steps, out, batch, frames, 2 * radix, length // radix * parts)
+    inner = row_major(steps, (batch, frames, 2 * radix, length // radix * parts), out.dtype)
     steps.run(MatrixProduct(), inner, first, x.reshape(batch, frames, radix, -1, copy=False))
-    outer = _temporary(steps, out, batch * frames, radix, matrices.shape[2])
+    outer = row_major(steps, (batch * frames, radix, matrices.shape[2]), out.dtype)
     rows = inner.reshape(batch * frames, radix, -1)
     steps.run(MatrixProduct(), outer.swapaxes(0, 1), rows.swapaxes(0, 1), matrices)
     # Both parts of a float32 bin move as one word.
@@ -76,10 +77,6 @@ def _transform(steps: ArraySteps, out: Array, x: Array, inverse: int = 0) -> Non
     steps.copy(filled, by_bin[:, :, :whole])
     if left:
         steps.copy(words[:, :, -left:], by_bin[:, :, whole, :left])
-
-
-def _temporary(steps: ArraySteps, like: Array, *shape: int) -> Array:
-    return steps.temporary(np.empty(0, like.dtype), shape)
 
 
 def _with_parts(signal: Array) -> Array:
@@ -128,7 +125,7 @@ def stft(
     strides = samples * parts * item, min(step.item(), samples) * parts * item, parts * item, item
     frames: Array = np.ndarray(shape, signal.dtype, np.ascontiguousarray(signal), 0, strides)
     if window is not None:
-        plain, frames = frames, _temporary(steps, out, *shape)
+        plain, frames = frames, row_major(steps, shape, out.dtype)
         steps.map(frames, FORMULAS["Mul"].function, plain, window[:, None])
     _transform(steps, out, frames)
 
@@ -162,8 +159,8 @@ def dft(
     size = x.shape[along] if length is None else length.item()
     x, out = np.moveaxis(x, along, -2)[..., :size, :], np.moveaxis(out, along, -2)
     *frames, samples, parts = x.shape
-    source = _temporary(steps, x, 1, prod(frames), size, parts)
-    result = _temporary(steps, x, 1, prod(frames), *out.shape[-2:])
+    source = row_major(steps, (1, prod(frames), size, parts), x.dtype)
+    result = row_major(steps, (1, prod(frames), *out.shape[-2:]), x.dtype)
     steps.copy(source.reshape(*frames, size, parts)[..., :samples, :], x)
     steps.copy(source[..., samples:, :], 0.0)
     _transform(steps, result, source, inverse)

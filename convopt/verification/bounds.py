@@ -119,7 +119,7 @@ def _of_attention(node: ir.Node, operands: Operands) -> Bounded:
     if node.op_type == "IsNaN":
         return Bounded(y)
     errors = [np.zeros(1, np.float32) if each.error is None else each.error for each in given]
-    if node.op_type == "Where":
+    if node.op_type == "Where":  # No comparison joins a step, so its condition is exact.
         return Bounded(y, np.where(given[0].value, *errors[1:]))
     scores = widened(given[0].value)
     shifts = np.where(np.isfinite(scores), errors[0], 0)

@@ -263,6 +263,22 @@ def test_the_shapes_may_suit_only_the_second_branch():
         session.run(None, {**feeds[0], "flag": np.array([True])})
 
 
+def test_the_shapes_may_suit_only_what_follows_the_second_branch():
+    model = parsed(
+        """g (float[1, n] x, bool is_half) => (float[1, 2] y) {
+            whole = If(is_half) <
+                then_branch = a () => (float[] out) { out = Concat<axis = 1>(x, x) },
+                else_branch = b () => (float[] out) { out = Relu(x) }
+            >
+            y = MatMul(whole, w)
+        }""",
+        w=(8, 2),
+    )
+    feeds = [{"x": image(1, size), "is_half": np.array(size == 4)} for size in (8, 4)]
+    compiled = check(model, *feeds, input_shapes={"x": (1, 8)}, strict=True)
+    assert all(convopt.verify(compiled, feed, model).passed for feed in feeds)
+
+
 def with_an_if(model, seed):
     """A random run of its nodes moves into both branches of an If on a new input."""
     graph, nodes = (model := deepcopy(model)).graph, list(model.graph.node)

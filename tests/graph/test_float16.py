@@ -118,3 +118,11 @@ def test_only_what_is_taken_from_a_table_is_converted():
     graph.Tanh(graph.Gather(table, graph.input(3, dtype=np.int64)))
     compiled = check(graph.model(), tolerance=ROUNDING, strict=True)
     assert [tensor.data_type for tensor in compiled.to_onnx().graph.initializer] == [HALF]
+
+
+def test_a_test_for_overflow_sees_it():
+    graph = Graph(20)
+    x = graph.input(3, dtype=np.float16)
+    graph.IsInf(graph.Mul(x, x))
+    (found,) = outputs_of(graph.model(), "native", x=np.float16([255, 256, np.inf]))
+    assert found.tolist() == [False, True, True]

@@ -33,6 +33,8 @@ class FindZero(ArrayLoop):
 
     def emit_row(self, code: Code, row: Row) -> None:
         for place, mask in code.whole_vectors_first(0, row.numbers[0]):
-            is_zero = ~(self._at(row, 0, place).load(code.lanes, mask) != 0)
+            is_zero = ~(
+                self._at(row, 0, place).load(code.lanes, mask) != code.vector(0, self.element(0))
+            )
             with code.when((is_zero if mask is None else is_zero & mask).any()):
                 report_bad_index(code)

@@ -19,6 +19,7 @@ from convopt.executors.native.array_steps import (
 )
 from convopt.operators import Unsupported
 from convopt.operators.grid_sample import Sampling
+from convopt.operators.views import row_major
 
 _BLOCK = 256  # pixels in one row of the loop
 
@@ -31,7 +32,7 @@ def _note(sampling: Sampling, steps: NativeArraySteps, out: Array, x: Array, gri
     pixels = loop_axes(out.shape[2:], out[0, 0], x[0, 0, 0, 0, ...], grid[0, ..., 0])
     *rows, (length, (out_step, _, grid_step)) = pixels or [LoopAxis(1, (1, 0, 0))]
     if not (is_planar := out_step == 1) and x.strides[1] != x.itemsize:  # as a constant map is
-        stored = steps.temporary(np.empty(0, x.dtype), np.moveaxis(x, 1, -1).shape)
+        stored = row_major(steps, np.moveaxis(x, 1, -1).shape, x.dtype)
         steps.copy(channels_last := np.moveaxis(stored, -1, 1), x)
         x = channels_last
     arrays = [out, x, grid]

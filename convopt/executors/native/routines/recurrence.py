@@ -21,6 +21,7 @@ from convopt.kernels.summation import Summation
 from convopt.kernels.task import Map as Matrix
 from convopt.kernels.window import Span
 from convopt.operators.recurrent import PANEL_COLUMNS, Cell, Recurrence
+from convopt.operators.views import row_major
 
 _LARGEST_BLOCK = 48  # sequences that advance together, so that their sums stay in the cache
 
@@ -44,7 +45,7 @@ def _note(
     block = min(_LARGEST_BLOCK, ceil_div(batch, ceil_div(steps.threads, sides)))
     # A sequence's row holds its recurrent products, and then room for a GRU's state after reset.
     width = (cell.gates + cell.resets_first) * round_up(units, PANEL_COLUMNS)
-    sums = steps.temporary(np.empty(0, y.dtype), (sides, batch, width))
+    sums = row_major(steps, (sides, batch, width), y.dtype)
     if lengths is None:
         lengths = steps.constant(np.full(batch, times, np.int32))
     # Each array, with its axes of direction, time and batch. None stands for one that it lacks.
