@@ -219,6 +219,19 @@ class RandomGraph:
         )(y)
         return graph.Transpose(y, perm=[0, 3, 1, 2]), channels, level
 
+    def add_choice(self, x, channels, level):
+        """Each is continuous, so that a rounding which changes the choice changes little else."""
+        graph, axis, other = self.graph, self.pick(1, 1, 2, -1), self.peer(level, channels)[0]
+        y = self.pick(
+            lambda: graph.Where(graph.Less(x, other), x, other),
+            lambda: graph.Add(x, graph.GatherElements(x, graph.ArgMin(x, axis=axis), axis=axis)),
+            lambda: graph.Add(x, graph.TopK(x, [1], axis=axis, outputs=2)[0]),
+            lambda: graph.Gather(x, graph.random.integers(-channels, channels, channels), axis=1),
+            lambda: graph.CumSum(x, np.array(axis), reverse=self.pick(0, 1)),
+            lambda: graph.Einsum(x, graph.normal(channels), equation="nchw,c->nchw"),
+        )()
+        return y, channels, level
+
     def add_normalisation(self, x, channels, level):
         graph = self.graph
         y = self.pick(
