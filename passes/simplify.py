@@ -62,6 +62,9 @@ class Simplify:
                     learnt_more |= hoist_conditions(node, partial(_is_one_number, evaluation))
                 elif _fold(graph, node, context):
                     learnt_more |= node in evaluation.foreign
+                elif half := _before_round_trip(node, evaluation):
+                    node.replace_input_with(0, half)
+                    learnt_more = True
                 elif _does_nothing(node, evaluation):
                     _remove(graph, node)
             if learnt_more:
@@ -83,6 +86,19 @@ def _is_one_number(evaluation: Evaluation, value: ir.Value) -> bool:
     if fact is None or not is_plain(fact.dtype):
         return False
     return not fact.shape or (fact.fixed and prod(fact.shape) == 1)
+
+
+def _before_round_trip(node: ir.Node, evaluation: Evaluation) -> ir.Value | None:
+    """The float16 that a Cast gets back from float32, as where a widened node has been dropped.
+
+    onnxruntime removes such a pair too, but then fails if a subgraph reads its result.
+    """
+    wide = node.inputs[0] if is_standard(node, "Cast") else None
+    if not (wide and (maker := wide.producer()) and is_standard(maker, "Cast")):
+        return None
+    facts = (evaluation.facts.get(name_of(x)) for x in (maker.inputs[0], wide, node.outputs[0]))
+    is_round_trip = [x and x.dtype.name for x in facts] == ["float16", "float32", "float16"]
+    return maker.inputs[0] if is_round_trip else None
 
 
 def _does_nothing(node: ir.Node, evaluation: Evaluation) -> bool:

@@ -126,3 +126,19 @@ def test_a_test_for_overflow_sees_it():
     graph.IsInf(graph.Mul(x, x))
     (found,) = outputs_of(graph.model(), "native", x=np.float16([255, 256, np.inf]))
     assert found.tolist() == [False, True, True]
+
+
+def test_a_loop_reads_a_value_whose_widened_node_is_dropped():
+    model = onnx.parser.parse_model(
+        """<ir_version: 8, opset_import: ["": 17]>
+        g (float16[4] x) => (float16[4] y) <int64 turns = {3}, bool always = {1}> {
+            same = Identity(x)
+            y = Loop(turns, always, x) <
+                body = b (int64 turn, bool go, float16[4] sum) => (bool on, float16[4] more) {
+                    on = Identity(go)
+                    more = Add(sum, same)
+                }
+            >
+        }"""
+    )
+    check(model, tolerance=ROUNDING)
