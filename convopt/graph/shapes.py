@@ -4,6 +4,7 @@ Carrying values is what resolves a Reshape or a Slice that is steered by Shape, 
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import repeat
 from math import prod
@@ -16,7 +17,7 @@ import onnx_ir as ir
 
 from convopt.arithmetic.primitives import Array
 from convopt.errors import OptionError, ShapeError
-from convopt.graph.branches import branch_of, conditions_read, inner_nodes
+from convopt.graph.branches import branch_of, branches_of, conditions_read, inner_nodes
 from convopt.graph.decisions import CONVOPT, Cause, ElementType, Handover, decision_of
 from convopt.graph.nodes import constant_of, is_standard, name_of, operation_of, values_read
 from convopt.graph.opsets import opset_refusal
@@ -42,6 +43,7 @@ class Evaluation:
     memo: dict[Hashable, Any] = field(default_factory=dict)  # of what is slow to derive from these
     # Tensors whose lengths depend on the data, and whose facts are of the room that they get.
     untrimmed: set[str] = field(default_factory=set)
+    is_for_one_run: bool = False  # so a branch that is not taken does not matter
 
     @property
     def may_optimise(self) -> bool:
@@ -160,9 +162,37 @@ def evaluate(
     is_tolerant: bool = False,
     trial: Callable[[ir.Node, Evaluation], Samples] | None = None,
     assumed: Mapping[str, Fact] | None = None,
+    is_for_one_run: bool = False,
 ) -> Evaluation:
-    """`trial` is asked about each node whose shapes neither inference nor `samples` give."""
-    evaluation = Evaluation(dict(known), assumed=dict(assumed or {}))
+    """`trial` is asked about each node whose shapes neither inference nor `samples` give.
+
+    The shapes may suit only one outcome of an If, which may show only after it. So if they fail,
+    each condition that was assumed is tried the other way.
+    """
+    nodes, given = list(nodes), dict(assumed or {})
+    first = Evaluation(dict(known), assumed=dict(given), is_for_one_run=is_for_one_run)
+    failure = None
+    try:
+        _evaluate_all(nodes, first, samples, is_tolerant, trial)
+    except ShapeError as error:
+        failure = error
+    for name in first.assumed if failure or first.refused else ():
+        if name not in given:
+            other = Evaluation(dict(known), assumed=given | {name: opposite(first.assumed[name])})
+            with suppress(ShapeError):
+                return _evaluate_all(nodes, other, samples, False, trial)
+    if failure:
+        raise failure
+    return first
+
+
+def _evaluate_all(
+    nodes: Sequence[ir.Node],
+    evaluation: Evaluation,
+    samples: Samples | None,
+    is_tolerant: bool,
+    trial: Callable[[ir.Node, Evaluation], Samples] | None,
+) -> Evaluation:
     facts = evaluation.facts
     for node in nodes:
         if handover := _evaluate_node(node, evaluation, is_tolerant):
@@ -200,7 +230,9 @@ def evaluate_branch(branch: ir.Graph, outer: Evaluation) -> Evaluation:
     read = (name_of(value) for node in branch for value in values_read(node))
     made = {name_of(value) for node in branch.all_nodes() for value in node.outputs}
     known = {name: outer.facts[name] for name in read if name in outer.facts and name not in made}
-    evaluation = Evaluation(known | constant_facts(branch), assumed=outer.assumed)
+    evaluation = Evaluation(
+        known | constant_facts(branch), assumed=outer.assumed, is_for_one_run=outer.is_for_one_run
+    )
     for node in branch:
         if handover := _evaluate_node(node, evaluation, is_tolerant=False, is_nested=True):
             evaluation.foreign[node] = handover
@@ -213,7 +245,7 @@ def runnable_branches(
 ) -> Iterator[tuple[ir.Graph, Evaluation]]:
     """Those of an If of convopt's that it could run at the shapes in hand."""
     if is_standard(node, "If") and node not in evaluation.foreign:
-        for branch in (branch_of(node, True), branch_of(node, False)):
+        for branch in branches_of(node):
             try:
                 inner = evaluate_branch(branch, evaluation)
             except ShapeError:
@@ -229,10 +261,7 @@ def passing_on(taken: bool) -> Operation:
 
 def _evaluate_if(node: ir.Node, evaluation: Evaluation, is_nested: bool) -> list[Fact]:
     """The facts within the branch that is taken join those of the graph."""
-    handover = decision_of(node).handover
-    if handover and handover.cause is Cause.NO_OPERATOR:  # An earlier release compiled the file.
-        raise Unsupported(handover.detail)
-    for branch in (branch_of(node, True), branch_of(node, False)):
+    for branch in branches_of(node):
         if branch.inputs or len(branch.outputs) != len(node.outputs):
             raise Unsupported("a branch has inputs, or another number of outputs than it has")
     for inner in inner_nodes(node):
@@ -241,7 +270,7 @@ def _evaluate_if(node: ir.Node, evaluation: Evaluation, is_nested: bool) -> list
     name, trial = name_of(node.inputs[0]), replace(evaluation, assumed=dict(evaluation.assumed))
     for condition in () if is_nested else map(name_of, conditions_read(node)):
         if trial.sample(condition).value is None:
-            trial.assumed[condition] = _assuming(trial.facts[condition], True)
+            trial.assumed[condition] = _as_true(trial.facts[condition])
     if trial.sample(name).value is None:
         raise Unsupported("its condition is computed from the data, within another If")
 
@@ -249,14 +278,16 @@ def _evaluate_if(node: ir.Node, evaluation: Evaluation, is_nested: bool) -> list
     if prod(shape := trial.facts[name].shape) != 1:
         raise Unsupported(f"its condition has the shape {list(shape)}")
     taken, outcomes, errors = trial.is_taken(node), {}, []
-    for side in (taken, not taken) if name in trial.assumed else (taken,):
+    # Other shapes may take the other branch, as other data may.
+    is_settled = evaluation.is_for_one_run or trial.facts[name].constant is not None
+    for side in (taken,) if is_settled else (taken, not taken):
         try:
             outcomes[side] = evaluate_branch(branch_of(node, side), trial)
         except ShapeError as error:
             errors.append(error)
     if is_open and outcomes and taken not in outcomes:  # These shapes are for the other branch.
         taken = not taken
-        trial.assumed[name] = _assuming(trial.facts[name], taken)
+        trial.assumed[name] = opposite(trial.assumed[name])
     if taken not in outcomes:
         raise errors[0]
     for outcome in outcomes.values():
@@ -270,8 +301,12 @@ def _evaluate_if(node: ir.Node, evaluation: Evaluation, is_nested: bool) -> list
     return passed
 
 
-def _assuming(condition: Fact, value: bool) -> Fact:
-    return Fact(condition.shape, condition.dtype, np.full(condition.shape, value, condition.dtype))
+def _as_true(condition: Fact) -> Fact:
+    return Fact(condition.shape, condition.dtype, np.ones(condition.shape, condition.dtype))
+
+
+def opposite(condition: Fact) -> Fact:
+    return condition._replace(value=np.asarray(condition.value == 0, condition.dtype))
 
 
 def _evaluate_node(

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from convopt.errors import ShapeError
@@ -13,7 +12,7 @@ from convopt.graph.handover import OnnxRuntime, model_of_part, session_for_part
 from convopt.graph.nodes import name_of, values_read
 from convopt.graph.parts import Part, parts_of
 from convopt.graph.protos import to_proto
-from convopt.graph.shapes import Evaluation, evaluate
+from convopt.graph.shapes import Evaluation, evaluate, opposite
 from convopt.graph.signatures import signature_of
 from convopt.graph.writer import is_too_large_to_inline
 from convopt.lowering.schedules import lower
@@ -69,7 +68,8 @@ class Lowering:
         ]
         facts = {name_of(value): self._evaluation.facts.get(name_of(value)) for value in read}
         known = {name: fact for name, fact in facts.items() if fact and fact.constant is not None}
-        evaluation = evaluate(part.nodes, known | dict(zip(part.inputs, inputs, strict=True)))
+        known |= zip(part.inputs, inputs, strict=True)
+        evaluation = evaluate(part.nodes, known, is_for_one_run=True)
         return lower(part.nodes, evaluation, part.inputs, part.outputs)
 
     def real_session(self, index: int, arrays: Sequence[Any], threads: int) -> RealSession:
@@ -85,9 +85,8 @@ class Lowering:
         others = {}
         for place, (name, fact) in enumerate(zip(part.inputs, samples, strict=True)):
             if name in self._evaluation.assumed:
-                opposite = fact._replace(value=np.asarray(fact.value == 0))
                 with suppress(ShapeError):  # It will be lowered at the shapes that it is for.
-                    inputs = [*samples[:place], opposite, *samples[place + 1 :]]
+                    inputs = [*samples[:place], opposite(fact), *samples[place + 1 :]]
                     others[place] = self._lowered_again(part, inputs)
         return OwnPart(part.inputs, part.outputs, schedule, samples, others)
 

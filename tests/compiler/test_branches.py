@@ -160,6 +160,39 @@ def test_conditions_on_shapes_need_no_second_part():
         assert len(compiled.session().program.parts) == 1
 
 
+def test_a_branch_that_other_shapes_take_must_be_runnable_too():
+    """Otherwise those shapes would take every layer around the If to onnxruntime."""
+    model = parsed(
+        """g (float[1, 4, t] x, int64[k] size) => (float[] y) <int64 last = {2}, int64 five = {5}> {
+            c = Conv(x, w)
+            shape = Shape(x)
+            length = Gather(shape, last)
+            is_long = Greater(length, five)
+            y = If(is_long) <
+                then_branch = a () => (float[] out) { out = Relu(c) },
+                else_branch = b () => (float[] out) { out = Reshape(c, size) }
+            >
+        }""",
+        w=(6, 4, 3),
+    )
+    feeds = [{"x": image(1, 4, length), "size": np.array([-1])} for length in (9, 4)]
+    check(model, *feeds, input_shapes={"x": (1, 4, 9), "size": (1,)}, algorithm="direct")
+
+
+def test_a_guard_against_an_empty_tensor_keeps_its_model_native():
+    model = parsed(
+        """g (float[n] x) => (int64[1] y) <int64[1] zero = {0}> {
+            shape = Shape(x)
+            has_any = Greater(shape, zero)
+            y = If(has_any) <
+                then_branch = a () => (int64[1] out) { out = ArgMax(x) },
+                else_branch = b () => (int64[1] out) { out = Neg(shape) }
+            >
+        }"""
+    )
+    check(model, {"x": image(5)}, {"x": image(0)}, input_shapes={"x": (5,)}, strict=True)
+
+
 NESTED = """g (float[2, 3] x, int64 mode, bool flag) => (float[] y) {
     r = Relu(x)
     total = ReduceSum<keepdims = 0>(x)
@@ -228,6 +261,22 @@ def test_the_shapes_may_suit_only_the_second_branch():
     session.run(None, feeds[0])
     with pytest.raises(convopt.ConvoptError, match="cannot multiply"):
         session.run(None, {**feeds[0], "flag": np.array([True])})
+
+
+def test_the_shapes_may_suit_only_what_follows_the_second_branch():
+    model = parsed(
+        """g (float[1, n] x, bool is_half) => (float[1, 2] y) {
+            whole = If(is_half) <
+                then_branch = a () => (float[] out) { out = Concat<axis = 1>(x, x) },
+                else_branch = b () => (float[] out) { out = Relu(x) }
+            >
+            y = MatMul(whole, w)
+        }""",
+        w=(8, 2),
+    )
+    feeds = [{"x": image(1, size), "is_half": np.array(size == 4)} for size in (8, 4)]
+    compiled = check(model, *feeds, input_shapes={"x": (1, 8)}, strict=True)
+    assert all(convopt.verify(compiled, feed, model).passed for feed in feeds)
 
 
 def with_an_if(model, seed):

@@ -110,3 +110,35 @@ def test_verify_holds_its_steps_to_float32s_tolerance(options):
     assert rows and all(row.passed and row.tolerance == 1e-4 for row in rows)
     wrong = convopt.verify(with_wrong_weight(network(), "second"), against=network(), **options)
     assert wrong.first_failure == "second"
+
+
+def test_only_what_is_taken_from_a_table_is_converted():
+    graph = Graph()
+    table = graph.normal(500, 8).astype(np.float16)
+    graph.Tanh(graph.Gather(table, graph.input(3, dtype=np.int64)))
+    compiled = check(graph.model(), tolerance=ROUNDING, strict=True)
+    assert [tensor.data_type for tensor in compiled.to_onnx().graph.initializer] == [HALF]
+
+
+def test_a_test_for_overflow_sees_it():
+    graph = Graph(20)
+    x = graph.input(3, dtype=np.float16)
+    graph.IsInf(graph.Mul(x, x))
+    (found,) = outputs_of(graph.model(), "native", x=np.float16([255, 256, np.inf]))
+    assert found.tolist() == [False, True, True]
+
+
+def test_a_loop_reads_a_value_whose_widened_node_is_dropped():
+    model = onnx.parser.parse_model(
+        """<ir_version: 8, opset_import: ["": 17]>
+        g (float16[4] x) => (float16[4] y) <int64 turns = {3}, bool always = {1}> {
+            same = Identity(x)
+            y = Loop(turns, always, x) <
+                body = b (int64 turn, bool go, float16[4] sum) => (bool on, float16[4] more) {
+                    on = Identity(go)
+                    more = Add(sum, same)
+                }
+            >
+        }"""
+    )
+    check(model, tolerance=ROUNDING)

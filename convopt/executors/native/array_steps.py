@@ -33,7 +33,8 @@ _EVEN_ROWS = 8  # With so many for each thread, one more hardly matters.
 _SHORTEST_CUT = 4 * array_code.COLUMN_MULTIPLE
 _FLOAT32 = np.dtype(np.float32)
 WORDS = frozenset(map(np.dtype, ("float32", "int32", "int64")))
-_CONVERTIBLE = WORDS | {*map(np.dtype, ("float64", "int16", "uint16", "int8", "uint8", "bool"))}
+SUMMABLE = WORDS | {np.dtype("float64")}
+_CONVERTIBLE = SUMMABLE | {*map(np.dtype, ("int16", "uint16", "int8", "uint8", "bool"))}
 
 
 class Noted(NamedTuple):
