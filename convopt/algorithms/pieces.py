@@ -1,4 +1,4 @@
-"""A window as a sum of small windows with a stride and a dilation of one.
+"""A window with no dilation, as a sum of small windows with a stride of one.
 
 Splitting by phase removes the stride: the taps at `offset`, `offset + stride`, ... read only every
 stride-th pixel. A phase with too many taps is cut into shifted runs. The pieces then act as more
@@ -25,7 +25,7 @@ class Pieces:
     @cached_property
     def offsets(self) -> list[tuple[int, int]]:
         """Where each piece's first tap lies in the window."""
-        down, across = map(piece_offsets, self.window.axes, self.taps)
+        down, across = map(_piece_offsets, self.window.axes, self.taps)
         return list(product(down, across))
 
     def __len__(self) -> int:
@@ -38,32 +38,22 @@ class Pieces:
 
     def _split_slice(self, weights: Array) -> Array:
         down, across = self.window.axes
-        if len(self) == 1 and weights.shape[2:] == self.taps and not self.window.is_dilated:
+        if len(self) == 1 and weights.shape[2:] == self.taps:
             return weights
         shape = len(weights), len(self), weights.shape[1], *self.taps
         pieces = empty_weights(shape, weights.dtype)
         pieces.fill(0)
         for index, (top, left) in enumerate(self.offsets):
-            ys, rows = _members(down, top, self.taps[0])
-            xs, columns = _members(across, left, self.taps[1])
-            pieces[:, index][:, :, ys[:, None], xs] = weights[:, :, rows[:, None], columns]
+            phase = weights[:, :, top :: down.stride, left :: across.stride]
+            own = phase[:, :, : self.taps[0], : self.taps[1]]
+            pieces[:, index, :, : own.shape[2], : own.shape[3]] = own
         return pieces.reshape(len(weights), -1, *self.taps)
 
 
 def phase_taps(axis: Axis) -> int:
-    """The most taps in one phase, counting the gaps that dilation leaves."""
-    return -(-axis.reach // axis.stride)
+    """The most taps in one phase."""
+    return -(-axis.taps // axis.stride)
 
 
-def piece_offsets(axis: Axis, taps: int) -> list[int]:
-    positions = range(0, axis.reach, axis.dilation)
-    return sorted(
-        {at % axis.stride + at // (axis.stride * taps) * (axis.stride * taps) for at in positions}
-    )
-
-
-def _members(axis: Axis, offset: int, taps: int) -> tuple[Array, Array]:
-    """The taps of a piece that hold a weight, and which of the window's taps those are."""
-    positions = offset + np.arange(taps) * axis.stride
-    (held,) = np.nonzero((positions % axis.dilation == 0) & (positions < axis.reach))
-    return held, positions[held] // axis.dilation
+def _piece_offsets(axis: Axis, taps: int) -> list[int]:
+    return [at for at in range(axis.taps) if at // axis.stride % taps == 0]

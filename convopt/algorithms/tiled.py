@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import cycle
-from math import prod
+from math import gcd, prod
 from typing import Any
 
 import numpy as np
@@ -41,7 +41,7 @@ from convopt.kernels.panels import Panels
 from convopt.kernels.slab import Slab
 from convopt.kernels.summation import Summation
 from convopt.kernels.task import Task
-from convopt.kernels.window import Frame, Window
+from convopt.kernels.window import Axis, Frame, Window
 from convopt.kernels.work import Work
 from convopt.targets import Target
 
@@ -81,22 +81,18 @@ class Tiled(MatrixAlgorithm):
     def pieces(self) -> Pieces:
         return Pieces(self.tile_window, self.transform.taps, self.window.through.taps)
 
-    @property
-    def spacing(self) -> tuple[int, ...]:
-        """The distance between a tile's pixels. A tile is dilated as the window is.
-
-        That cannot be done on a strided axis, whose dilation becomes zero weights instead.
-        """
-        return tuple(
-            axis.dilation if axis.taps > 1 and axis.stride == 1 else 1
-            for axis in self.window.plane.axes
-        )
-
     @cached_property
     def tile_window(self) -> Window:
-        """The window as it lies on the pixels of a tile."""
+        """The window as it lies on the pixels of a tile, which are a dilation apart."""
         pairs = zip(self.window.plane.axes, self.spacing, strict=True)
-        return Window(*(replace(axis, dilation=axis.dilation // step) for axis, step in pairs))
+        return Window(*(Axis(axis.taps, axis.stride * own // axis.tap_step) for axis, own in pairs))
+
+    @property
+    def spacing(self) -> tuple[int, ...]:
+        """Of a tile's outputs: the least at which their windows all lie on those pixels."""
+        return tuple(
+            axis.tap_step // gcd(axis.stride, axis.tap_step) for axis in self.window.plane.axes
+        )
 
     @cached_property
     def grid(self) -> tuple[TileAxis, ...]:
@@ -314,8 +310,8 @@ class Tiled(MatrixAlgorithm):
             )
         ]
         rows, columns = (
-            own[..., None] * spacing + first * axis.stride
-            for own, spacing, first, axis in zip(places, self.spacing, starts, axes, strict=True)
+            own[..., None] * axis.tap_step + first * axis.stride
+            for own, first, axis in zip(places, starts, self.window.plane.axes, strict=True)
         )
         sizes = rows.max() + 1, columns.max() + 1
         planes = [slab.padded(self.window.plane, sizes) for slab in slabs]

@@ -108,9 +108,7 @@ class TiledLoops:
     is_by_channel: bool
     meter: MeterLayout | None
     repair: Algorithm | None
-    live: (
-        Array | None
-    )  # [plane, piece]: where weights can be other than zero, if others are skipped
+    live: Array | None  # [plane, piece]: where weights can be other than zero, if that is used
 
     @cached_property
     def block(self) -> int:
@@ -317,10 +315,10 @@ class TiledLoops:
         """Transform one tile: every channel, or `only` those of one depthwise panel."""
         code, frame, window = task.code, task.frame, self.convolution.window.plane
         row, column = self._corner(task, tile)
-        down, across = self.grid
+        down, steps = self.grid[0], [axis.tap_step for axis in window.axes]
         rows = Span(row, least(row + down.period - down.spacing + 1, frame.out_rows))
         bottom = window.input_rows(rows, frame).end  # a strip holds only rows that outputs read
-        offsets = code.table(np.multiply(self.pieces.offsets, (down.spacing, across.spacing)), I64)
+        offsets = code.table(np.multiply(self.pieces.offsets, steps), I64)
         for piece in code.range(0, len(self.pieces)):
             top = row * window.rows.stride - frame.pad_top + (offsets + 2 * piece).read()
             left = (

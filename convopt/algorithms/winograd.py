@@ -118,20 +118,7 @@ def _piece_taps(axis: Axis) -> int:
 
 
 @dataclass(frozen=True)
-class Spaced(Tiled):
-    """Its tiles are too small to spend on zero weights, so their spacing must absorb a dilation."""
-
-    @classmethod
-    def refusal(cls, convolution: Convolution) -> str | None:
-        if any(
-            axis.stride > 1 and axis.reach > axis.taps for axis in convolution.window.plane.axes
-        ):
-            return "needs a stride or a dilation of 1"
-        return super().refusal(convolution)
-
-
-@dataclass(frozen=True)
-class Winograd(Spaced):
+class Winograd(Tiled):
     tile_outputs: ClassVar[int]
 
     @classmethod
@@ -177,7 +164,7 @@ class WinogradF6(Winograd):
 
 
 @dataclass(frozen=True)
-class Decomposed(Spaced):
+class Decomposed(Tiled):
     """A large or strided window as an exact sum of Winograd convolutions of at most 5x5."""
 
     name = "decomposed"
@@ -190,13 +177,15 @@ class Decomposed(Spaced):
             return "is not exact on integers"
         if all(axis.taps <= axis.stride for axis in window.axes):
             return "needs a window that is larger than its stride"
+        if any(axis.stride > 1 and axis.tap_step > 1 for axis in window.axes):
+            return "needs a stride or a dilation of 1"
         if not WinogradF4.refusal(convolution):
             return "the window is in one piece already: that is winograd_f4"
         return super().refusal(convolution)
 
     @property
     def transform(self) -> WinogradTransform:
-        return winograd_transform(4, tuple(map(_piece_taps, self.window.plane.axes)))
+        return winograd_transform(4, tuple(map(_piece_taps, self.tile_window.axes)))
 
     @cached_property
     def live(self) -> Array | None:

@@ -132,6 +132,11 @@ class Axis:
     def reach(self) -> int:
         return (self.taps - 1) * self.dilation + 1
 
+    @property
+    def tap_step(self) -> int:
+        """Its dilation, which means nothing if it has one tap."""
+        return self.dilation if self.taps > 1 else 1
+
     def pads(self, extent: int) -> tuple[int, int]:
         if isinstance(self.padding, tuple):
             return self.padding

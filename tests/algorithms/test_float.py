@@ -109,15 +109,29 @@ def test_a_dilation_near_the_maps_size(algorithm, dilation):
         assert_close(compiled.session(backend, 3).run(None, {"x": x}), [truth(x)])
 
 
+@pytest.mark.parametrize(("stride", "dilation"), [(2, 4), (4, 2), (2, 3), (6, 4)])
+def test_fft_on_an_axis_that_is_strided_and_dilated(stride, dilation):
+    case = Case(1, 3, 5, (31, 2), (stride,) * 2, (dilation,) * 2, (60, 1, 7, 0))
+    shape = case.input_shape(1, (300, 17))
+    x = np.random.default_rng(0).standard_normal(shape, np.float32)
+    compiled, truth = layer(case, "fft", shape)
+    (plain,) = layer(case, "direct", shape)[0].session().run(None, {"x": x})
+    for backend in BACKENDS:
+        with guarded() as guards:
+            (y,) = compiled.session(backend, 3).run(None, {"x": guards.copy(x)})
+        assert_close([y], [truth(x)])
+        assert np.mean(y == plain) < 0.5  # A pixel that is repaired has the plain sum's bits.
+
+
 def weighted_stage(case, algorithm, shape):
     (part,) = layer(case, algorithm, shape)[0].session().loaded.parts
     return next(stage for stage in part.executors[0].packed.weights if stage.parameters)
 
 
-@pytest.mark.parametrize("algorithm", ["decomposed", "fft"])
-def test_dilation_does_not_enlarge_the_transformed_weights(algorithm):
+@pytest.mark.parametrize(("algorithm", "stride"), [("decomposed", 1), ("fft", 1), ("fft", 2)])
+def test_dilation_does_not_enlarge_the_transformed_weights(algorithm, stride):
     def packed_bytes(dilation):
-        case = Case(1, 16, 16, (7,), (1,), (dilation,), (0, 0))
+        case = Case(1, 16, 16, (7,), (stride,), (dilation,), (0, 0))
         return weighted_stage(case, algorithm, (1, 16, 200)).kernel.packed_bytes(host_target())
 
     assert packed_bytes(5) == packed_bytes(1) > 0

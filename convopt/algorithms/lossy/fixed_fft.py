@@ -65,7 +65,7 @@ _q15_transform = cache(_Q15Transform)
 class Q15Fft(Fft):
     @property
     def transform(self) -> Transform:
-        return _q15_transform(circular_taps(self.window.plane))
+        return _q15_transform(circular_taps(self.tile_window))
 
 
 @dataclass(frozen=True)
