@@ -50,7 +50,8 @@ class Slab:
             yield [self]
             return
         axis, rows = window.through, Span(0, plane.out_rows)
-        extents = axis.inputs_for(self.rows.size), plane.in_rows, plane.in_columns
+        height = window.plane.input_rows(rows, plane).end  # A stride may leave rows unread.
+        extents = axis.inputs_for(self.rows.size), height, plane.in_columns
         unpadded = self.frame._replace(plane=plane._replace(pad_top=0, pad_left=0))
         slices = Slab(self.data, unpadded, self.rows).padded(window, extents)
         for first in range(0, self.rows.size * axis.stride, axis.stride):

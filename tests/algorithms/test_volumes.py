@@ -89,6 +89,16 @@ def test_winograd_on_data_meant_to_hurt(slice_gains):
         check_layer(sessions, case.convolve, x, weights)
 
 
+@pytest.mark.parametrize("algorithm", ["decomposed", "fft"])
+def test_a_row_that_the_stride_leaves_unread_changes_no_bit(algorithm):
+    random, case = np.random.default_rng(0), Case(1, 5, 7, (2, 5, 3), (1, 2, 1), (1,) * 3, (0,) * 6)
+    weights = weights_of("normal", random, case.weight_shape)
+    x = random.standard_normal((1, 5, 3, 8, 6), np.float32)
+    compiled = convopt.compile(one_layer(case, weights), {"x": x.shape}, algorithm=algorithm)
+    sessions = {name: compiled.session(name) for name in ALL_BACKENDS}
+    check_layer(sessions, case.convolve, x, weights)
+
+
 @pytest.mark.parametrize("size", [(131, 4, 5), (61, 9, 8), (2, 41, 37), (1, 1, 1)])
 def test_winograd_over_many_blocks_gives_the_same_bits_on_any_threads(size):
     random, case = np.random.default_rng(0), Case(1, 8, 8, (3,) * 3, (1,) * 3, (1,) * 3, (1,) * 6)
