@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from itertools import accumulate
-from math import inf, nan
+from math import gcd, inf, nan
 from operator import mul
 from typing import Any, ClassVar
 
@@ -23,7 +23,7 @@ from convopt.kernels.sliding import WIDEST_TILE, Lookup, Patch, Sliding
 from convopt.kernels.summation import Summation
 from convopt.kernels.task import Task
 from convopt.kernels.window import Frame, Place, Span, Window
-from convopt.kernels.work import Work
+from convopt.kernels.work import Work, missed
 from convopt.targets import Target
 
 _MOST_COLUMNS = 24  # each takes a register
@@ -31,6 +31,8 @@ _MAXIMUM_COST = 3  # of floats, against an addition; loads hide half of that
 _CORE_CHAINS, _LONGEST_SHARING_STRIDE = 4, 8
 _WIDEST_PLANE_TILE = 4  # vectors
 _PARTIAL_VECTOR_COST = 1.5  # Its loads have a mask, and straddle cache lines.
+_WAY_BYTES = 4096  # after which the sets of L1 repeat
+_CONFLICT_COST, _CROWDED_L1S = 2, 3  # A tile that needs about so many L1s costs so much more.
 _SPAN_GROWTH = 4
 _MOST_PLANE_CHANNELS = 4
 _PLANE_ROW_ADDS = 80  # to start on a row of a plane
@@ -120,6 +122,10 @@ class Pool(Sliding):
         columns = across.inputs_for(WIDEST_TILE) / WIDEST_TILE  # that are pooled for each output
         taps = min(columns, across.taps) * down.taps + across.taps
         taps *= _PARTIAL_VECTOR_COST if self.channels % target.lanes else 1
+        # Pixels that are a large power of two apart fall into a few of the cache's sets.
+        spacing = gcd(self.channels * self.encoding.itemsize, _WAY_BYTES)
+        held = down.taps * across.inputs_for(WIDEST_TILE) * spacing
+        taps *= 1 + _CONFLICT_COST * missed(held, _CROWDED_L1S * target.l1_bytes)
         return Work(adds=_TAP_ADDS * taps * rows * frame.out_columns * target.padded(self.channels))
 
     def totals(self, math: ArrayMath, slab: Slab, parameter: Lookup) -> Lanes:
