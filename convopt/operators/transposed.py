@@ -7,7 +7,7 @@ which lets any algorithm compute them, and are then interleaved.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain, product, starmap
+from itertools import chain, pairwise, product, repeat, starmap
 from math import prod
 from operator import add
 from typing import Any
@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from convopt.arithmetic.primitives import Array
-from convopt.codegen.values import ceil_div
+from convopt.codegen.values import ceil_div, round_up
 from convopt.kernels.gaps import GAP
 from convopt.kernels.kernel import by_lines
 from convopt.kernels.window import Axis, Window
@@ -170,13 +170,31 @@ def interleave(
         spread.kept(extent).start
         for spread, extent in zip(spreads, _input_extents(phases, spreads), strict=True)
     ]
+    if groups > 1:  # No two phases lie together, so each is copied alone, as along a further axis.
+        out, phases = out[..., None], phases[..., None]
+        strides, starts = [*strides, 1], [*starts, 0]
     phases = phases.reshape(len(out), groups, *strides, depth, *phases.shape[2:])
     out = out.reshape(len(out), groups, depth, *out.shape[2:], copy=False)
+    strides, (*starts, left) = strides[:-1], starts
     for firsts in product(*map(range, strides)):
-        pixels: Any = [
-            slice(first, None, stride) for first, stride in zip(firsts, strides, strict=True)
+        places = list(map(divmod, map(add, firsts, starts), strides))
+        pixels: Any = map(slice, firsts, repeat(None), strides)
+        lines = out[:, :, :, *pixels]
+        window: Any = [
+            slice(origin, origin + size)
+            for (origin, _), size in zip(places, lines.shape[3:], strict=False)
         ]
-        origins, phase = zip(*map(divmod, map(add, firsts, starts), strides), strict=True)
-        destination = out[:, :, :, *pixels]
-        window: Any = map(slice, origins, map(add, origins, destination.shape[3:]))
-        steps.copy(destination, phases[:, :, *phase, :, *window])
+        own = phases[:, :, *(phase for _, phase in places), :, :, *window]
+        _copy_lines(steps, lines, np.moveaxis(own, 2, -1), left)
+
+
+def _copy_lines(steps: ArraySteps, out: Array, phases: Array, start: int) -> None:
+    """From [..., pixel, phase]. A pixel's phases lie together, so they go in one copy."""
+    period, end = phases.shape[-1], start + out.shape[-1]
+    first_whole = min(round_up(start, period), end)
+    for begin, stop in pairwise([start, first_whole, max(first_whole, end - end % period), end]):
+        if size := min(stop - begin, period):
+            pixel, phase = divmod(begin, period)
+            source = phases[..., pixel : ceil_div(stop, period), phase : phase + size]
+            run = out[..., begin - start : stop - start]
+            steps.copy(run.reshape(source.shape, copy=False), source)
