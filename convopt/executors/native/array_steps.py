@@ -82,6 +82,11 @@ class NativeArraySteps(ArraySteps):
                 strides = [(0, 0), (inner.strides[1], 0)]
                 self.note(loop, [out, source], rows, strides, [outer.size], out.size)
                 return
+        if out.itemsize == 4 and (doubled := _by_pairs(axes)):
+            *rows, (length, steps) = doubled
+            wide = array_code.Map(2, True, None, ("along",), ("int64",) * 2)
+            self.note(wide, [out, source], rows, [(0, step) for step in steps], [length], out.size)
+            return
         if out.itemsize == 4 and (turned := _turned(axes, self.target.lanes)):
             others, inner, outer = turned
             lanes, strides = self.target.lanes, [(outer.strides[0], 0), (inner.strides[1], 0)]
@@ -312,6 +317,13 @@ def loop_axes(shape: Sequence[int], *arrays: Array) -> list[LoopAxis]:
     if outer:
         joined.append(LoopAxis(length, tuple(outer)))
     return joined
+
+
+def _by_pairs(axes: list[LoopAxis]) -> list[LoopAxis]:
+    """The other axes of a copy in runs of two, if each run can be one element twice as wide."""
+    if axes[-1:] != [(2, (1, 1))] or any(step % 2 for _, steps in axes[:-1] for step in steps):
+        return []
+    return [LoopAxis(size, tuple(step // 2 for step in steps)) for size, steps in axes[:-1]]
 
 
 def _turned(axes: list[LoopAxis], lanes: int) -> tuple[list[LoopAxis], LoopAxis, LoopAxis] | None:
