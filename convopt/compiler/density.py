@@ -30,6 +30,7 @@ _RECTIFIERS = ("Relu", "Clip")
 _KEEPING_VALUES = (*REARRANGING, "Concat", "Pad", "Resize", "Slice", "Split")
 _MAPS_AT_ONCE = 8  # Each run of a trial starts a session, and holds the maps that it returns.
 _PIXELS, _MOST_CHANNELS = 16, 8192
+_MOST_POOLED_TAPS = 64  # More would only read the same few pixels again.
 # A photograph's neighbouring pixels are alike. So this share of a window's taps read the window's
 # own pixel, and the rest read any other.
 _ALIKE_TAPS = 0.65
@@ -90,11 +91,9 @@ class _Miniature:
         kernel, facts = stage.kernel, facts_for([stage], self._evaluation)
         if kernel.encoding.is_integer or stage.epilogue.dtype != "float32":
             return None
-        x, shape = (
-            self._pixels(stage.source.name, kernel.in_channels),
-            (_PIXELS, kernel.window.taps),
-        )
-        is_alike = (self._random.random(shape) < _ALIKE_TAPS) | (kernel.window.taps == 1)
+        x, taps = self._pixels(stage.source.name, kernel.in_channels), kernel.window.taps
+        shape = _PIXELS, taps if stage.parameters else min(taps, _MOST_POOLED_TAPS)
+        is_alike = (self._random.random(shape) < _ALIKE_TAPS) | (taps == 1)
         own, others = np.arange(_PIXELS)[:, None], self._random.integers(_PIXELS, size=shape)
         windows = x[np.where(is_alike, own, others)]  # [pixel, tap, channel]
         if isinstance(kernel, Algorithm) and stage.parameters:
