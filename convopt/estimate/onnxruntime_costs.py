@@ -24,6 +24,8 @@ _BY_ROWS = {
     "Softmax": (0.8, 45),
 }
 _RESIZING = {"nearest": 1.3, "linear": 5, "cubic": 200}  # for each output
+_RESIZING_A_VOLUME = {"nearest": 35, "linear": 11}
+_UNFOLDING_A_VOLUME, _ADDING_TO_A_VOLUME = 1.3, 2.2  # over what fewer axes take
 _REORDERING = 0.3  # a value, to or from its blocked layout
 _STARTING_A_PRODUCT = 300
 
@@ -44,7 +46,7 @@ def onnxruntime_cycles(
 ) -> float | None:
     """None if there is no formula. `reordered` is the share of its maps that change layout."""
     op_type, attributes, (x, y, weights) = operation.op_type, operation.attributes, sizes
-    if not (prod(x) and prod(y)) or not 2 <= len(x) <= 4:
+    if not (prod(x) and prod(y)) or not 2 <= len(x) <= 5:
         return None
     groups, reordering = int(attributes.get("group", 1)), _REORDERING * reordered
     if op_type == "Conv":
@@ -55,6 +57,7 @@ def onnxruntime_cycles(
     if op_type == "ConvTranspose":  # A product, whose results are added into place one by one.
         terms = prod(x) // x[1] * y[1] * prod(weights[2:])
         adding: float = 1.6 if max(attributes.get("strides", [1])) > 1 else 0.8
+        adding *= _ADDING_TO_A_VOLUME if len(x) == 5 else 1
         multiplying = 0.55 * x[1] / groups / target.lanes
         return terms * (multiplying + adding) + 0.35 * prod(x) + _STARTING_A_PRODUCT * x[0] * groups
     if op_type in ("AveragePool", "MaxPool"):
@@ -62,6 +65,8 @@ def onnxruntime_cycles(
         return _pool(window, op_type == "MaxPool", sizes, target.lanes, reordering)
     if op_type in ("Resize", "Upsample"):
         mode = attributes.get("mode", "nearest")
+        if len(x) == 5:
+            return _RESIZING_A_VOLUME.get(mode, 0) * prod(y)
         if mode == "nearest" and len(x) == 4 and y[2:] == (2 * x[2], 2 * x[3]):
             return 0.3 * prod(y)  # It has a loop for just this.
         # It works out its coordinates in every run, for each column.
@@ -105,6 +110,7 @@ def _unfolded_convolution(convolution: Convolution, sizes: Sizes, lanes: int) ->
     (x, y, _), window = sizes, convolution.window
     unfolded = prod(y) // y[1] * x[1] * window.taps
     copying = 1.5 if window.axes[len(x) - 3].stride > 1 else 0.3 if window.taps == 1 else 0.6
+    copying *= _UNFOLDING_A_VOLUME if window.middle else 1
     multiplying = 0.65 * convolution.group_outputs / lanes
     starting = _STARTING_A_PRODUCT * x[0] * convolution.groups
     return unfolded * (copying + multiplying) + 0.2 * prod(y) + starting
@@ -114,8 +120,9 @@ def _pool(window: Window, is_max: bool, sizes: Sizes, lanes: int, reordering: fl
     (x, y, _), down, across = sizes, window.rows, window.columns
     if len(x) == 4 and x[1] % lanes == 0:
         return 0.9 * prod(y) * window.taps / lanes + reordering * (prod(x) + prod(y))
-    if len(x) == 4 and across.stride <= 2 and down.taps <= 32:  # Two passes over each plane.
-        return prod(y) * (across.stride * (0.2 * down.taps + 0.3 * across.taps) + 0.2 + 30 / y[3])
+    if len(x) > 3 and across.stride <= 2 and down.taps <= 32:  # Two passes over each plane.
+        passes = across.stride * (0.2 * window.lines + 0.3 * across.taps)
+        return prod(y) * (passes + 0.2 + 30 / y[-1])
     if len(x) == 3 and is_max:
         return 0.7 * prod(x) + prod(y) * (3.5 + 0.025 * window.taps)
     return prod(y) * (3.5 + 0.8 * window.taps)

@@ -34,6 +34,17 @@ def test_neither_a_guessed_shape_nor_a_short_call_is_a_reason():
     assert engines(shrinking("n"), input_shapes={"x": (16, 64, 32, 32)}) == {"onnxruntime"}
 
 
+@pytest.mark.parametrize(("channels", "engine"), [(1, "onnxruntime"), (32, "convopt")])
+def test_a_lone_layer_on_a_volume_is_estimated_too(channels, engine):
+    graph = Graph()
+    x = graph.input(1, channels, 40, 40, 40)
+    if channels == 1:
+        graph.MaxPool(x, kernel_shape=[3] * 3)
+    else:
+        graph.Conv(x, graph.normal(channels, channels, 3, 3, 3))
+    assert engines(graph.model()) == {engine}
+
+
 @pytest.mark.parametrize("threads", [1, 2])
 def test_lone_layers_that_win_are_kept(threads):
     dense, narrow = Graph(), Graph()
