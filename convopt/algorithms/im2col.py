@@ -23,6 +23,7 @@ from convopt.kernels.work import Work
 from convopt.targets import Target
 
 _TILE_MULTIPLE = 24  # the usual heights of a register tile divide it
+_MOST_LINES = 16  # of a window that is copied by lines, since they are unrolled
 _WINDOWS_AHEAD, _MOST_PREFETCHES = 4, 64
 _WAITING_BYTES = 8192  # of windows at a time, which wait in L1 for a product to rewrite them
 
@@ -59,10 +60,11 @@ class Im2col(MatrixAlgorithm):
 
     def _share_by_taps(self, frame: Frame) -> float:
         """All of a tall window's, and otherwise those that reach into the padding."""
-        down, across = self.window.rows, self.window.columns
-        rows = (frame.pad_top + frame.pad_bottom) / down.stride / frame.out_rows
-        columns = (frame.pad_left + frame.pad_right) / across.stride / frame.out_columns
-        return 1.0 if down.taps > 16 else float(min(1, rows + columns - rows * min(1, columns)))
+        inside = prod(
+            max(0, 1 - (extent.pad_before + extent.pad_after) / axis.stride / extent.outputs)
+            for axis, extent in zip(self.window.axes, frame.extents, strict=True)
+        )
+        return 1.0 if self.window.lines > _MOST_LINES else float(1 - inside)
 
     def emit(self, task: Task) -> None:
         if loops := self._rewriting(task.code.target):
@@ -134,7 +136,8 @@ class Im2col(MatrixAlgorithm):
         code, frame, window = task.code, task.frame, self.window
         zeros = self.encoding.padding(code, self.convolution.group_inputs)
         # Away from the border, a window's lines can be copied whole.
-        by_lines = self._run == window.columns.taps * task.source.pitch and window.lines <= 16
+        by_lines = self._run == window.columns.taps * task.source.pitch
+        by_lines &= window.lines <= _MOST_LINES
         width = frame.extents[-1].outputs
         for first in code.range(block.begin // width * width, block.end, width):
             columns = Span(block.begin - least(block.begin, first), least(block.end - first, width))
