@@ -80,8 +80,8 @@ class TileCheck:
         with np.errstate(all="ignore"):  # Weights that are not finite put every pixel in doubt.
             noise = np.maximum(self._noise_gains(matrices), _LEAST_GAIN)
             loudness, taps, biases = self._floor_gains(weights, bias)
-            loudness, loudness_factors = self._for_any_slice(loudness, np.min)
-            noise, noise_factors = self._for_any_slice(noise, np.max)
+            loudness, loudness_factors = _floor_as_product(self._by_slice(loudness))
+            noise, noise_factors = _ceiling_as_product(self._by_slice(noise))
             slices = np.column_stack([loudness_factors, noise_factors**2])
             loudness = np.fmax(loudness, noise.max(1) * _LEAST_LOUDNESS_SHARE)
             noise = noise.swapaxes(0, 1) * (_LOSSY_SHARE if self.is_lossy else 1)
@@ -92,14 +92,9 @@ class TileCheck:
     def slices(self) -> int:
         return self.convolution.window.through.taps
 
-    def _for_any_slice(self, gains: Array, bound: Callable[..., Array]) -> tuple[Array, Array]:
-        """[..., (slice, input)] as a `bound` for each input, and the factor of each slice."""
-        if self.slices == 1:
-            return gains, np.ones(1)
-        by_slice = np.moveaxis(gains.reshape(*gains.shape[:-1], self.slices, -1), -2, -1)
-        shares = np.nan_to_num(by_slice / by_slice.max(-1, keepdims=True), nan=1)
-        factors = np.maximum(np.median(shares.reshape(-1, self.slices), 0), _LEAST_SLICE_SHARE)
-        return bound(by_slice / factors, -1), factors
+    def _by_slice(self, gains: Array) -> Array:
+        """[..., (slice, input)] as [..., input, slice]."""
+        return gains.reshape(*gains.shape[:-1], self.slices, -1).swapaxes(-1, -2)
 
     def _noise_gains(self, matrices: Array) -> Array:
         """[groups, plane, (slice, piece, channel)]."""
@@ -135,14 +130,9 @@ class TileCheck:
         sizes = sizes.reshape(groups, phases, -1, weights[0].size)
         bias = np.abs(bias).reshape(sizes.shape[:3])
         shares = channel_shares(np.einsum("gpok->gpo", sizes), axis=(0, 2))
-        means = np.einsum("gpo,gpok->gpk", shares, sizes).min(1).reshape(-1, prod(taps))
-        profiles = np.nan_to_num(means / means.max(1, keepdims=True))[means.any(1)]
-        factors = np.zeros(prod(taps))
-        if len(profiles):
-            factors = np.quantile(profiles, 0.25, axis=0, method="lower")
-        loudness = np.min(means / factors, axis=1, initial=np.inf, where=factors > 0)
+        means = np.einsum("gpo,gpok->gpk", shares, sizes).min(1)
+        loudness, factors = _floor_as_product(means.reshape(groups, -1, prod(taps)))
         biases = (shares * bias).sum((0, 2)).min(), bias.max((0, 2)).min()
-        loudness = np.nan_to_num(loudness, posinf=0).reshape(groups, -1)
         return loudness, factors.reshape(taps), np.array(biases)
 
     def _by_piece(self, values: Array) -> Array:
@@ -219,11 +209,13 @@ class TileCheck:
         measure = self._measure_in_lanes if isinstance(math, BitTrueMath) else self._measure
         loudness: Lanes = math.spread(0.0)
         noises: Lanes = loudness
+        is_heard: Lanes = False
         for index, (of_loudness, of_noises) in enumerate(gains.slices):
             own = [self._by_piece(each[..., index, :]) for each in (tiles, planes)]
             own_loudness, own_noises = measure(math, own[0], own[1], gains)
             loudness = math.fma(own_loudness, of_loudness, loudness)
             noises = math.fma(own_noises, of_noises, noises)
+            is_heard |= own_loudness.any((0, 1)) | own_noises.any(0)
         is_trusted = self.is_trusted(
             math,
             lambda y, x: (loudness[y : y + rows, x : x + columns], gains.taps[y, x]),
@@ -231,8 +223,7 @@ class TileCheck:
             list(self.noise_shares[..., None, None]),
             list(gains.biases),
         )
-        is_silent = ~(loudness.any((0, 1)) | noises.any(0))
-        return np.asarray(~(is_trusted | is_silent))
+        return np.asarray(is_heard & ~is_trusted)
 
     @staticmethod
     def _measure(math: Math, tiles: Array, planes: Array, gains: Gains) -> tuple[Array, Array]:
@@ -263,3 +254,27 @@ def _in_vectors(values: Array) -> Array:
     spare = round_up(values.shape[-1], LANES) - values.shape[-1]
     padded = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, spare)])
     return np.moveaxis(padded.reshape(*values.shape[:-2], -1, LANES), -2, 0)
+
+
+def _floor_as_product(values: Array) -> tuple[Array, Array]:
+    """A gain for each row and a factor for each column, whose products are at most the values.
+
+    A column that is often zero, as where a ConvTranspose's phase lacks a tap, has a factor of zero.
+    """
+    if values.shape[-1] == 1:
+        return np.nan_to_num(values[..., 0], posinf=0), np.ones(1)
+    profiles = np.nan_to_num(values / values.max(-1, keepdims=True))[values.any(-1)]
+    factors = np.zeros(values.shape[-1])
+    if len(profiles):
+        factors = np.quantile(profiles, 0.25, axis=0, method="lower")
+    gains = np.min(values / factors, axis=-1, initial=np.inf, where=factors > 0)
+    return np.nan_to_num(gains, posinf=0), factors
+
+
+def _ceiling_as_product(values: Array) -> tuple[Array, Array]:
+    """The same, but with products that are at least the values."""
+    if values.shape[-1] == 1:
+        return values[..., 0], np.ones(1)
+    profiles = np.nan_to_num(values / values.max(-1, keepdims=True), nan=1)
+    factors = np.maximum(np.median(profiles.reshape(-1, values.shape[-1]), 0), _LEAST_SLICE_SHARE)
+    return np.max(values / factors, -1), factors

@@ -7,8 +7,9 @@ vector of them that is shifted by a tap holds that tap for a run of outputs.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from math import prod
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -150,7 +151,7 @@ class TileMeter:
             rows = [_halves_added(vectors[at : at + parts]) for at in range(0, len(vectors), parts)]
             (sums + first).store(_each_lane_sum(rows))
 
-    def joined(self, sums: Pointer, step: Index) -> Pointer:
+    def _joined(self, sums: Pointer, step: Index) -> Pointer:
         """The sums of a tile of a volume, from those of its slices, which lie `step` apart."""
         code, layout = self.code, self.layout
         if layout.check.slices == 1:
@@ -164,11 +165,13 @@ class TileMeter:
             (joined + first).store(total)
         return joined
 
-    def doubts(self, sums: Pointer, carry: list[Any]) -> Iterator[tuple[Index, Index]]:
+    def doubts(self, own: Pointer, step: Index, carry: list[Any]) -> Iterator[tuple[Index, Index]]:
         """Loop over the row and the column of each of a tile's outputs that is in doubt.
 
-        It reads up to a vector beyond the sums, into lanes that stand for no output.
+        Each slice has its `own` sums, `step` apart. It reads up to a vector beyond them, into lanes
+        that stand for no output.
         """
+        sums = self._joined(own, step)
         code, layout, width = self.code, self.layout, self.layout.check.transform.inputs[1]
         table, verdicts = layout.placed(layout.check.noise_shares), code.stack(code.lanes, I32)
         for first in code.range(0, layout.places, code.lanes, carry):
@@ -177,7 +180,9 @@ class TileMeter:
             in_doubt = ~self._is_trusted(sums, first, shares) & is_output
             for _ in code.once_if(in_doubt.any(), carry):
                 verdicts.store(in_doubt.select(code.vector(1, I32), 0))
-                for lane in code.range(0, self._is_heard(sums).select(code.lanes, 0), 1, carry):
+                slices = (own + index * step for index in range(layout.check.slices))
+                is_heard = reduce(or_, map(self._is_heard, slices))
+                for lane in code.range(0, is_heard.select(code.lanes, 0), 1, carry):
                     for _ in code.once_if((verdicts + lane).read() > 0, carry):
                         yield (first + lane) // width, (first + lane) % width
 

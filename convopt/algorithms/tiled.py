@@ -47,6 +47,8 @@ from convopt.targets import Target
 
 _MOST_WEIGHTS = 1 << 28  # once transformed
 _MOST_SLICES = 17
+_REPAIRED = {1: 1.0, 2: 0.5}  # by output channels
+_REPAIRED_TAPS = 7  # With gaps, repairs take as long as so many taps would.
 _LONGEST_CHUNK = 64  # The transform back magnifies the rounding of a plane's sums.
 
 
@@ -212,11 +214,25 @@ class Tiled(MatrixAlgorithm):
         ).tolist()
         if self.check:
             products += Work(adds=tiles * MeterLayout(self.check, target).operations(inputs, parts))
+        if self.repair and (share := self._repaired_share):
+            products += self.repair.work(frame, rows, parts, target) * share
         input_bits = self.product.word_bits(self.convolution) / values_a_lane(self.product.packing)
         moved = tiles * 2 * transform.planes * (inputs * input_bits / 8 + outputs * FLOAT_BYTES)
         return products + Work(
             transform_adds=adds, transform_multiplies=multiplies, cache_bytes=moved
         )
+
+    @property
+    def _repaired_share(self) -> float:
+        """Of the pixels, on noise. It is large only where a volume's weights leave a low floor.
+
+        With few output channels, each input has some tap whose weights are all small. With gaps,
+        the floor is that of the phase which has the fewest taps.
+        """
+        if self.pieces.slices == 1:
+            return 0
+        share = _REPAIRED.get(self.convolution.group_outputs // self.convolution.phases, 0)
+        return min(1, share + self.convolution.has_gaps * _REPAIRED_TAPS / self.window.taps)
 
     def prepare(self, parameters: Parameters) -> Any:
         matrices = self.plane_matrices(self.transform, parameters.weights)

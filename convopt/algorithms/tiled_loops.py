@@ -260,8 +260,7 @@ class TiledLoops:
         code, (down, across), size = task.code, self.grid, meter.layout.sums
         pixels, count = (sums + (self.block + self._halo) * size).to(I64), [code.integer(0)]
         for slot in block.outputs(count):
-            own = meter.joined(sums + slot.number * size, block.tap_step * size)
-            for y, x in meter.doubts(own, count):
+            for y, x in meter.doubts(sums + slot.number * size, block.tap_step * size, count):
                 (top, left), width = self._corner(slot.task, slot.tile), slot.task.frame.out_columns
                 row, column = top + y * down.spacing, left + x * across.spacing
                 for _ in code.once_if((row < slot.task.rows.end) & (column < width), count):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from onnx import numpy_helper
 from support.contract import (
     DENSE_WEIGHTS,
     HURTFUL,
@@ -16,11 +17,12 @@ from support.contract import (
     weights_of,
 )
 from support.convolution import Case, cases
-from support.graphs import ALL_BACKENDS, WIDTHS, Graph, check, noise
+from support.graphs import ALL_BACKENDS, BACKENDS, WIDTHS, Graph, check, noise
 from support.guards import guarded
 from support.quantised import quantise
 
 import convopt
+from convopt.operators.transposed import tap_by_tap
 
 TARGETS = [replace(target, variants=("paired",)) for target in WIDTHS[:3]]
 KINDS = [
@@ -97,6 +99,39 @@ def test_a_row_that_the_stride_leaves_unread_changes_no_bit(algorithm):
     compiled = convopt.compile(one_layer(case, weights), {"x": x.shape}, algorithm=algorithm)
     sessions = {name: compiled.session(name) for name in ALL_BACKENDS}
     check_layer(sessions, case.convolve, x, weights)
+
+
+def test_a_slice_that_some_phase_lacks_leaves_a_floor_and_is_still_heard():
+    graph = Graph()
+    x = graph.input(1, 32, 9, 9, 9)
+    graph.ConvTranspose(x, graph.normal(32, 16, 5, 5, 5), strides=[2] * 3)
+    weights = numpy_helper.to_array(graph.weights[0])
+    transformed, plain = (
+        convopt.compile(graph.model(), algorithm=name) for name in ("winograd_f4", "direct")
+    )
+    sessions = {name: transformed.session(name) for name in BACKENDS}
+    feed = noise(graph.model())
+    (sums,) = plain.session().run(None, feed)
+    for session in sessions.values():
+        assert np.mean(session.run(None, feed)[0] == sums) < 0.6  # Repairs give these bits.
+
+    def spread(x, weights):
+        return tap_by_tap(np.float64(x), np.float64(weights), strides=[2] * 3)
+
+    faint = feed["x"] * np.float32(1e-25) * (np.arange(9) == 4)[:, None, None]
+    check_layer(sessions, spread, faint, weights)
+
+
+@pytest.mark.parametrize(("op_type", "outputs"), [("Conv", 1), ("ConvTranspose", 32)])
+def test_no_transform_is_chosen_where_most_pixels_would_be_repaired(op_type, outputs):
+    graph = Graph()
+    x = graph.input(1, 64, 16, 16, 16)
+    if op_type == "Conv":
+        volume_layer(graph, x, 64, outputs)
+    else:
+        graph.ConvTranspose(x, graph.normal(64, outputs, 3, 3, 3), strides=[2] * 3)
+    (layer,) = convopt.compile(graph.model(), strict=True, threads=1).layers
+    assert layer.algorithm in ("direct", "im2col")
 
 
 @pytest.mark.parametrize("size", [(131, 4, 5), (61, 9, 8), (2, 41, 37), (1, 1, 1)])
