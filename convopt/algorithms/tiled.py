@@ -14,7 +14,7 @@ only repairs the tiles of a channel in which something is not finite.
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import cycle
 from math import gcd, prod
