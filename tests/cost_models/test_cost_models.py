@@ -13,7 +13,7 @@ from convopt.tools.calibration import RATES, candidates_of, fit
 
 
 def verdicts(model, **options):
-    (layer,) = convopt.compile(model, **options).layers
+    (layer,) = convopt.compile(model, strict=True, **options).layers
     return {verdict.algorithm: verdict for verdict in layer.candidates}
 
 

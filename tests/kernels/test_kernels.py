@@ -22,7 +22,7 @@ widths = pytest.mark.parametrize("target", WIDTHS, ids=lambda target: f"{target.
 
 
 def check_guarded(model, target, *shapes):
-    compiled = convopt.compile(model, target=target)
+    compiled = convopt.compile(model, target=target, strict=True)
     assert {layer.engine for layer in compiled.layers} == {"convopt"}
     with guarded() as guards:
         sessions = [compiled.session(backend) for backend in BACKENDS]
