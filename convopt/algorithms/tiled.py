@@ -14,10 +14,10 @@ only repairs the tiles of a channel in which something is not finite.
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import cycle
-from math import prod
+from math import gcd, prod
 from typing import Any
 
 import numpy as np
@@ -41,12 +41,14 @@ from convopt.kernels.panels import Panels
 from convopt.kernels.slab import Slab
 from convopt.kernels.summation import Summation
 from convopt.kernels.task import Task
-from convopt.kernels.window import Frame, Window
+from convopt.kernels.window import Axis, Frame, Window
 from convopt.kernels.work import Work
 from convopt.targets import Target
 
 _MOST_WEIGHTS = 1 << 28  # once transformed
 _MOST_SLICES = 17
+_REPAIRED = {1: 1.0, 2: 0.5}  # by output channels
+_REPAIRED_TAPS = 7  # With gaps, repairs take as long as so many taps would.
 _LONGEST_CHUNK = 64  # The transform back magnifies the rounding of a plane's sums.
 
 
@@ -81,22 +83,18 @@ class Tiled(MatrixAlgorithm):
     def pieces(self) -> Pieces:
         return Pieces(self.tile_window, self.transform.taps, self.window.through.taps)
 
-    @property
-    def spacing(self) -> tuple[int, ...]:
-        """The distance between a tile's pixels. A tile is dilated as the window is.
-
-        That cannot be done on a strided axis, whose dilation becomes zero weights instead.
-        """
-        return tuple(
-            axis.dilation if axis.taps > 1 and axis.stride == 1 else 1
-            for axis in self.window.plane.axes
-        )
-
     @cached_property
     def tile_window(self) -> Window:
-        """The window as it lies on the pixels of a tile."""
+        """The window as it lies on the pixels of a tile, which are a dilation apart."""
         pairs = zip(self.window.plane.axes, self.spacing, strict=True)
-        return Window(*(replace(axis, dilation=axis.dilation // step) for axis, step in pairs))
+        return Window(*(Axis(axis.taps, axis.stride * own // axis.tap_step) for axis, own in pairs))
+
+    @property
+    def spacing(self) -> tuple[int, ...]:
+        """Of a tile's outputs: the least at which their windows all lie on those pixels."""
+        return tuple(
+            axis.tap_step // gcd(axis.stride, axis.tap_step) for axis in self.window.plane.axes
+        )
 
     @cached_property
     def grid(self) -> tuple[TileAxis, ...]:
@@ -221,11 +219,25 @@ class Tiled(MatrixAlgorithm):
         ).tolist()
         if self.check:
             products += Work(adds=tiles * MeterLayout(self.check, target).operations(inputs, parts))
+        if self.repair and (share := self._repaired_share):
+            products += self.repair.work(frame, rows, parts, target) * share
         input_bits = self.product.word_bits(self.convolution) / values_a_lane(self.product.packing)
         moved = tiles * 2 * transform.planes * (inputs * input_bits / 8 + outputs * FLOAT_BYTES)
         return products + Work(
             transform_adds=adds, transform_multiplies=multiplies, cache_bytes=moved
         )
+
+    @property
+    def _repaired_share(self) -> float:
+        """Of the pixels, on noise. It is large only where a volume's weights leave a low floor.
+
+        With few output channels, each input has some tap whose weights are all small. With gaps,
+        the floor is that of the phase which has the fewest taps.
+        """
+        if self.pieces.slices == 1:
+            return 0
+        share = _REPAIRED.get(self.convolution.group_outputs // self.convolution.phases, 0)
+        return min(1, share + self.convolution.has_gaps * _REPAIRED_TAPS / self.window.taps)
 
     def prepare(self, parameters: Parameters) -> Any:
         matrices = self.plane_matrices(self.transform, parameters.weights)
@@ -319,8 +331,8 @@ class Tiled(MatrixAlgorithm):
             )
         ]
         rows, columns = (
-            own[..., None] * spacing + first * axis.stride
-            for own, spacing, first, axis in zip(places, self.spacing, starts, axes, strict=True)
+            own[..., None] * axis.tap_step + first * axis.stride
+            for own, first, axis in zip(places, starts, self.window.plane.axes, strict=True)
         )
         sizes = rows.max() + 1, columns.max() + 1
         planes = [slab.padded(self.window.plane, sizes) for slab in slabs]
