@@ -18,3 +18,9 @@ pytest.register_assert_rewrite("support")
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["CONVOPT_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def small_models_stay(monkeypatch):
+    """Most tests' models are a few layers. Handed to onnxruntime, they would test nothing here."""
+    monkeypatch.setattr("convopt.compiler.partition._FEW_LAYERS", 0)

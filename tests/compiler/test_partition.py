@@ -12,6 +12,11 @@ pytestmark = pytest.mark.skipif(
 )
 
 
+@pytest.fixture
+def small_models_stay():
+    """This replaces the fixture that keeps them."""
+
+
 def engines(model, **options):
     return {layer.engine for layer in convopt.compile(model, **{"threads": 1, **options}).layers}
 
