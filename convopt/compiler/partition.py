@@ -24,13 +24,15 @@ from convopt.estimate.overheads import overhead_cycles
 from convopt.estimate.work_counts import EXCHANGED_BY_ROWS
 from convopt.graph.decisions import CONVOPT, Cause, Handover
 from convopt.graph.groups import Group, groups_of, with_branches
-from convopt.graph.nodes import name_of, operation_of, values_read
+from convopt.graph.nodes import is_standard, name_of, operation_of, values_read
 from convopt.graph.parts import parts_of
 from convopt.graph.shapes import Evaluation, is_static
 from convopt.lowering.schedules import lower
 from convopt.lowering.stages import stage_for
 from convopt.operators.operation import is_plain
 
+_COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Sign")
+_MOVES = ("Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
 _HANDOVER_SECONDS = 40e-6
 # What is left to NumPy is mostly a plain loop on one thread in onnxruntime too.
 _NUMPY_CALL_SECONDS, _NUMPY_SECONDS_A_VALUE, _ONNXRUNTIME_SECONDS_A_VALUE = 8e-6, 0.6e-9, 0.3e-9
@@ -87,6 +89,27 @@ def _handed_over(run: _Run) -> dict[ir.Node, Handover]:
     )
     detail += ", which is too close to be sure of a gain" * (run.ours < run.theirs)
     return {node: Handover(Cause.SLOWER, detail) for group in run.groups for node in group.nodes}
+
+
+def sign_tested_spectra(graph: ir.Graph) -> dict[ir.Node, Handover]:
+    """Transforms whose real or imaginary parts are compared, as they are to make a phase.
+
+    A real signal's middle bin has no imaginary part. convopt gives zero there, and onnxruntime its
+    rounding error, whose sign turns the phase by 2 pi. A vocoder then sounds different.
+    """
+
+    def is_compared(transform: ir.Node) -> bool:
+        waiting = [transform]
+        while waiting:
+            readers = [reader for value in waiting.pop().outputs for reader in value.consumers()]
+            if any(is_standard(reader, *_COMPARISONS) for reader in readers):
+                return True
+            waiting += {reader for reader in readers if is_standard(reader, *_MOVES)}
+        return False
+
+    detail = "the signs of its results are tested, and some depend on onnxruntime's own rounding"
+    transforms = (node for node in graph if is_standard(node, "STFT", "DFT"))
+    return dict.fromkeys(filter(is_compared, transforms), Handover(Cause.UNSUPPORTED, detail))
 
 
 def in_the_way(graph: ir.Graph, evaluation: Evaluation) -> dict[ir.Node, Handover]:

@@ -57,6 +57,8 @@ def onnxruntime_cycles(
     if op_type == "ConvTranspose":  # A product, whose results are added into place one by one.
         terms = prod(x) // x[1] * y[1] * prod(weights[2:])
         adding: float = 1.6 if max(attributes.get("strides", [1])) > 1 else 0.8
+        if weights[2:] == tuple(attributes.get("strides", ())) == (2, 2):
+            adding = 0.6  # It has a loop for just this.
         adding *= _ADDING_TO_A_VOLUME if len(x) == 5 else 1
         multiplying = 0.55 * x[1] / groups / target.lanes
         return terms * (multiplying + adding) + 0.35 * prod(x) + _STARTING_A_PRODUCT * x[0] * groups

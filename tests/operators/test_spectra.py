@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
-from support.graphs import BACKENDS, WIDTHS, Graph, assert_close, check
+from support.graphs import BACKENDS, WIDTHS, Graph, assert_close, check, noise, run_reference
 
 import convopt
 from convopt.arithmetic.contract import PIXEL_TOLERANCE
@@ -103,3 +103,14 @@ def test_dft(opset, parts, axis, length, inverse, onesided):
     assert compiled.layers[0].reason == "runs as generated loops"
     for backend in BACKENDS:
         assert_close(compiled.session(backend).run(None, {"x": x}), [expected])
+
+
+def test_a_phase_keeps_the_sign_that_onnxruntime_gives_the_middle_bin():
+    graph = Graph()
+    spectra = graph.STFT(graph.input(1, 600, 1), 5, np.hanning(20).astype(np.float32))
+    graph.Greater(graph.Gather(graph.Transpose(spectra, perm=[0, 2, 1, 3]), 1, axis=3), 0.0)
+    model = graph.model()
+    (expected,) = run_reference(model, feed := noise(model))
+    assert expected[0, -1].any()  # Its true imaginary part is zero.
+    np.testing.assert_array_equal(convopt.InferenceSession(model).run(None, feed)[0], expected)
+    assert not convopt.compile(model, strict=True).session().run(None, feed)[0][0, -1].any()
