@@ -1,5 +1,6 @@
 """Reductions along any axes, the global pools that are such, and Softmax."""
 
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from convopt.arithmetic.elementwise import (
+    FORMULAS,
     absolute,
     divide,
     logarithm,
@@ -18,9 +20,10 @@ from convopt.arithmetic.elementwise import (
     unchanged,
 )
 from convopt.arithmetic.primitives import Array, Lanes, Math
-from convopt.operators.array_steps import ArraySteps, Formula
+from convopt.operators.array_steps import RUN, ArraySteps, Effort, Formula, Routine
 from convopt.operators.movement import Integers
 from convopt.operators.operation import Unsupported, composite, phantom, same_shape
+from convopt.operators.row_normalisation import are_rows
 
 
 def reduced_axes(
@@ -113,7 +116,28 @@ def _log_of_total(math: Math, below: Lanes, peaks: Lanes) -> Lanes:
     )
 
 
+@dataclass(frozen=True)
+class RowSoftmax(Routine):
+    """Along the last axis, which has no gaps."""
+
+    LANES = 16  # of the sum on every target, so that the order of summing is the same
+
+    def compute(self, out: Array, x: Array) -> None:
+        _softmax_in_passes(ArraySteps(), out, x, (x.ndim - 1,))
+
+    def effort(self, out: Array, x: Array) -> Effort:
+        return Effort(operations=out.size * (FORMULAS["Exp"].cost + 4))
+
+
 def softmax(steps: ArraySteps, out: Array, x: Array, axes: tuple[int, ...]) -> None:
+    is_last = axes == (x.ndim - 1,) and are_rows(out, x)
+    if is_last and RowSoftmax.LANES <= x.shape[-1] <= RUN * RowSoftmax.LANES:
+        steps.run(RowSoftmax(), out, x)
+    else:
+        _softmax_in_passes(steps, out, x, axes)
+
+
+def _softmax_in_passes(steps: ArraySteps, out: Array, x: Array, axes: tuple[int, ...]) -> None:
     steps.map(out, _exp_of_difference, x, steps.reduce("max", x, axes))
     total = steps.reduce("sum", out, axes)
     steps.map(total, reciprocal, total)

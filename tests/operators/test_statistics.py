@@ -158,3 +158,19 @@ def test_a_fused_batch_normalization_gives_its_offset_at_its_mean():
     for backend in ("native", "numpy"):
         (y,) = convopt.compile(graph.model()).session(backend).run(None, {"x": x})
         np.testing.assert_array_equal(y[0, :, 0, 0], -statistics[1])
+
+
+@pytest.mark.parametrize("target", WIDTHS[:3], ids=lambda target: target.lanes)
+def test_softmax_of_rows_of_any_length_keeps_each_row_to_itself(target):
+    graph, random = Graph(), np.random.default_rng(0)
+    graph.Softmax(graph.input(7, "length"))
+    compiled = convopt.compile(graph.model(), target=target, strict=True)
+    with guarded() as guards:
+        session = compiled.session(threads=2)
+        for length in 15, 16, 17, 31, 100, 4096, 4097:
+            x = np.float32(random.standard_normal((7, length)) * 5 - 200)
+            x[0, -1], x[1, 0], x[2, 3], x[3], x[4, 1:] = np.nan, np.nan, np.inf, -np.inf, -np.inf
+            with np.errstate(invalid="ignore"):
+                weights = np.exp(x.astype(float) - x.max(1, keepdims=True))
+            (y,) = session.run(None, {"x": guards.copy(x)})
+            np.testing.assert_allclose(y, weights / weights.sum(1, keepdims=True), rtol=2e-6)

@@ -10,6 +10,7 @@ from convopt.executors.native.routines import (  # noqa: F401
     ranking,
     recurrence,
     row_normalisation,
+    row_softmax,
     running_sum,
     statistics,
     suppression,

@@ -1,0 +1,46 @@
+"""Softmax a row at a time, so that its three passes find the row in the cache."""
+
+from dataclasses import dataclass
+from math import inf
+
+from convopt.arithmetic.primitives import Array
+from convopt.codegen.code import Code
+from convopt.executors.native.array_code import ArrayLoop, Row
+from convopt.executors.native.array_steps import (
+    NativeArraySteps,
+    loop_axes,
+    note_routine,
+    require_floats,
+)
+from convopt.operators.reductions import RowSoftmax
+
+
+@note_routine.register(RowSoftmax)
+def _note(routine: RowSoftmax, steps: NativeArraySteps, out: Array, x: Array) -> None:
+    require_floats(x)
+    rows = loop_axes(out.shape[:-1], out[..., 0], x[..., 0])
+    steps.note(SoftenRow(2, False), [out, x], rows, [(0, 0)] * 2, out.shape[-1:], out.size)
+
+
+@dataclass(frozen=True)
+class SoftenRow(ArrayLoop):
+    """Own number: the row's length. The peak may miss a NaN, which still reaches the total."""
+
+    def emit_row(self, code: Code, row: Row) -> None:
+        (out, x), length, code = row.starts, row.numbers[0], code.with_lanes(RowSoftmax.LANES)
+        peaks, totals = [code.vector(-inf)], [code.vector(0.0)]
+        for at, mask in code.whole_vectors_first(0, length, peaks):
+            values = (x + at).load(code.lanes, mask)
+            peaks[0] = code.at_least(
+                peaks[0], values if mask is None else mask.select(values, -inf)
+            )
+        peak = code.across(peaks[0], code.at_least)
+        for at, mask in code.whole_vectors_first(0, length, totals):
+            (x + at + length).prefetch()  # This pass is the slow one, so it has time to fetch.
+            (out + at + length).prefetch()
+            weights = code.exp((x + at).load(code.lanes, mask) - peak)
+            (out + at).store(weights, mask)
+            totals[0] += weights if mask is None else mask.select(weights, 0.0)
+        inverse = 1.0 / code.across(totals[0])
+        for at, mask in code.whole_vectors_first(0, length):
+            (out + at).store((out + at).load(code.lanes, mask) * inverse, mask)
