@@ -44,6 +44,7 @@ _A_PASS_CYCLES = 0.3  # a value, for each node that onnxruntime does not fuse: a
 _LONE_TRANSFORM = 1.3  # over its price, which was fitted to layers with many channels
 _FEW_LAYERS = 4
 _DOUBT = 0.2  # of the estimate of one layer; the errors of several partly cancel
+_DOUBT_OF_MOVING = 0.9  # where no layer is dense, so caches decide the time, and not multiplies
 _CALL_SECONDS = 4e-6  # in either engine; a model that adds less is not worth moving
 
 
@@ -62,7 +63,8 @@ def unprofitable(graph: ir.Graph, context: Context) -> dict[ir.Node, Handover]:
     ]
     is_mixed = len(sides) > 1
     if not is_mixed and sides and (whole := _estimate_closely(sides[0][1], context)):
-        doubt = _DOUBT * (whole.ours + _CALL_SECONDS) / sqrt(len(whole.groups))
+        share = _DOUBT if whole.has_convolution else _DOUBT_OF_MOVING
+        doubt = share * (whole.ours + _CALL_SECONDS) / sqrt(len(whole.groups))
         is_kept = whole.ours + doubt <= whole.theirs or whole.ours < _CALL_SECONDS
         return {} if is_kept else _handed_over(whole)
     runs = [_estimate(groups, is_mixed, context) for engine, groups in sides if engine == CONVOPT]
@@ -212,7 +214,8 @@ def _estimate_closely(groups: Sequence[Group], context: Context) -> _Run | None:
         elif not layer.macs:  # Its loops were priced as one copy, and must not count twice.
             seconds = max(0, seconds - cycles.get(layer.name, 0) * cycle)
         ours += seconds
-    return _Run(list(groups), ours, sum(filter(None, theirs)), False)
+    is_dense = any(layer.convolution and layer.convolution.groups == 1 for layer in layers)
+    return _Run(list(groups), ours, sum(filter(None, theirs)), is_dense)
 
 
 def _seconds_in_onnxruntime(
