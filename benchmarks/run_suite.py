@@ -3,6 +3,8 @@
 python benchmarks/run_suite.py [NAME ...] [--set NAME] [--peers] [--numpy] [--threads N]
 
 A layer that skips zeros takes as long as its input makes it, so each call gets another photograph.
+With another --target, "x fastest" counts only OpenVINO, which ONEDNN_MAX_CPU_ISA can hold to the
+same instructions.
 """
 
 import sys
@@ -31,6 +33,7 @@ MEAN_TARGETS = {
     "held-out": (0, 1.6),
     "varied": (0, 0),
 }  # onnxruntime, fastest
+HELD_EACH_TARGET, HELD_MEAN_TARGETS = 1.2, (0, 1.75)  # with another --target
 NUMPY_TARGET = 10  # the most times onnxruntime's time that the NumPy executor may take
 PHOTOGRAPHS = (
     skimage.data.astronaut,
@@ -79,7 +82,8 @@ def measure(
 
     ours, ms = timings["native"], {name: timing.median * 1e3 for name, timing in timings.items()}
     over_onnxruntime = ms["onnxruntime"] / ms["native"]
-    over_fastest = min(ms[name] for name in rivals) / ms["native"]
+    is_held = target != "host" and "openvino" in rivals
+    over_fastest = min(ms[name] for name in (["openvino"] if is_held else rivals)) / ms["native"]
     estimate = sum(layer.estimated_seconds or 0 for layer in compiled.layers) / ours.median - 1
     # A peer's time is marked where its output is wrong.
     others = [f"{ms[name]:.3g}{'?' * (errors[name] > 1e-3)}" for name in (*rivals, *backends[1:])]
@@ -98,8 +102,8 @@ def measure(
     checks = {
         "is beyond the tolerance": max(errors[name] for name in backends)
         > tolerance_for(errors["onnxruntime"]),
-        "is too slow": over_fastest <= EACH_TARGET
-        or over_onnxruntime < NETWORK_TARGETS.get(network.name, 0),
+        "is too slow": over_fastest <= (HELD_EACH_TARGET if is_held else EACH_TARGET)
+        or (not is_held and over_onnxruntime < NETWORK_TARGETS.get(network.name, 0)),
         "is too slow in NumPy": ms.get("numpy", 0) > NUMPY_TARGET * ms["onnxruntime"],
     }
     return Result(
@@ -149,10 +153,11 @@ def main(
             f"| geometric mean {'| ' * (len(header) - 4)}{means[0]:.2f} | {means[1]:.2f} | | |"
         )
         misses += [miss for result in results for miss in result.misses]
+        aims = MEAN_TARGETS[among] if target == "host" else HELD_MEAN_TARGETS
         misses += [
-            f"a mean of {mean:.2f} is under {target}"
-            for mean, target in zip(means, MEAN_TARGETS[among], strict=True)
-            if mean < target and not names
+            f"a mean of {mean:.2f} is under {aim}"
+            for mean, aim in zip(means, aims, strict=True)
+            if mean < aim and not names
         ]
     sys.exit(f"Missed: {'; '.join(misses)}" if misses else 0)
 
