@@ -212,8 +212,8 @@ class Direct(MatrixAlgorithm):
 
 
 @dataclass(frozen=True)
-class Gemm(Direct):
-    """With one tap and no padding, direct convolution is a plain matrix product."""
+class AsGemm(MatrixAlgorithm):
+    """With one tap and no padding, a convolution is a plain matrix product, whatever its loops."""
 
     name = "gemm"
 
@@ -227,6 +227,9 @@ class Gemm(Direct):
             return "a depthwise layer has no matrix to multiply by"
         return None if convolution.is_pointwise else "needs a 1x1 window without padding"
 
+
+@dataclass(frozen=True)
+class Gemm(AsGemm, Direct):
     @property
     def loop_nests(self) -> int:
         return 1 + self.input_passes

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from itertools import product
 from math import prod
 
-from convopt.algorithms.convolution import Convolution
-from convopt.algorithms.direct import LINE_BYTES, Gemm
+from convopt.algorithms.direct import LINE_BYTES, AsGemm
 from convopt.algorithms.matrix_algorithm import Blocks, MatrixAlgorithm
 from convopt.algorithms.product import Rewriting
 from convopt.algorithms.rewriting_loops import RewritingLoops
@@ -193,15 +192,5 @@ class Im2col(MatrixAlgorithm):
 
 
 @dataclass(frozen=True)
-class CopyingGemm(Im2col):
+class CopyingGemm(AsGemm, Im2col):
     """gemm for a product that narrows its rows. With one tap, that is all that the copy does."""
-
-    name = Gemm.name
-
-    @classmethod
-    def family(cls) -> str:
-        return Gemm.family()
-
-    @classmethod
-    def refusal(cls, convolution: Convolution) -> str | None:
-        return Gemm.refusal(convolution)

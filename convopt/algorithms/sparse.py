@@ -10,7 +10,7 @@ from functools import lru_cache
 from math import ceil
 
 from convopt.algorithms.convolution import Convolution
-from convopt.algorithms.direct import Direct, Gemm
+from convopt.algorithms.direct import AsGemm, Direct
 from convopt.algorithms.matrix_algorithm import Blocks
 from convopt.algorithms.product import Product
 from convopt.arithmetic.primitives import Array, ArrayMath, Lanes
@@ -73,7 +73,7 @@ class SparseDirect(Direct):
         return 1
 
     def product_refusal(self) -> str | None:
-        if self.convolution.is_pointwise and self.name != Gemm.name:
+        if self.convolution.is_pointwise and self.name != AsGemm.name:
             return "has only one tap: that is gemm"
         return "its sums are too long" if self.summation.is_wide else None
 
@@ -142,16 +142,8 @@ class SparseDirect(Direct):
 
 
 @dataclass(frozen=True)
-class SparseGemm(SparseDirect):
-    name = Gemm.name
-
-    @classmethod
-    def family(cls) -> str:
-        return Gemm.family()
-
-    @classmethod
-    def refusal(cls, convolution: Convolution) -> str | None:
-        return Gemm.refusal(convolution)
+class SparseGemm(AsGemm, SparseDirect):
+    """The sparse product on a 1x1 window."""
 
 
 def priced_product(kernel: Kernel, density: float | None) -> Sparse | None:
