@@ -52,7 +52,8 @@ class _Run(NamedTuple):
     groups: list[Group]
     ours: float
     theirs: float
-    has_convolution: bool
+    has_convolution: bool = False
+    doubt: float = 0  # the seconds by which a close estimate of ours may be too low
 
 
 def unprofitable(graph: ir.Graph, context: Context) -> dict[ir.Node, Handover]:
@@ -63,9 +64,7 @@ def unprofitable(graph: ir.Graph, context: Context) -> dict[ir.Node, Handover]:
     ]
     is_mixed = len(sides) > 1
     if not is_mixed and sides and (whole := _estimate_closely(sides[0][1], context)):
-        share = _DOUBT if whole.has_convolution else _DOUBT_OF_MOVING
-        doubt = share * (whole.ours + _CALL_SECONDS) / sqrt(len(whole.groups))
-        is_kept = whole.ours + doubt <= whole.theirs or whole.ours < _CALL_SECONDS
+        is_kept = whole.ours + whole.doubt <= whole.theirs or whole.ours < _CALL_SECONDS
         return {} if is_kept else _handed_over(whole)
     runs = [_estimate(groups, is_mixed, context) for engine, groups in sides if engine == CONVOPT]
     losing = sorted(
@@ -215,7 +214,8 @@ def _estimate_closely(groups: Sequence[Group], context: Context) -> _Run | None:
             seconds = max(0, seconds - cycles.get(layer.name, 0) * cycle)
         ours += seconds
     is_dense = any(layer.convolution and layer.convolution.groups == 1 for layer in layers)
-    return _Run(list(groups), ours, sum(filter(None, theirs)), is_dense)
+    doubt = (_DOUBT if is_dense else _DOUBT_OF_MOVING) * (ours + _CALL_SECONDS) / sqrt(len(groups))
+    return _Run(list(groups), ours, sum(filter(None, theirs)), doubt=doubt)
 
 
 def _seconds_in_onnxruntime(
