@@ -15,7 +15,8 @@ import sys
 from dataclasses import replace
 from functools import cache
 
-from convopt.algorithms import ALGORITHMS, Convolution, IntegerProperties
+from convopt.algorithms import Convolution, IntegerProperties
+from convopt.algorithms.catalogue import ALGORITHMS
 from convopt.arithmetic.epilogue import Epilogue, Instruction, Result
 from convopt.codegen import ir
 from convopt.codegen.machine_code import cross_compile

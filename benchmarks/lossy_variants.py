@@ -14,7 +14,7 @@ import onnx
 from suite import networks_named
 
 import convopt
-from convopt.algorithms import LISTED
+from convopt.algorithms.catalogue import LISTED
 from convopt.arithmetic.comparison import compare
 from convopt.compiler.context import Admission
 from convopt.compiler.options import Options

@@ -8,7 +8,7 @@ import onnx
 import pytest
 from click.testing import CliRunner
 
-from convopt.algorithms import ALGORITHMS, LISTED
+from convopt.algorithms.catalogue import ALGORITHMS, LISTED
 from convopt.cli.main import main
 from convopt.compiler.pipeline import PIPELINE
 from convopt.operators import OPERATORS

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convopt.algorithms import LISTED, Algorithm
+from convopt.algorithms import Algorithm
+from convopt.algorithms.catalogue import LISTED
 from convopt.compiled import CompiledModel
 from convopt.compiler.choices import refusal_on_target
 from convopt.compiler.options import Options

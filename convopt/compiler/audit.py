@@ -4,7 +4,8 @@ from itertools import pairwise
 
 import onnx_ir as ir
 
-from convopt.algorithms import ALGORITHMS, KINDS, Algorithm
+from convopt.algorithms import Algorithm
+from convopt.algorithms.catalogue import ALGORITHMS, KINDS
 from convopt.compiler.safety import drop_retired_variant, make_safe
 from convopt.errors import OptionError
 from convopt.graph.branches import branches_of

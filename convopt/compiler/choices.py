@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 
-from convopt.algorithms import ALGORITHMS, KINDS, LISTED, Algorithm, plainest
+from convopt.algorithms import Algorithm
+from convopt.algorithms.catalogue import ALGORITHMS, KINDS, LISTED, plainest
 from convopt.compiler.context import Context
 from convopt.compiler.options import AUTO
 from convopt.compiler.pricing import FORBIDDEN, Member, Pricing

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from convopt.algorithms import ALGORITHMS
+from convopt.algorithms.catalogue import ALGORITHMS
 from convopt.compiler.records import CostModel
 from convopt.errors import OptionError
 from convopt.graph.decisions import CameraInput

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from convopt.algorithms import ALGORITHMS
+from convopt.algorithms.catalogue import ALGORITHMS
 from convopt.algorithms.tiled import Tiled
 from convopt.compiler.call_forms import CallForm
 from convopt.compiler.context import Context

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import onnx_ir as ir
 
-from convopt.algorithms import LISTED
+from convopt.algorithms.catalogue import LISTED
 from convopt.compiler.branches import decide_branches, number_branch_steps
 from convopt.compiler.context import Admission, Bans, Context
 from convopt.compiler.dump import Dump

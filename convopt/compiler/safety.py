@@ -5,7 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from convopt.algorithms import Algorithm, plainest
+from convopt.algorithms import Algorithm
+from convopt.algorithms.catalogue import plainest
 from convopt.algorithms.designed import design_of
 from convopt.algorithms.sparse import Sparse
 from convopt.algorithms.tiled import Tiled

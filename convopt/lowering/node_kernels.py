@@ -7,7 +7,8 @@ from math import prod
 import numpy as np
 import onnx_ir as ir
 
-from convopt.algorithms import Convolution, plainest
+from convopt.algorithms import Convolution
+from convopt.algorithms.catalogue import plainest
 from convopt.algorithms.separable import is_separable
 from convopt.arithmetic.contract import are_all_small_integers
 from convopt.arithmetic.epilogue import Epilogue

@@ -13,7 +13,8 @@ from itertools import starmap, zip_longest
 import numpy as np
 import onnx_ir as ir
 
-from convopt.algorithms import Convolution, plainest
+from convopt.algorithms import Convolution
+from convopt.algorithms.catalogue import plainest
 from convopt.arithmetic.elementwise import FORMULAS
 from convopt.arithmetic.epilogue import Epilogue
 from convopt.arithmetic.primitives import Array

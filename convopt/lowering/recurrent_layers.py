@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from convopt.algorithms import Convolution, plainest
+from convopt.algorithms import Convolution
+from convopt.algorithms.catalogue import plainest
 from convopt.arithmetic.primitives import Array
 from convopt.executors.executor import aligned_bytes
 from convopt.graph.nodes import is_standard, name_of, operation_of

@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from convopt.algorithms import ALGORITHMS, KINDS, Algorithm, plainest
+from convopt.algorithms import Algorithm
+from convopt.algorithms.catalogue import ALGORITHMS, KINDS, plainest
 from convopt.graph.groups import Group
 from convopt.graph.nodes import is_standard, name_of
 from convopt.graph.shapes import Evaluation

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from convopt.algorithms import KINDS
+from convopt.algorithms.catalogue import KINDS
 from convopt.compiler.records import Layer
 from convopt.reports.inspection import Inspection
 from convopt.reports.text import quantity

@@ -7,7 +7,8 @@ from typing import Any, cast
 import numpy as np
 import onnx_ir as ir
 
-from convopt.algorithms import KINDS, Algorithm
+from convopt.algorithms import Algorithm
+from convopt.algorithms.catalogue import KINDS
 from convopt.compiled import CompiledModel
 from convopt.compiler.plugins import COST_MODELS, plugin
 from convopt.compiler.pricing import Pricing

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from convopt.algorithms import ALGORITHMS
+from convopt.algorithms.catalogue import ALGORITHMS
 from convopt.arithmetic.contract import PIXEL_TOLERANCE
 from convopt.compiled import CompiledModel
 from convopt.compiler.context import Bans

@@ -23,7 +23,7 @@ from support.graphs import WIDTHS, Graph
 from support.guards import guarded
 
 import convopt
-from convopt.algorithms import LISTED
+from convopt.algorithms.catalogue import LISTED
 
 FOR_INTEGERS = ("ntt", "padded", "sparse_bytes", "widened")
 DEFAULTS = [

@@ -11,7 +11,7 @@ from support.graphs import BACKENDS, WIDTHS, Graph, assert_close
 from support.guards import guarded
 
 import convopt
-from convopt.algorithms import ALGORITHMS
+from convopt.algorithms.catalogue import ALGORITHMS
 from convopt.targets import host_target
 
 FLOAT_ALGORITHMS = [name for name in ALGORITHMS if name not in ("ntt", "padded")]

@@ -14,7 +14,8 @@ from support.guards import guarded
 from support.lossy import compiled_as, normal
 
 import convopt
-from convopt.algorithms import KINDS, Convolution
+from convopt.algorithms import Convolution
+from convopt.algorithms.catalogue import KINDS
 from convopt.arithmetic.comparison import compare
 from convopt.budget.offers import offers_for
 from convopt.compiler.context import Admission

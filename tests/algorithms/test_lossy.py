@@ -13,7 +13,7 @@ from support.guards import guarded
 from support.lossy import compiled_as, normal
 
 import convopt
-from convopt.algorithms import LISTED
+from convopt.algorithms.catalogue import LISTED
 from convopt.algorithms.lossy.fixed_fft import q15_fft
 from convopt.algorithms.lossy.low_rank import SparseFactors
 from convopt.arithmetic.comparison import compare

@@ -12,7 +12,7 @@ from support.graphs import WIDTHS, Graph, assert_close
 from support.guards import guarded
 
 import convopt
-from convopt.algorithms import KINDS
+from convopt.algorithms.catalogue import KINDS
 from convopt.algorithms.paired import Paired
 
 NAMES = [name for name, variant in KINDS if variant == "paired"]

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from convopt.algorithms import Convolution, IntegerProperties, plainest
+from convopt.algorithms import Convolution, IntegerProperties
+from convopt.algorithms.catalogue import plainest
 from convopt.codegen.object_cache import symbol_for
 from convopt.kernels.encoding import Encoding
 from convopt.support.serialisation import NotSerialisable

@@ -5,7 +5,8 @@ import pytest
 from support.graphs import Graph
 
 import convopt
-from convopt.algorithms import LISTED, Convolution
+from convopt.algorithms import Convolution
+from convopt.algorithms.catalogue import LISTED
 
 
 def gelu_by_tanh(g, x):

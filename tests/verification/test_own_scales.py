@@ -10,7 +10,7 @@ import pytest
 from support.graphs import BACKENDS, Graph, Indifferent, noise, run_reference, structure
 
 import convopt
-from convopt.algorithms import ALGORITHMS
+from convopt.algorithms.catalogue import ALGORITHMS
 from convopt.algorithms.direct import Direct
 from convopt.arithmetic.comparison import scaled_error
 from convopt.graph.importer import import_model
