@@ -13,6 +13,7 @@ from convopt.algorithms.algorithm import Algorithm
 from convopt.algorithms.convolution import Convolution
 from convopt.arithmetic.primitives import Array, Lanes, Math
 from convopt.codegen.values import Index, ceil_div
+from convopt.kernels.allocation import zero_padded
 from convopt.kernels.dot_formats import DotFormat, values_per_word
 from convopt.kernels.gaps import multiply_add
 from convopt.kernels.kernel import FLOAT_BYTES, Parameters
@@ -82,13 +83,12 @@ class Depthwise(Algorithm, SlidingDots):
         return weight_table(parameters)
 
     def pack(self, parameters: Parameters, target: Target) -> list[Array]:
-        spare = target.padded(self.out_channels) - self.out_channels
         table = weight_table(parameters)
         if dot_format := self.product.dot_format:
             by_column = parameters.weights.T.reshape(1, self.window.taps, -1)
             bias = dot_format.bias(parameters.bias, by_column, target)
             table = np.vstack([bias, *dot_format.words(by_column, self.window.rows.taps)])
-        table = np.pad(table, ((0, 0), (0, spare)))
+        table = zero_padded(table, target.padded(self.out_channels))
         return [table.reshape(len(table), -1, target.lanes).swapaxes(0, 1)]
 
 

@@ -13,6 +13,7 @@ from convopt.algorithms.product import Rewriting
 from convopt.arithmetic.bit_true import BitTrueMath
 from convopt.arithmetic.primitives import Array, ArrayMath, Lanes
 from convopt.codegen.values import Pointer, ceil_div
+from convopt.kernels.allocation import zero_padded
 from convopt.kernels.dot_formats import values_per_word
 from convopt.kernels.gaps import is_weight
 from convopt.kernels.kernel import FLOAT_BYTES, Parameters
@@ -227,7 +228,7 @@ class MatrixAlgorithm(Algorithm):
             )
         if panels.groups < len(matrices):  # one-channel groups, side by side in the lanes
             matrices = matrices.T
-        head = np.pad(bias, (0, self.bias_size(target) - self.out_channels))
+        head = zero_padded(bias, self.bias_size(target))
         if isinstance(self.product, Rewriting):
             planes = np.split(matrices[0], self.planes)
             packed = (self.product.packed(self.plane_layer, plane) for plane in planes)

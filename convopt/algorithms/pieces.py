@@ -33,8 +33,9 @@ class Pieces:
 
     def split(self, weights: Array) -> Array:
         """Cut weights [out, in, lines, columns] into [out, (slice, piece, in), rows, columns]."""
-        parts = list(map(self._split_slice, np.split(weights, self.slices, 2)))
-        return np.concatenate(parts, 1) if self.slices > 1 else parts[0]
+        if self.slices == 1:
+            return self._split_slice(weights)
+        return np.concatenate([*map(self._split_slice, np.split(weights, self.slices, 2))], 1)
 
     def _split_slice(self, weights: Array) -> Array:
         down, across = self.window.axes

@@ -39,7 +39,7 @@ from convopt.arithmetic.bit_true import BitTrueMath, lane_sum
 from convopt.arithmetic.contract import ROUNDINGS_ALLOWED, channel_shares
 from convopt.arithmetic.primitives import Array, ArrayMath, Lanes, Math
 from convopt.codegen.values import Index, round_up
-from convopt.kernels.allocation import empty_weights
+from convopt.kernels.allocation import empty_weights, zero_padded
 from convopt.kernels.summation import Summation
 
 LANES = 16  # Channels are summed in this many lanes on every target, so that verdicts agree.
@@ -253,8 +253,7 @@ class TileCheck:
 
 def _in_vectors(values: Array) -> Array:
     """[..., piece, channel] as [(piece, vector), ..., lane]."""
-    spare = round_up(values.shape[-1], LANES) - values.shape[-1]
-    padded = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, spare)])
+    padded = zero_padded(values, round_up(values.shape[-1], LANES))
     return np.moveaxis(padded.reshape(*values.shape[:-2], -1, LANES), -2, 0)
 
 
@@ -264,13 +263,17 @@ def _floor_as_product(values: Array) -> tuple[Array, Array]:
     A column that is often zero, as where a ConvTranspose's phase lacks a tap, has a factor of zero.
     """
     if values.shape[-1] == 1:
-        return np.nan_to_num(values[..., 0], posinf=0), np.ones(1)
-    profiles = np.nan_to_num(values / values.max(-1, keepdims=True))[values.any(-1)]
+        return _finite(values[..., 0]), np.ones(1)
+    profiles = _finite(values / values.max(-1, keepdims=True))[values.any(-1)]
     factors = np.zeros(values.shape[-1])
     if len(profiles):
-        factors = np.quantile(profiles, 0.25, axis=0, method="lower")
+        factors = np.sort(profiles, 0)[(len(profiles) - 1) // 4]  # the lower quartile
     gains = np.min(values / factors, axis=-1, initial=np.inf, where=factors > 0)
-    return np.nan_to_num(gains, posinf=0), factors
+    return _finite(gains), factors
+
+
+def _finite(values: Array) -> Array:
+    return np.where(np.isfinite(values), values, 0)
 
 
 def _ceiling_as_product(values: Array) -> tuple[Array, Array]:

@@ -19,6 +19,7 @@ from convopt.algorithms.tile_check import LANES, Gains, TileCheck
 from convopt.arithmetic.primitives import Array
 from convopt.codegen.code import Code
 from convopt.codegen.values import I32, Flag, Index, Pointer, Vector, round_up
+from convopt.kernels.allocation import zero_padded
 from convopt.kernels.encoding import FLOAT
 from convopt.targets import Target
 
@@ -70,13 +71,12 @@ class MeterLayout:
 
     def pack(self, gains: Gains) -> list[Array]:
         table = np.concatenate([gains.loudness[None], gains.noise])
-        spare = self.target.padded(table.shape[-1]) - table.shape[-1]
-        table = np.pad(table, ((0, 0), (0, 0), (0, spare)))
+        table = zero_padded(table, self.target.padded(table.shape[-1]))
         others = np.append(gains.biases, gains.taps)
         factors = gains.slices.repeat([self.pixels, self.sums - self.pixels], 1)
         return [
             table.reshape(len(table), -1, self.target.lanes).swapaxes(0, 1),
-            np.pad(others, (0, self.slice_factors - self.channel_gains - len(others))),
+            zero_padded(others, self.slice_factors - self.channel_gains),
             factors,
         ]
 
@@ -88,9 +88,8 @@ class MeterLayout:
 
     def placed(self, values: Array) -> Array:
         """[n, rows, columns] of outputs as [n, `places`], with zero where there is no output."""
-        spare = self.check.transform.inputs[1] - values.shape[2]
-        flat = np.pad(values, ((0, 0), (0, 0), (0, spare))).reshape(len(values), -1)
-        return np.pad(flat, ((0, 0), (0, self.target.lanes)))[:, : self.places]
+        flat = zero_padded(values, self.check.transform.inputs[1]).reshape(len(values), -1)
+        return zero_padded(flat[:, : self.places], self.places)
 
 
 @dataclass(frozen=True)

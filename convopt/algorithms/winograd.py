@@ -30,6 +30,7 @@ _POINTS = {
     8: "0 1 -1 2 -2 1/2 -1/2",
 }
 _FEWEST_SKIPPED_INPUTS, _LARGEST_LIVE_SHARE = 16, 0.9
+_VALUES_AT_ONCE = 1 << 15  # transformed weights per NumPy call, few enough to stay in cache
 # Points for integer layers. With them, transformed 8-bit values still fit 16 bits.
 _INTEGER_POINTS = _POINTS | {6: "0 1 -1 2 -2"}
 
@@ -73,13 +74,19 @@ class WinogradTransform(Transform):
         down, across = (np.array(axis.backward, np.float64) for axis in (self.down, self.across))
         return np.asarray(np.einsum("ya,xb->yxba", down, across).reshape(-1, self.planes) ** 2)
 
-    def kernel(self, weights: Array) -> Array:
+    @cached_property
+    def _kernel_matrix(self) -> Array:
+        """[plane, tap]."""
         down, across = (np.array(axis.kernel, np.float64) for axis in (self.down, self.across))
-        both = np.einsum("ay,bx->bayx", down, across).reshape(self.planes, -1)
+        return np.asarray(np.einsum("ay,bx->bayx", down, across).reshape(self.planes, -1))
+
+    def kernel(self, weights: Array) -> Array:
         planes = empty_weights((self.planes, weights.shape[1], len(weights)), weights.dtype)
-        # A channel at a time, so that the float64 values stay in cache.
-        for channel, taps in enumerate(weights.reshape(*weights.shape[:2], -1).transpose(1, 2, 0)):
-            planes[:, channel] = both @ taps.astype(np.float64)
+        taps = weights.reshape(*weights.shape[:2], -1).transpose(1, 2, 0)
+        count = ceil_div(_VALUES_AT_ONCE, self.planes * len(weights))
+        for first in range(0, len(taps), count):
+            some = slice(first, first + count)
+            planes[:, some] = (self._kernel_matrix @ taps[some].astype(np.float64)).swapaxes(0, 1)
         return planes
 
     def forward_row(self, math: Math, values: Sequence[Lanes]) -> list[Lanes]:

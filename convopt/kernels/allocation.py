@@ -29,6 +29,15 @@ def empty_weights(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     return np.empty(shape, dtype)
 
 
+def zero_padded(values: Array, length: int) -> Array:
+    """Extend the last axis to `length` with zeros. `np.pad` is slow on small arrays."""
+    if values.shape[-1] == length:
+        return values
+    padded = np.zeros((*values.shape[:-1], length), values.dtype)
+    padded[..., : values.shape[-1]] = values
+    return padded
+
+
 def invite_huge_pages(weights: Array) -> None:
     """Let Linux move an `empty_weights` array to huge pages in the background, for speed."""
     whole = weights.base if isinstance(weights.base, np.ndarray) else weights

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-
-import numpy as np
+from itertools import pairwise
 
 from convopt.arithmetic.primitives import Array
 from convopt.codegen.code import Code, tile_sizes
@@ -16,6 +15,7 @@ from convopt.codegen.values import (
     most,
     round_up,
 )
+from convopt.kernels.allocation import zero_padded
 from convopt.kernels.dot_formats import DotFormat
 from convopt.kernels.micro_kernel import Panel
 from convopt.kernels.summation import Summation
@@ -129,10 +129,9 @@ class Panels:
 
     def pack(self, matrices: Array) -> list[Array]:
         """Cut weights [group, depth, channel] into panels."""
-        spare = self.target.padded(self.channels) - self.channels
-        padded = np.pad(matrices, ((0, 0), (0, 0), (0, spare))) if spare else matrices
-        starts = [index * self.width for index in range(1, self.count)]
-        return [panel for matrix in padded for panel in np.split(matrix, starts, axis=1)]
+        padded = zero_padded(matrices, self.target.padded(self.channels))
+        edges = [*range(0, self.count * self.width, self.width), None]
+        return [matrix[:, begin:end] for matrix in padded for begin, end in pairwise(edges)]
 
     def each(self, code: Code, weights: Pointer, share: Callable[[int], Span]) -> Iterator[Panel]:
         """Loop over a task's share of the panels of all groups."""
