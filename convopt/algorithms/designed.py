@@ -38,8 +38,8 @@ def design_of(convolution: Convolution, parameters: Parameters) -> str | None:
         "an output channel repeats its filters over the input channels": _repeat_filters(filters),
     }
     for symptom, has_symptom in symptoms.items():
-        suspects = np.flatnonzero(has_symptom & is_live)
-        if len(suspects) and not _are_dead(rows, parameters.bias, suspects).all():
+        suspects = has_symptom & is_live
+        if suspects.any() and not _are_dead(rows, parameters.bias, suspects).all():
             return symptom
     if are_all_small_integers(rows):
         return "the weights are small integers times a power of two"
@@ -53,7 +53,8 @@ def design_of(convolution: Convolution, parameters: Parameters) -> str | None:
 def _by_row(holds: Callable[[Array], Array], rows: Array) -> Array:
     """Test the start of each row, and test the whole row only where the start passes."""
     results = holds(rows[:, :_SAMPLED_WEIGHTS])
-    results[results] = holds(rows[results])
+    if results.any():
+        results[results] = holds(rows[results])
     return results
 
 

@@ -21,7 +21,6 @@ from convopt.targets import Target
 _ONLY_IF_ADMITTED = (
     "used only when forced or within --max-error: it can exceed the default tolerance"
 )
-_EXACT_VARIANTS = [kind for kind in LISTED if kind.variant and not kind.is_lossy]
 _LONGEST_CHAIN = 3
 # A chain's strip buffers get the L2 size divided by one of these. The first wins a tie.
 _STRIP_SHARES = (4, 8, 2)
@@ -156,14 +155,11 @@ def _cheapest_variant(plain: Choice, safety: Safety, context: Context) -> Choice
     convolution, bans = stage.kernel.convolution, context.bans.get(group.name, {})
     offers = [
         (Choice(((group, replace(stage, kernel=kernel)),), context.pricing), kernel)
-        for kind in _EXACT_VARIANTS
-        if kind.name == stage.kernel.name
-        if kind.product.suits(context.target) and kind.variant not in bans
+        for kernel in _exact_variants(stage.kernel, context)
+        if kernel.variant not in bans
         # If the layer was split at a Concat, its result is a partial sum. Only for plain summation
         # do the error bounds of the parts add up to the whole layer's bound.
-        if kind.product.sums_plainly or not group.decision.is_partial_sum
-        if not kind.refusal(convolution)
-        for kernel in [kind(convolution)]
+        if kernel.product.sums_plainly or not group.decision.is_partial_sum
     ]
     for choice, kernel in sorted(offers, key=lambda offer: offer[0].quote.costs[0]):
         if choice.quote.fits and choice.quote.costs[0] < plain.quote.costs[0]:
@@ -174,6 +170,20 @@ def _cheapest_variant(plain: Choice, safety: Safety, context: Context) -> Choice
                 return choice
             group.decision.notes.append(f"{kernel.name} is not {kernel.variant}: {refusal}")
     return plain
+
+
+def _exact_variants(plain: Algorithm, context: Context) -> list[Algorithm]:
+    """The variants of a kernel that suit its layer and the target. Equal layers share these."""
+    memo, key = context.evaluation.memo, (plain.convolution, plain.name)
+    if key not in memo:
+        memo[key] = [
+            kind(plain.convolution)
+            for kind in LISTED
+            if kind.name == plain.name and kind.variant and not kind.is_lossy
+            if kind.product.suits(context.target) and not kind.refusal(plain.convolution)
+        ]
+    variants: list[Algorithm] = memo[key]
+    return variants
 
 
 def _kernels_for(stage: Stage, context: Context) -> dict[str, Algorithm | str]:
