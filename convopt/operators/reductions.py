@@ -134,10 +134,20 @@ class RowSoftmax(Routine):
         return Effort(operations=out.size * (FORMULAS["Exp"].cost + 4))
 
 
+@dataclass(frozen=True)
+class StridedSoftmax(RowSoftmax):
+    """Softmax along a short last axis that is not contiguous, such as the channels of NCHW."""
+
+    LONGEST = 24  # With more, planes that are a power of two apart evict each other from the cache.
+
+
 def softmax(steps: ArraySteps, out: Array, x: Array, axes: tuple[int, ...]) -> None:
     is_last = axes == (x.ndim - 1,) and are_rows(out, x)
+    is_strided = len(axes) == 1 and x.size > 0 and x.strides[axes[0]] > x.itemsize
     if is_last and RowSoftmax.LANES <= x.shape[-1] <= RUN * RowSoftmax.LANES:
         steps.run(RowSoftmax(), out, x)
+    elif is_strided and x.shape[axes[0]] <= StridedSoftmax.LONGEST:
+        steps.run(StridedSoftmax(), out.swapaxes(axes[0], -1), x.swapaxes(axes[0], -1))
     else:
         _softmax_in_passes(steps, out, x, axes)
 

@@ -174,3 +174,20 @@ def test_softmax_of_rows_of_any_length_keeps_each_row_to_itself(target):
                 weights = np.exp(x.astype(float) - x.max(1, keepdims=True))
             (y,) = session.run(None, {"x": guards.copy(x)})
             np.testing.assert_allclose(y, weights / weights.sum(1, keepdims=True), rtol=2e-6)
+
+
+@pytest.mark.parametrize("target", WIDTHS[:3], ids=lambda target: target.lanes)
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_softmax_along_a_strided_axis_keeps_each_line_to_itself(target, axis):
+    graph, random = Graph(), np.random.default_rng(0)
+    graph.Softmax(graph.input("n", "c", "h", "w"), axis=axis)
+    compiled = convopt.compile(graph.model(), target=target, strict=True)
+    with guarded() as guards:
+        session = compiled.session(threads=2)
+        for shape in (2, 2, 3, 17), (1, 24, 25, 1), (3, 1, 2, 5), (1, 2, 1, 10_007), (2, 25, 1, 1):
+            x = np.float32(random.standard_normal(shape) * 5 - 200)
+            x.flat[random.permutation(x.size)[:4]] = np.nan, np.inf, -np.inf, 3e38
+            with np.errstate(invalid="ignore"):
+                weights = np.exp(x.astype(float) - x.max(axis, keepdims=True))
+            (y,) = session.run(None, {"x": guards.copy(x)})
+            np.testing.assert_allclose(y, weights / weights.sum(axis, keepdims=True), rtol=2e-6)

@@ -10,8 +10,8 @@ from convopt.executors.native.routines import (  # noqa: F401
     ranking,
     recurrence,
     row_normalisation,
-    row_softmax,
     running_sum,
+    softmax,
     statistics,
     suppression,
 )
