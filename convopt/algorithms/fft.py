@@ -79,13 +79,13 @@ class FourierTransform(Circular):
         planes = empty_weights(
             (self.lines, self.line_planes // 3, 3, weights.shape[1], len(weights)), np.float32
         )
+        sizes, axes = (self.inputs, (1, 0)) if self.parts == 2 else (self.inputs[:1], (1,))
         for channel, taps in enumerate(weights.transpose(1, 3, 2, 0)):
-            spectrum = np.fft.fft2(taps.astype(np.float64), self.inputs[::-1], (0, 1))
+            spectrum = np.fft.rfftn(taps.astype(np.float64), sizes, axes, "forward")
             # ONNX's Conv is a correlation, hence the conjugate.
-            kept = spectrum[: planes.shape[0], : planes.shape[1]].conj() / prod(self.inputs)
-            planes[..., channel, :] = np.stack(
-                [kept.real, kept.imag - kept.real, kept.real + kept.imag], 2
-            )
+            real, imaginary = spectrum.real, -spectrum.imag
+            for part, values in enumerate((real, imaginary - real, real + imaginary)):
+                planes[:, :, part, channel] = values
         return planes.reshape(self.planes, *planes.shape[3:])
 
     def forward_row(self, math: Math, values: Sequence[Lanes]) -> list[Lanes]:
