@@ -9,8 +9,11 @@ demo: $(VENV)/installed
 	$(BIN)/convopt compile samples/tiny_mobilenet.onnx -o build/tiny_mobilenet.convopt.onnx
 	$(BIN)/convopt verify build/tiny_mobilenet.convopt.onnx --against samples/tiny_mobilenet.onnx
 
+# Many tests start a process, which bytecode speeds up. Neighbouring tests share generated code, and
+# worksteal keeps them on one worker.
 test: $(VENV)/installed-test
-	$(BIN)/python -m pytest -q -n auto
+	$(BIN)/python -m compileall -q convopt passes cost_models
+	$(BIN)/python -m pytest -q -n auto --dist worksteal
 
 # An editable install hides a file that the wheel lacks, so this runs the wheel by itself.
 test-wheel:

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -13,6 +14,11 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("support")
+
+
+def pytest_collection_finish():
+    """Spare every later garbage collection a visit to all the modules and tests."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

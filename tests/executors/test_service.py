@@ -50,7 +50,8 @@ def test_no_growth_over_many_runs_shapes_and_sessions():
             compiled.session().run(None, feeds)
         return resident_megabytes()
 
-    before = work(range(1400, 1000, -1), sessions=20)
+    # A short Softmax has code of its own, which is generated once.
+    before = work([2, *range(1400, 1000, -1)], sessions=20)
     assert work(range(1, 1001), sessions=200) - before < 3
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import product
+from math import prod
 
 import numpy as np
 from hypothesis import strategies as st
@@ -52,7 +53,7 @@ class Case:
         for tap in product(*map(range, self.kernel)):
             starts = np.multiply(tap, self.dilations)
             window = map(slice, starts, starts + (size - 1) * self.strides + 1, self.strides)
-            total = total + np.einsum("ngi...,goi->ngo...", x[..., *window], weights[..., *tap])
+            total = total + weights[..., *tap] @ x[..., *window].reshape(*x.shape[:3], prod(size))
         return total.reshape(len(x), -1, *size)
 
 
