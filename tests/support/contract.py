@@ -30,30 +30,40 @@ class Preferring:
 
 
 def worst_share(y, linear, x, weights, bias=None):
-    """The largest error, as a share of what the contract allows at its pixel.
+    return share_meter(linear, x, weights, bias)(y)
+
+
+@np.errstate(all="ignore")
+def share_meter(linear, x, weights, bias=None):
+    """A function that gives a result's largest error, as a share of what its pixel is allowed.
 
     `linear(x, weights)` is the layer in float64, without its bias. Values that are not finite
     must be the same, and a silent window must give exactly the bias.
     """
-    shift = 0 if bias is None else bias.astype(np.float64).reshape(-1, *[1] * (y.ndim - 2))
-    with np.errstate(all="ignore"):
-        truth, sizes = linear(x, weights) + shift, linear(np.abs(x), np.abs(weights))
-        is_finite = np.isfinite(truth)
+    shift = 0 if bias is None else bias.astype(np.float64).reshape(-1, *[1] * (x.ndim - 2))
+    truth, sizes = linear(x, weights) + shift, linear(np.abs(x), np.abs(weights))
+    is_finite = np.isfinite(truth)
+    is_silent = np.broadcast_to(
+        linear(np.abs(x), np.ones_like(weights)).max(1, keepdims=True) == 0, truth.shape
+    )
+    scales = np.where(is_finite, sizes + np.abs(shift), 0).max(1, keepdims=True)
+
+    @np.errstate(all="ignore")
+    def share(y):
         np.testing.assert_array_equal(np.where(is_finite, 0, y), np.where(is_finite, 0, truth))
-        is_silent = np.broadcast_to(
-            linear(np.abs(x), np.ones_like(weights)).max(1, keepdims=True) == 0, y.shape
-        )
         np.testing.assert_array_equal(y[is_silent], truth[is_silent])
-        scales = np.where(is_finite, sizes + np.abs(shift), 0).max(1, keepdims=True)
         shares = np.abs(y - truth) / (TOLERANCE * scales + _UNDERFLOW)
-    return np.nan_to_num(shares, nan=np.inf)[is_finite].max(initial=0)
+        return np.nan_to_num(shares, nan=np.inf)[is_finite].max(initial=0)
+
+    return share
 
 
 def check_layer(sessions, linear, x, weights, bias=None):
     """Each session keeps the contract, and a bit-true one gives the native one's bits."""
     results = {name: session.run(None, {"x": x})[0] for name, session in sessions.items()}
+    share = share_meter(linear, x, weights, bias)
     for name, y in results.items():
-        assert worst_share(y, linear, x, weights, bias) <= 1, name
+        assert share(y) <= 1, name
     if "bit-true" in results:
         np.testing.assert_array_equal(results["native"], results["bit-true"])
 
