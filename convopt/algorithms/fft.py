@@ -130,7 +130,7 @@ class Fft(Tiled):
     def refusal(cls, convolution: Convolution) -> str | None:
         if convolution.integers is not None:
             return "is not exact on integers; use ntt"
-        if convolution.window.plane.taps == 1:
+        if convolution.window.of_slice.taps == 1:
             return "needs a window of more than one tap"
         return super().refusal(convolution)
 

@@ -80,7 +80,7 @@ class TileBlock:
         task, code = self.task, self.task.code
         for index in code.range(0, slices, carry=carry):
             own, result = task, self.slices.begin + index
-            if task.frame.plane is not None:
+            if task.frame.of_slice is not None:
                 own = task.on_slices(result * self.through.stride - task.frame.pad_top, result)
             for tile in code.range(*self.tiles, carry=carry):
                 number = tile - self.tiles.begin + index * self.tiles.size
@@ -198,7 +198,7 @@ class TileBlocks:
         return task.cut_of(Span(*map(self.grid[0].count, task.rows)).scaled(self._across(task)))
 
     def _blocks(self, task: Task) -> Iterator[TileBlock]:
-        if task.frame.plane is None:
+        if task.frame.of_slice is None:
             slices, tiles = Span(0, 1), self._tiles(task)
             depth, size = 1, self.even_block(tiles.size)
         else:

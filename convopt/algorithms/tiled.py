@@ -92,14 +92,14 @@ class Tiled(MatrixAlgorithm):
     @cached_property
     def tile_window(self) -> Window:
         """The window as it lies on the pixels of a tile, which are a dilation apart."""
-        pairs = zip(self.window.plane.axes, self.spacing, strict=True)
+        pairs = zip(self.window.of_slice.axes, self.spacing, strict=True)
         return Window(*(Axis(axis.taps, axis.stride * own // axis.tap_step) for axis, own in pairs))
 
     @property
     def spacing(self) -> tuple[int, ...]:
         """The distance between a tile's outputs: the least at which they share a dilated grid."""
         return tuple(
-            axis.tap_step // gcd(axis.stride, axis.tap_step) for axis in self.window.plane.axes
+            axis.tap_step // gcd(axis.stride, axis.tap_step) for axis in self.window.of_slice.axes
         )
 
     @cached_property
@@ -201,8 +201,8 @@ class Tiled(MatrixAlgorithm):
 
     def pixel_units(self, frame: Frame, rows: int) -> int:
         """The number of tiles. For a volume, those of one slice: threads cut all slices alike."""
-        plane = frame.plane
-        sizes = (plane.out_rows, plane.out_columns) if plane else (rows, frame.out_columns)
+        own = frame.of_slice
+        sizes = (own.out_rows, own.out_columns) if own else (rows, frame.out_columns)
         return int(prod(map(TileAxis.count, self.grid, sizes)))
 
     def blocks(self, frame: Frame, rows: int, target: Target) -> Blocks:
@@ -211,7 +211,7 @@ class Tiled(MatrixAlgorithm):
     def _blocks(self, frame: Frame, rows: int, target: Target) -> tuple[Blocks, int]:
         """The blocks, and how many tiles of the input they transform."""
         tiles = self.pixel_units(frame, rows)
-        if frame.plane is None:
+        if frame.of_slice is None:
             size = 1 if self.is_by_channel else self._loops(target).even_block(tiles)
             return Blocks(tiles, size), tiles
         slices, each = self._loops(target).volume_block(rows, tiles)
@@ -292,10 +292,10 @@ class Tiled(MatrixAlgorithm):
 
     def compute(self, math: ArrayMath, slab: Slab, prepared: Any) -> Array:
         sums, verdicts = [], []
-        for planes in slab.planes(self.window):
-            outputs, in_doubt = self.through_domain(math, self._tiles(planes), prepared)
-            sums.append(self._untiled(outputs, planes[0]))
-            verdicts += [] if in_doubt is None else [self._untiled(in_doubt, planes[0])]
+        for slices in slab.slices_read(self.window):
+            outputs, in_doubt = self.through_domain(math, self._tiles(slices), prepared)
+            sums.append(self._untiled(outputs, slices[0]))
+            verdicts += [] if in_doubt is None else [self._untiled(in_doubt, slices[0])]
         shape = slab.rows.size, slab.frame.out_columns
         pixels: Array = np.reshape(sums, (*shape, -1)) + prepared.bias
         if not np.any(verdicts):
@@ -356,12 +356,12 @@ class Tiled(MatrixAlgorithm):
         ]
         rows, columns = (
             own[..., None] * axis.tap_step + first * axis.stride
-            for own, first, axis in zip(places, starts, self.window.plane.axes, strict=True)
+            for own, first, axis in zip(places, starts, self.window.of_slice.axes, strict=True)
         )
         sizes = rows.max() + 1, columns.max() + 1
-        planes = [slab.padded(self.window.plane, sizes) for slab in slabs]
+        slices = [slab.padded(self.window.of_slice, sizes) for slab in slabs]
         crossings = list(map(_crossed, rows, columns))
-        pieces = [plane[crossing] for plane in planes for crossing in crossings]
+        pieces = [each[crossing] for each in slices for crossing in crossings]
         for tiles, own in zip(pieces, cycle(places[0])):
             # Rows that meet only zero weights would change the rounding, and a strip may lack them.
             tiles[own >= axes[0].inputs_for(self.transform.outputs[0])] = 0

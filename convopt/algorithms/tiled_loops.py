@@ -161,7 +161,7 @@ class TiledLoops(TileBlocks):
                 replace(task, code=task.code.with_lanes(2 * self._lanes)),
                 staging.to(I16),
             )
-        code, frame, window = task.code, task.frame, self.convolution.window.plane
+        code, frame, window = task.code, task.frame, self.convolution.window.of_slice
         row, column = self._corner(task, tile)
         down, steps = self.grid[0], [axis.tap_step for axis in window.axes]
         rows = Span(row, least(row + down.period - down.spacing + 1, frame.out_rows))
@@ -283,7 +283,7 @@ class _RowReader:
 
     def __call__(self, row: Index) -> list[Vector]:
         code, source, width = self.task.code, self.task.source, self.task.frame.in_columns
-        down, across = self.loops.convolution.window.plane.axes
+        down, across = self.loops.convolution.window.of_slice.axes
         encoding = self.loops.convolution.encoding
         tall, wide = self.loops.grid
         y, padding = (

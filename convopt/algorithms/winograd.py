@@ -146,7 +146,7 @@ class Winograd(Tiled):
 
     @classmethod
     def refusal(cls, convolution: Convolution) -> str | None:
-        window = convolution.window.plane
+        window = convolution.window.of_slice
         if window.taps == 1 or any(axis.taps not in (1, 3) for axis in window.axes):
             return "needs a 3x3, 3x1 or 1x3 window"
         if window.is_strided:
@@ -160,7 +160,7 @@ class Winograd(Tiled):
 
     @property
     def transform(self) -> WinogradTransform:
-        taps = tuple(axis.taps for axis in self.window.plane.axes)
+        taps = tuple(axis.taps for axis in self.window.of_slice.axes)
         if self.convolution.reads_doubled_pixels and self.tile_outputs == 4:
             return _doubled_transform(taps)
         return winograd_transform(self.tile_outputs, taps, self.encoding.is_integer)
@@ -197,7 +197,7 @@ class Decomposed(Tiled):
 
     @classmethod
     def refusal(cls, convolution: Convolution) -> str | None:
-        window = convolution.window.plane
+        window = convolution.window.of_slice
         if convolution.integers is not None:
             return "is not exact on integers"
         if all(axis.taps <= axis.stride for axis in window.axes):

@@ -8,8 +8,8 @@ from math import prod
 
 from convopt.codegen.values import ceil_div
 from convopt.executors.native.array_code import ROW_AXES, ElementwiseLoop, Mix, Reduce
-from convopt.executors.native.array_steps import RecordedLoop
 from convopt.executors.native.entries import record_call
+from convopt.executors.native.loop_recorder import RecordedLoop
 from convopt.kernels.kernel import LINE_FLOATS
 from convopt.kernels.passthrough import Conversion
 from convopt.operators import Fact

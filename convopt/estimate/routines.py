@@ -12,7 +12,7 @@ from convopt.algorithms import Convolution
 from convopt.algorithms.direct import Gemm
 from convopt.errors import ShapeError
 from convopt.estimate.accelerators import work_on
-from convopt.executors.native.array_steps import NativeArraySteps
+from convopt.executors.native.loop_recorder import LoopRecorder
 from convopt.graph.groups import Group
 from convopt.graph.nodes import name_of, operation_of
 from convopt.graph.shapes import Evaluation
@@ -22,7 +22,7 @@ from convopt.kernels.window import Frame
 from convopt.kernels.work import Work
 from convopt.lowering.patterns import pattern_of
 from convopt.operators import Fact, Operation, Shape, Unsupported
-from convopt.operators.array_steps import Effort, Routine
+from convopt.operators.array_loops import Effort, Routine
 from convopt.operators.operation import SMALL
 from convopt.targets import Target, host_target
 
@@ -60,8 +60,8 @@ class Routines(Elementwise):
 _any_target = cache(host_target)  # Efforts do not depend on it, and counting cores is slow.
 
 
-class _Tally(NativeArraySteps):
-    """Collects each routine's effort, without recording any steps to run."""
+class _Tally(LoopRecorder):
+    """Collects each routine's effort, without recording any loops to run."""
 
     def __init__(self) -> None:
         super().__init__(_any_target(), threads=1)

@@ -83,7 +83,7 @@ class SizedChain:
     @cached_property
     def _strips(self) -> list[list[StageRows]]:
         tiling, rows = self.tiling, self.tiling.strip_rows
-        if len(self.kernels) == 1 and not self.frames[0].plane:  # Count each cut as a strip.
+        if len(self.kernels) == 1 and not self.frames[0].of_slice:  # Count each cut as a strip.
             rows = round_up(ceil_div(rows, tiling.cuts), self.kernels[-1].row_multiple)
         return [
             strip_rows

@@ -14,7 +14,7 @@ from convopt.kernels.kernel import Kernel
 from convopt.kernels.slab import Slab
 from convopt.kernels.window import Frame, Span
 from convopt.operators import Fact
-from convopt.operators.array_steps import ArraySteps
+from convopt.operators.array_loops import ArrayLoops
 from convopt.program.layout import Layout, with_rank
 from convopt.program.plan import Plan, Planner, total_bytes
 from convopt.program.schedule import Call, Chain, Schedule, Stage, Step, Tensor
@@ -72,7 +72,7 @@ class NumpySteps:
         if isinstance(step, Call):
             inputs = [memory.view(tensor) if tensor.name else None for tensor in step.inputs]
             if all(tensor.name for tensor in step.outputs):
-                step.operation.run_into(ArraySteps(), list(map(memory.view, step.outputs)), inputs)
+                step.operation.run_into(ArrayLoops(), list(map(memory.view, step.outputs)), inputs)
                 return
             for tensor, result in zip(step.outputs, step.operation.run(inputs), strict=True):
                 if tensor.name:  # An omitted optional output has no memory.

@@ -44,18 +44,20 @@ class Slab:
         for tap in product(*runs):
             yield padded[tap].reshape(self.rows.size, self.frame.out_columns, self._channels)
 
-    def planes(self, window: Window) -> Iterator[list["Slab"]]:
+    def slices_read(self, window: Window) -> Iterator[list["Slab"]]:
         """For each slice of the output, the slices that it reads. A 2-D map is one slice."""
-        if (plane := self.frame.plane) is None:
+        if (of_slice := self.frame.of_slice) is None:
             yield [self]
             return
-        axis, rows = window.through, Span(0, plane.out_rows)
-        height = window.plane.input_rows(rows, plane).end  # A stride may leave rows unread.
-        extents = axis.inputs_for(self.rows.size), height, plane.in_columns
-        unpadded = self.frame._replace(plane=plane._replace(pad_top=0, pad_left=0))
+        axis, rows = window.through, Span(0, of_slice.out_rows)
+        height = window.of_slice.input_rows(rows, of_slice).end  # A stride may leave rows unread.
+        extents = axis.inputs_for(self.rows.size), height, of_slice.in_columns
+        unpadded = self.frame._replace(of_slice=of_slice._replace(pad_top=0, pad_left=0))
         slices = Slab(self.data, unpadded, self.rows).padded(window, extents)
         for first in range(0, self.rows.size * axis.stride, axis.stride):
-            yield [Slab(each, plane, rows) for each in slices[first:][: axis.reach : axis.dilation]]
+            yield [
+                Slab(each, of_slice, rows) for each in slices[first:][: axis.reach : axis.dilation]
+            ]
 
     @property
     def _channels(self) -> int:

@@ -179,7 +179,7 @@ class Sliding(Kernel):
         """The first output of each tile, and its width."""
         if is_upright:
             yield from (((row, 0), WIDEST_TILE) for row in task.code.range(*task.rows, WIDEST_TILE))
-        elif task.frame.plane is None:
+        elif task.frame.of_slice is None:
             yield from self._plane_tiles(task)
         else:
             for index in task.code.range(*task.rows):
@@ -202,7 +202,7 @@ class Sliding(Kernel):
                     yield (row, column), width
 
     def _channel_block(self, target: Target) -> int:
-        down, across = self.window.plane.axes
+        down, across = self.window.of_slice.axes
         units, rows = self.channel_units(target), down.reach + down.stride
         pixels = rows * across.inputs_for(WIDEST_TILE) * self.window.through.taps + 2 * WIDEST_TILE
         fitting = max(
@@ -212,7 +212,7 @@ class Sliding(Kernel):
 
     def _prefetch(self, task: Task, corner: Position, width: int, channel: Index) -> None:
         """Prefetch the new rows of the tile below: too many streams for the hardware prefetcher."""
-        (*slices, top, left), (down, across) = corner, self.window.plane.axes
+        (*slices, top, left), (down, across) = corner, self.window.of_slice.axes
         slices = [first + self.window.through.reach - 1 for first in slices]
         left += across.reach - across.stride
         for row in range(max(0, down.reach - min(down.stride, 4)), down.reach):

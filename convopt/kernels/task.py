@@ -151,15 +151,15 @@ class Task:
 
     def on_slices(self, source: Index, result: Index) -> "Task":
         """The 2-D task from slice `source` to slice `result`. An outside source is all padding."""
-        frame, plane = self.frame, self.frame.plane
-        assert plane is not None
-        rows = self.code.integer(source).within(frame.in_rows).select(plane.in_rows, 0)
+        frame, of_slice = self.frame, self.frame.of_slice
+        assert of_slice is not None
+        rows = self.code.integer(source).within(frame.in_rows).select(of_slice.in_rows, 0)
         return replace(
             self,
-            frame=plane._replace(in_rows=rows),
+            frame=of_slice._replace(in_rows=rows),
             source=FeatureMap(self.source.at(source * frame.in_columns), self.source.pitch),
             sink=self.sink.at(result * frame.out_columns),
-            rows=Span(0, plane.out_rows),
+            rows=Span(0, of_slice.out_rows),
         )
 
     def share(self, units: int) -> Span:

@@ -1,7 +1,7 @@
 """The geometry of a sliding window, shared by shape evaluation, planning and both executors.
 
 Plans cut every map into runs of rows. A volume's rows are its slices, and its columns are all the
-pixels of one slice. Only a 3-D window needs the height and width of a slice, which `Frame.plane`
+pixels of one slice. Only a 3-D window needs the height and width of a slice, which `Frame.of_slice`
 holds.
 """
 
@@ -55,23 +55,23 @@ class Frame(NamedTuple):
     pad_bottom: Index = 0
     pad_left: Index = 0
     pad_right: Index = 0
-    plane: "Frame | None" = None  # of one slice, for a window of three axes
+    of_slice: "Frame | None" = None  # only for a window of three axes
 
     @property
     def numbers(self) -> tuple[Index, ...]:
-        return self[:-1] if self.plane is None else self[:-1] + self.plane.numbers
+        return self[:-1] if self.of_slice is None else self[:-1] + self.of_slice.numbers
 
     @property
     def extents(self) -> tuple[Extent, ...]:
         rows = Extent(self.in_rows, self.out_rows, self.pad_top, self.pad_bottom)
-        if self.plane is not None:
-            return rows, *self.plane.extents
+        if self.of_slice is not None:
+            return rows, *self.of_slice.extents
         return rows, Extent(self.in_columns, self.out_columns, self.pad_left, self.pad_right)
 
     def output_shape(self, pixels: Sequence[int]) -> tuple[int, ...]:
         """The output's spatial shape, for an input whose spatial shape is `pixels`.
 
-        A volume whose frame has no `plane` either keeps its shape or is pooled to one pixel.
+        A volume whose frame has no `of_slice` either keeps its shape or is pooled to one pixel.
         """
         if len(pixels) <= len(self.extents):
             return tuple(extent.outputs for extent in self.extents[: len(pixels)])
@@ -213,7 +213,7 @@ class Window:
         return (self.rows, self.middle, self.columns) if self.middle else (self.rows, self.columns)
 
     @property
-    def plane(self) -> "Window":
+    def of_slice(self) -> "Window":
         """The 2-D window on one slice: the last two axes."""
         return Window(self.middle, self.columns) if self.middle else self
 
@@ -250,10 +250,12 @@ class Window:
 
     def volume_frame(self, shape: Sequence[int], channels: int) -> Frame:
         slices, rows, columns = shape
-        plane = self.plane.frame(rows, columns, channels)
+        of_slice = self.of_slice.frame(rows, columns, channels)
         out_slices, front, back = self.rows.sizes(slices)
-        pixels = plane.out_rows * plane.out_columns
-        return Frame(slices, rows * columns, channels, out_slices, pixels, front, back, plane=plane)
+        pixels = of_slice.out_rows * of_slice.out_columns
+        return Frame(
+            slices, rows * columns, channels, out_slices, pixels, front, back, of_slice=of_slice
+        )
 
     def corner(self, output: Position, frame: Frame) -> Position:
         """Where an output's first tap lies in the input."""

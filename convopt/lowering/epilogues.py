@@ -165,7 +165,7 @@ class EpilogueWriter:
 
 
 class StridedEpilogueWriter(EpilogueWriter):
-    """A writer for array steps, which read operands by strides and so allow any broadcasting."""
+    """A writer for array loops, which read operands by strides and so allow any broadcasting."""
 
     def _variation(self, operand: Shape) -> tuple[bool, bool]:
         return True, True

@@ -11,7 +11,7 @@ import numpy as np
 from convopt.arithmetic.elementwise import FORMULAS, add, formula, to_float
 from convopt.arithmetic.epilogue import Argument, Epilogue, Instruction, Operand, Result
 from convopt.arithmetic.primitives import Array, ArrayMath, Lanes, Math
-from convopt.operators.array_steps import RUN, ArraySteps, Effort, ProductSizes, Routine
+from convopt.operators.array_loops import RUN, ArrayLoops, Effort, ProductSizes, Routine
 from convopt.operators.matrices import MatrixProduct, product_rule
 from convopt.operators.movement import concat, concat_rule, reshape
 from convopt.operators.operation import Shape, Unsupported, composite, phantom
@@ -105,7 +105,7 @@ def _fused_rule(
 
 @composite(FUSED_ATTENTION, _fused_rule)
 def fused_attention(
-    steps: ArraySteps,
+    loops: ArrayLoops,
     out: Array,
     q: Array,
     k: Array,
@@ -128,21 +128,21 @@ def fused_attention(
             scale = FORMULAS[role].function(ArrayMath(), scale, other.ravel()[0])
 
     def regrouped(x: Array, frame: Shape) -> Array:
-        x = np.atleast_2d(_as_floats(steps, x))
+        x = np.atleast_2d(_as_floats(loops, x))
         return np.broadcast_to(x, frame[:-2] + x.shape[-2:]).reshape(batch + x.shape[-2:])
 
     arrays = [(q, shapes[0]), (k, shapes[0]), (v, shapes[-1]), *operands]
-    steps.run(
+    loops.run(
         Attention(float(scale), scoring, zeroed),
         out.reshape(batch + out.shape[-2:], copy=False),
         *(regrouped(*pair) for pair in arrays),
     )
 
 
-def _as_floats(steps: ArraySteps, x: Array) -> Array:
+def _as_floats(loops: ArrayLoops, x: Array) -> Array:
     if x.dtype != bool:
         return x
-    steps.convert(floats := row_major(steps, x.shape), to_float, x.view(np.uint8))
+    loops.convert(floats := row_major(loops, x.shape), to_float, x.view(np.uint8))
     return floats
 
 
@@ -196,7 +196,7 @@ def _rule(
 
 @composite("Attention", _rule, since=23, outputs=None)
 def attention(
-    steps: ArraySteps,
+    loops: ArrayLoops,
     outs: list[Array],
     q: Array,
     k: Array,
@@ -217,28 +217,28 @@ def attention(
 ) -> None:
     out, q = _by_heads(outs[0], q_num_heads), _by_heads(q, q_num_heads)
     present_key, present_value = [*outs[1:], None, None][:2]
-    k = _after_past(steps, present_key, past_key, _by_heads(k, kv_num_heads))
-    v = _after_past(steps, present_value, past_value, _by_heads(v, kv_num_heads))
+    k = _after_past(loops, present_key, past_key, _by_heads(k, kv_num_heads))
+    v = _after_past(loops, present_value, past_value, _by_heads(v, kv_num_heads))
     if not out.size:
         return
     (batch, heads, queries, depth), (_, groups, keys, _) = q.shape, k.shape
 
-    biases = [] if mask is None else [_mask_as_bias(steps, mask, keys)]
+    biases = [] if mask is None else [_mask_as_bias(loops, mask, keys)]
     ahead = 0 if is_causal else right_window_size
     if ahead >= 0 or left_window_size >= 0:
         past = 0 if past_key is None else past_key.shape[2]
-        biases.append(_band(steps, queries, keys, past, left_window_size, ahead))
+        biases.append(_band(loops, queries, keys, past, left_window_size, ahead))
     if len(biases) > 1:
-        total = row_major(steps, np.broadcast_shapes(*(bias.shape for bias in biases)))
-        steps.map(total, add, *biases)
+        total = row_major(loops, np.broadcast_shapes(*(bias.shape for bias in biases)))
+        loops.map(total, add, *biases)
         biases = [total]
     program: list[tuple[str, tuple[Argument, ...]]] = []
     if softcap > 0:
         program += ("Div", (softcap,)), ("Tanh", ()), ("Mul", (softcap,))
     if biases:
         # A row that is wholly masked gives zeros even if its scores are NaN.
-        peaks = steps.reduce("max", biases[0], (biases[0].ndim - 1,))
-        steps.map(is_unmasked := row_major(steps, peaks.shape), _is_unmasked, peaks)
+        peaks = loops.reduce("max", biases[0], (biases[0].ndim - 1,))
+        loops.map(is_unmasked := row_major(loops, peaks.shape), _is_unmasked, peaks)
         biases.append(is_unmasked)
         program.append(("Add", (Operand(0, True, True),)))
     instructions = [Instruction(op, (Result(at), *rest)) for at, (op, rest) in enumerate(program)]
@@ -254,16 +254,16 @@ def attention(
     scale = depth**-0.5 if scale is None else scale
     routine = Attention(scale, Epilogue(tuple(instructions)), Zeroed.MASKED)
     k, v = k.swapaxes(2, 3)[:, :, None], v[:, :, None]
-    steps.run(routine, grouped(out), grouped(q), k, v, *map(grouped, biases))
+    loops.run(routine, grouped(out), grouped(q), k, v, *map(grouped, biases))
 
 
-def _after_past(steps: ArraySteps, present: Array | None, past: Array | None, new: Array) -> Array:
+def _after_past(loops: ArrayLoops, present: Array | None, past: Array | None, new: Array) -> Array:
     parts = [new] if past is None else [past, new]
     if present is None:
         if past is None:
             return new
-        present = row_major(steps, concat_rule(*parts, axis=2).shape)
-    concat(steps, present, *parts, axis=2)
+        present = row_major(loops, concat_rule(*parts, axis=2).shape)
+    concat(loops, present, *parts, axis=2)
     return present
 
 
@@ -275,28 +275,28 @@ def _bias_of_flag(math: Math, flag: Lanes) -> Lanes:
     return math.where(math.to_float(flag) != 0, 0.0, -inf)
 
 
-def _mask_as_bias(steps: ArraySteps, mask: Array, keys: int) -> Array:
+def _mask_as_bias(loops: ArrayLoops, mask: Array, keys: int) -> Array:
     """The mask as a float bias. If it has fewer columns than there are keys, the rest are -inf."""
     if mask.dtype != bool and mask.shape[-1] == keys:
         return mask
-    bias = row_major(steps, (*mask.shape[:-1], keys))
+    bias = row_major(loops, (*mask.shape[:-1], keys))
     given, rest = np.split(bias, mask.shape[-1:], axis=-1)
     if mask.dtype == bool:
-        steps.convert(given, _bias_of_flag, mask.view(np.uint8))
+        loops.convert(given, _bias_of_flag, mask.view(np.uint8))
     else:
-        steps.copy(given, mask)
-    steps.copy(rest, -inf)
+        loops.copy(given, mask)
+    loops.copy(rest, -inf)
     return bias
 
 
-def _band(steps: ArraySteps, queries: int, keys: int, past: int, behind: int, ahead: int) -> Array:
+def _band(loops: ArrayLoops, queries: int, keys: int, past: int, behind: int, ahead: int) -> Array:
     """A bias that limits each query to `behind` keys before its position and `ahead` after it.
 
     A limit of -1 means none. The bias depends only on query - key, so it is a view of a 1-D array.
     """
-    line, own = row_major(steps, (queries + keys,)), keys - past
-    steps.copy(line, -inf)
+    line, own = row_major(loops, (queries + keys,)), keys - past
+    loops.copy(line, -inf)
     first, end = max(0, own - ahead) if ahead >= 0 else 0, own + behind + 1 if behind >= 0 else None
-    steps.copy(line[first:end], 0.0)
+    loops.copy(line[first:end], 0.0)
     size = line.itemsize
     return np.ndarray((queries, keys), line.dtype, line, keys * size, (size, -size))

@@ -10,7 +10,7 @@ import numpy as np
 
 from convopt.arithmetic.elementwise import multiply, unchanged
 from convopt.arithmetic.primitives import Array
-from convopt.operators.array_steps import ArraySteps
+from convopt.operators.array_loops import ArrayLoops
 from convopt.operators.matrices import MatrixProduct
 from convopt.operators.operation import Unsupported, composite, phantom
 from convopt.operators.views import reshaped, row_major
@@ -72,18 +72,18 @@ def _rule(*inputs: Array, equation: str) -> Array:
 
 
 @composite("Einsum", _rule, since=12)
-def einsum(steps: ArraySteps, out: Array, *inputs: Array, equation: str) -> None:
+def einsum(loops: ArrayLoops, out: Array, *inputs: Array, equation: str) -> None:
     terms, labels, sizes = _parse(equation, inputs)
     if not all(sizes.values()):
-        steps.copy(out, 0.0)
+        loops.copy(out, 0.0)
         return
     result, (x, *others) = _tensor(out, labels), map(_tensor, inputs, terms)
     while others:
         y = others.pop(0)
         kept = {label for each in (result, *others) for label in each.labels}
-        x, y = _summed(steps, x, {*kept, *y.labels}), _summed(steps, y, {*kept, *x.labels})
-        x = _contracted(steps, x, y, kept, sizes, None if others else result)
-    steps.copy(result.data, _summed(steps, x, result.labels).arranged(result.labels))
+        x, y = _summed(loops, x, {*kept, *y.labels}), _summed(loops, y, {*kept, *x.labels})
+        x = _contracted(loops, x, y, kept, sizes, None if others else result)
+    loops.copy(result.data, _summed(loops, x, result.labels).arranged(result.labels))
 
 
 def _tensor(x: Array, labels: Labels) -> _Tensor:
@@ -95,20 +95,20 @@ def _tensor(x: Array, labels: Labels) -> _Tensor:
     return _Tensor(diagonal, distinct)
 
 
-def _summed(steps: ArraySteps, x: _Tensor, kept: Collection[int]) -> _Tensor:
+def _summed(loops: ArrayLoops, x: _Tensor, kept: Collection[int]) -> _Tensor:
     axes = tuple(axis for axis, label in enumerate(x.labels) if label not in kept)
     if not axes:
         return x
     if x.data.dtype.kind == "f":
-        wide = steps.wide_sum(x.data, axes)
-        steps.convert(total := row_major(steps, wide.shape, x.data.dtype), unchanged, wide)
+        wide = loops.wide_sum(x.data, axes)
+        loops.convert(total := row_major(loops, wide.shape, x.data.dtype), unchanged, wide)
     else:
-        total = steps.reduce("sum", x.data, axes)
+        total = loops.reduce("sum", x.data, axes)
     return _Tensor(total.squeeze(axes), [label for label in x.labels if label in kept])
 
 
 def _contracted(
-    steps: ArraySteps,
+    loops: ArrayLoops,
     x: _Tensor,
     y: _Tensor,
     kept: Collection[int],
@@ -134,12 +134,12 @@ def _contracted(
     is_direct = result and (not depth or list(result.labels) == labels)
     if not (result and is_direct):
         result = _Tensor(
-            row_major(steps, tuple(map(sizes.__getitem__, labels)), x.data.dtype), labels
+            row_major(loops, tuple(map(sizes.__getitem__, labels)), x.data.dtype), labels
         )
     if not depth:
-        steps.map(result.data, multiply, x.arranged(result.labels), y.arranged(result.labels))
+        loops.map(result.data, multiply, x.arranged(result.labels), y.arranged(result.labels))
         return result
-    a = reshaped(steps, x.arranged([*batch, *rows, *depth]), shape(rows, depth))
-    b = reshaped(steps, y.arranged([*batch, *depth, *columns]), shape(depth, columns))
-    steps.run(MatrixProduct(), result.data.reshape(shape(rows, columns), copy=False), a, b)
+    a = reshaped(loops, x.arranged([*batch, *rows, *depth]), shape(rows, depth))
+    b = reshaped(loops, y.arranged([*batch, *depth, *columns]), shape(depth, columns))
+    loops.run(MatrixProduct(), result.data.reshape(shape(rows, columns), copy=False), a, b)
     return result

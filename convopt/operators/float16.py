@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from convopt.arithmetic.primitives import Array
-from convopt.operators.array_steps import Routine
+from convopt.operators.array_loops import Routine
 
 
 @dataclass(frozen=True)

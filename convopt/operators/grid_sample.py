@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from convopt.arithmetic.primitives import Array, ArrayMath, Lanes, Math
-from convopt.operators.array_steps import ArraySteps, Routine
+from convopt.operators.array_loops import ArrayLoops, Routine
 from convopt.operators.operation import Unsupported, composite, phantom
 
 # Positions are clamped to this many pixels, up to which float32 holds every whole number.
@@ -97,7 +97,7 @@ def _rule(
 
 @composite("GridSample", _rule, since=16, any_layout=True)
 def grid_sample(
-    steps: ArraySteps,
+    loops: ArrayLoops,
     out: Array,
     x: Array,
     grid: Array,
@@ -105,4 +105,4 @@ def grid_sample(
     padding_mode: str = "zeros",
     align_corners: int = 0,
 ) -> None:
-    steps.run(Sampling(mode != "nearest", padding_mode, bool(align_corners)), out, x, grid)
+    loops.run(Sampling(mode != "nearest", padding_mode, bool(align_corners)), out, x, grid)

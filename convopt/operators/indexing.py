@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from convopt.arithmetic.primitives import Array
-from convopt.operators.array_steps import ArraySteps, Routine
+from convopt.operators.array_loops import ArrayLoops, Routine
 from convopt.operators.operation import Unsupported, composite, phantom
 
 BAD_INDEX = "an index is out of bounds"
@@ -73,10 +73,10 @@ def _gather_rule(x: Array, indices: Array, axis: int = 0) -> Array:
 
 
 @composite("Gather", _gather_rule, only_moves=True)
-def gather(steps: ArraySteps, out: Array, x: Array, indices: Array, axis: int = 0) -> None:
+def gather(loops: ArrayLoops, out: Array, x: Array, indices: Array, axis: int = 0) -> None:
     axis = normalize_axis_index(axis, x.ndim)
     source = _with_new_axes(np.moveaxis(x, axis, 0) if axis else x, 1 + axis, indices.ndim)
-    steps.run(Gather(), out, source, indices[*[None] * axis, ..., *[None] * (x.ndim - axis)])
+    loops.run(Gather(), out, source, indices[*[None] * axis, ..., *[None] * (x.ndim - axis)])
 
 
 def _by_elements(x: Array, indices: Array, axis: int = 0) -> tuple[Array, Array]:
@@ -96,8 +96,8 @@ def _elements_rule(x: Array, indices: Array, axis: int = 0) -> Array:
 
 
 @composite("GatherElements", _elements_rule, only_moves=True)
-def gather_elements(steps: ArraySteps, out: Array, x: Array, indices: Array, axis: int = 0) -> None:
-    steps.run(Gather(), out, *_by_elements(x, indices, axis))
+def gather_elements(loops: ArrayLoops, out: Array, x: Array, indices: Array, axis: int = 0) -> None:
+    loops.run(Gather(), out, *_by_elements(x, indices, axis))
 
 
 def _by_slices(x: Array, indices: Array, batch_dims: int = 0) -> tuple[Array, Array]:
@@ -120,8 +120,8 @@ def _slices_rule(x: Array, indices: Array, batch_dims: int = 0) -> Array:
 
 
 @composite("GatherND", _slices_rule, only_moves=True)
-def gather_nd(steps: ArraySteps, out: Array, x: Array, indices: Array, batch_dims: int = 0) -> None:
-    steps.run(Gather(), out, *_by_slices(x, indices, batch_dims))
+def gather_nd(loops: ArrayLoops, out: Array, x: Array, indices: Array, batch_dims: int = 0) -> None:
+    loops.run(Gather(), out, *_by_slices(x, indices, batch_dims))
 
 
 def _register_scatter(op_type: str, selected: Any, views: Any, *attributes: str) -> None:
@@ -134,7 +134,7 @@ def _register_scatter(op_type: str, selected: Any, views: Any, *attributes: str)
 
     @composite(op_type, rule, only_moves=True, attributes=attributes)
     def form(
-        steps: ArraySteps,
+        loops: ArrayLoops,
         out: Array,
         x: Array,
         indices: Array,
@@ -142,9 +142,9 @@ def _register_scatter(op_type: str, selected: Any, views: Any, *attributes: str)
         reduction: str = "none",
         **rest: int,
     ) -> None:
-        steps.copy(out, x)
+        loops.copy(out, x)
         indexed, coordinates = views(out, indices, **rest)
-        steps.run(Scatter(reduction), indexed, updates, coordinates)
+        loops.run(Scatter(reduction), indexed, updates, coordinates)
 
 
 _register_scatter("Scatter", _elements_rule, _by_elements, "axis")

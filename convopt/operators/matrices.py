@@ -7,7 +7,7 @@ import numpy as np
 
 from convopt.arithmetic.epilogue import NO_EPILOGUE, Epilogue, Instruction, Operand, Result
 from convopt.arithmetic.primitives import Array, ArrayMath
-from convopt.operators.array_steps import RUN, ArraySteps, Effort, ProductSizes, Routine
+from convopt.operators.array_loops import RUN, ArrayLoops, Effort, ProductSizes, Routine
 from convopt.operators.operation import Unsupported, composite, phantom
 
 FUSED_MATMUL = "MatMul+epilogue"
@@ -40,12 +40,12 @@ def product_rule(a: Array, b: Array) -> Array:
 
 
 @composite("MatMul", product_rule)
-def matmul(steps: ArraySteps, out: Array, a: Array, b: Array) -> None:
+def matmul(loops: ArrayLoops, out: Array, a: Array, b: Array) -> None:
     if b.ndim == 1:
         out, b = out[..., None], b[:, None]
     if a.ndim == 1:
         out, a = out[..., None, :], a[None]
-    steps.run(MatrixProduct(), out, a, b)
+    loops.run(MatrixProduct(), out, a, b)
 
 
 def _fused_rule(a: Array, b: Array, *operands: Array, epilogue: Epilogue, rank: int) -> Array:
@@ -58,7 +58,7 @@ def _fused_rule(a: Array, b: Array, *operands: Array, epilogue: Epilogue, rank: 
 
 @composite(FUSED_MATMUL, _fused_rule)
 def fused_matmul(
-    steps: ArraySteps,
+    loops: ArrayLoops,
     out: Array,
     a: Array,
     b: Array,
@@ -66,7 +66,7 @@ def fused_matmul(
     epilogue: Epilogue,
     rank: int,
 ) -> None:
-    steps.run(MatrixProduct(epilogue), out, a, b, *operands)
+    loops.run(MatrixProduct(epilogue), out, a, b, *operands)
 
 
 def _gemm_rule(
@@ -92,7 +92,7 @@ def _blend(alpha: float, beta: float) -> Epilogue:
 
 @composite("Gemm", _gemm_rule, since=7)
 def gemm(
-    steps: ArraySteps,
+    loops: ArrayLoops,
     out: Array,
     a: Array,
     b: Array,
@@ -104,4 +104,4 @@ def gemm(
 ) -> None:
     addends = [c] if c is not None and beta else []
     epilogue = _blend(alpha, beta if addends else 0.0)
-    steps.run(MatrixProduct(epilogue), out, a.T if transA else a, b.T if transB else b, *addends)
+    loops.run(MatrixProduct(epilogue), out, a.T if transA else a, b.T if transB else b, *addends)

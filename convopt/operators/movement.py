@@ -12,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from convopt.arithmetic.elementwise import unchanged
 from convopt.arithmetic.primitives import Array, Lanes, Math
-from convopt.operators.array_steps import ArraySteps
+from convopt.operators.array_loops import ArrayLoops
 from convopt.operators.float16 import Float16Cast
 from convopt.operators.operation import composite, operator, phantom
 
@@ -137,10 +137,10 @@ def concat_rule(*parts: Array, axis: int) -> Array:
 
 
 @composite("Concat", concat_rule, since=4, any_layout=True)
-def concat(steps: ArraySteps, out: Array, *parts: Array, axis: int) -> None:
+def concat(loops: ArrayLoops, out: Array, *parts: Array, axis: int) -> None:
     start, before = 0, (slice(None),) * (axis % out.ndim)
     for part in parts:
-        steps.copy(out[*before, start : start + part.shape[axis]], part)
+        loops.copy(out[*before, start : start + part.shape[axis]], part)
         start += part.shape[axis]
 
 
@@ -155,7 +155,7 @@ def _is_not_zero(math: Math, x: Lanes) -> Lanes:
     "Cast", lambda x, to, **_: phantom(x.shape, to), since=6, any_layout=True, only_moves=True
 )
 def cast(
-    steps: ArraySteps,
+    loops: ArrayLoops,
     out: Array,
     x: Array,
     like: object = None,
@@ -164,8 +164,8 @@ def cast(
     round_mode: str = "up",
 ) -> None:
     if out.dtype == x.dtype:
-        steps.copy(out, x)
+        loops.copy(out, x)
     elif Float16Cast.applies_to(out, x):
-        steps.run(Float16Cast(), out, x)
+        loops.run(Float16Cast(), out, x)
     else:
-        steps.convert(out, _is_not_zero if out.dtype == bool else unchanged, x)
+        loops.convert(out, _is_not_zero if out.dtype == bool else unchanged, x)

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from convopt.arithmetic.elementwise import divide, square, unchanged
 from convopt.arithmetic.primitives import Array, ArrayMath, Lanes, Math
-from convopt.operators.array_steps import ArraySteps, Routine
+from convopt.operators.array_loops import ArrayLoops, Routine
 from convopt.operators.operation import Unsupported, composite, phantom, same_shape
 from convopt.operators.row_normalisation import RowNormalisation, are_rows
 
@@ -51,7 +51,7 @@ def _from_statistics(
 
 @composite("BatchNormalization", _per_channel_rule, since=7, any_layout=True)
 def batch_norm(
-    steps: ArraySteps,
+    loops: ArrayLoops,
     out: Array,
     x: Array,
     *statistics: Array,
@@ -60,7 +60,7 @@ def batch_norm(
     training_mode: int = 0,
     spatial: int = 1,
 ) -> None:
-    steps.map(out, _from_statistics, x, *(_by_channel(x, array) for array in statistics), epsilon)
+    loops.map(out, _from_statistics, x, *(_by_channel(x, array) for array in statistics), epsilon)
 
 
 def _centre(math: Math, x: Lanes, mean: Lanes) -> Lanes:
@@ -76,7 +76,7 @@ def _rescale(math: Math, centred: Lanes, inverse: Lanes, gain: Lanes, offset: La
 
 
 def _normalise(
-    steps: ArraySteps,
+    loops: ArrayLoops,
     out: Array,
     x: Array,
     axes: tuple[int, ...],
@@ -88,13 +88,13 @@ def _normalise(
 
     The mean is subtracted first, in float64, so a large mean costs no precision.
     """
-    count, mean = float(prod(x.shape[axis] for axis in axes)), steps.wide_sum(x, axes)
-    steps.convert(mean, divide, mean, count)
-    steps.convert(out, _centre, x, mean)
-    squares = steps.wide_sum(out, axes, square)
-    inverse = steps.temporary(squares, squares.shape, x.dtype)
-    steps.convert(inverse, _inverse_deviation, squares, count, epsilon)
-    steps.map(out, _rescale, out, inverse, gain, offset)
+    count, mean = float(prod(x.shape[axis] for axis in axes)), loops.wide_sum(x, axes)
+    loops.convert(mean, divide, mean, count)
+    loops.convert(out, _centre, x, mean)
+    squares = loops.wide_sum(out, axes, square)
+    inverse = loops.temporary(squares, squares.shape, x.dtype)
+    loops.convert(inverse, _inverse_deviation, squares, count, epsilon)
+    loops.map(out, _rescale, out, inverse, gain, offset)
     return mean, inverse
 
 
@@ -111,7 +111,7 @@ def _layer_norm_rule(
 
 @composite("LayerNormalization", _layer_norm_rule, outputs=None, any_layout=True)
 def layer_norm(
-    steps: ArraySteps,
+    loops: ArrayLoops,
     outs: list[Array],
     x: Array,
     gain: Array | None = None,
@@ -123,10 +123,10 @@ def layer_norm(
     axes = tuple(range(axis % x.ndim, x.ndim))
     is_usual = len(axes) == len(outs) == 1
     if is_usual and gain is not None and offset is not None and are_rows(*outs, x, gain, offset):
-        steps.run(RowNormalisation(epsilon), *outs, x, gain, offset)
+        loops.run(RowNormalisation(epsilon), *outs, x, gain, offset)
         return
     statistics = _normalise(
-        steps,
+        loops,
         outs[0],
         x,
         axes,
@@ -135,7 +135,7 @@ def layer_norm(
         epsilon,
     )
     for out, statistic in zip(outs[1:], statistics, strict=False):
-        steps.convert(out, unchanged, statistic)
+        loops.convert(out, unchanged, statistic)
 
 
 @dataclass(frozen=True)
@@ -178,7 +178,7 @@ def _statistics_rule(
 
 @composite(STATISTICS, _statistics_rule, outputs=None, any_layout=True)
 def statistics(
-    steps: ArraySteps,
+    loops: ArrayLoops,
     outs: list[Array],
     x: Array,
     gain: Array,
@@ -189,7 +189,7 @@ def statistics(
     """`gain` and `offset` have a value per group in opset 18, and per channel in opset 21."""
     groups = num_groups or x.shape[1]
     shape = len(x), groups, x.shape[1] // max(1, groups)
-    steps.run(
+    loops.run(
         Statistics(epsilon),
         *(out.reshape(shape, copy=False) for out in outs),
         x.reshape(*shape, prod(x.shape[2:])),
@@ -216,7 +216,7 @@ def _group_norm_rule(x: Array, *parameters: Array, num_groups: int, **_: Any) ->
 @composite("InstanceNormalization", _per_channel_rule, since=6, any_layout=True)
 @composite("GroupNormalization", _group_norm_rule, any_layout=True)
 def group_norm(
-    steps: ArraySteps,
+    loops: ArrayLoops,
     out: Array,
     x: Array,
     gain: Array,
@@ -225,6 +225,6 @@ def group_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> None:
-    terms = [steps.temporary(x, (*x.shape[:2], *[1] * (x.ndim - 2))) for _ in range(3)]
-    statistics(steps, terms, x, gain, offset, num_groups, epsilon)
-    steps.map(out, _standardise, x, *terms)
+    terms = [loops.temporary(x, (*x.shape[:2], *[1] * (x.ndim - 2))) for _ in range(3)]
+    statistics(loops, terms, x, gain, offset, num_groups, epsilon)
+    loops.map(out, _standardise, x, *terms)

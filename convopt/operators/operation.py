@@ -2,7 +2,7 @@
 
 A shape rule has its operator's signature and works on phantoms: arrays with a shape and a type
 but no data. An operator that only makes views needs no rule, since it can run on phantoms itself.
-A composite operator writes its result through array steps, which either executor can carry out.
+A composite operator writes its result through array loops, which either executor can carry out.
 """
 
 import inspect
@@ -16,7 +16,7 @@ import numpy as np
 
 from convopt.arithmetic.primitives import Array
 from convopt.errors import ShapeError
-from convopt.operators.array_steps import ArraySteps
+from convopt.operators.array_loops import ArrayLoops
 
 Shape = tuple[int, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -108,7 +108,7 @@ def operator(op_type: str, **traits: Any) -> Callable[[Function], Function]:
 def composite(
     op_type: str, rule: Callable[..., Any], **traits: Any
 ) -> Callable[[Function], Function]:
-    """Register an operator whose function takes `steps`, the output, inputs and attributes."""
+    """Register an operator whose function takes `loops`, the output, inputs and attributes."""
     return operator(op_type, rule=rule, is_composite=True, **traits)
 
 
@@ -161,13 +161,13 @@ class Operation:
 
     def run_into(
         self,
-        steps: ArraySteps,
+        loops: ArrayLoops,
         outputs: list[Array],
         arrays: Sequence[Array | None],
         *,
         ahead: bool = False,
     ) -> None:
-        """Write the results to `outputs`. With `ahead`, the steps are only being recorded.
+        """Write the results to `outputs`. With `ahead`, the loops are only being recorded.
 
         The inputs then hold no data yet, so only views of them may be taken.
         """
@@ -187,14 +187,14 @@ class Operation:
                     output[...] = result
         elif entry.is_composite:
             out = outputs[0] if entry.outputs else outputs
-            _quietly(entry.function, (steps, out, *arrays), self.attributes)
+            _quietly(entry.function, (loops, out, *arrays), self.attributes)
         elif entry.steering == tuple(range(len(arrays))):  # All its inputs are known already.
-            steps.copy(outputs[0], steps.constant(self.run(arrays)[0]))
+            loops.copy(outputs[0], loops.constant(self.run(arrays)[0]))
         elif ahead and entry.rule:
             raise Unsupported
         else:
             for output, result in zip(outputs, self.run(arrays), strict=True):
-                steps.copy(output, result)
+                loops.copy(output, result)
 
     def evaluate(self, inputs: Sequence[Fact | None]) -> list[Fact]:
         """The outputs' shapes and types, and their values if those are known and not too large."""
@@ -235,7 +235,7 @@ class Operation:
         if not self.operator.is_composite:
             return self._call(self.operator.function, arrays, _quietly)
         outputs = [np.empty(each.shape, each.dtype) for each in phantoms]
-        self.run_into(ArraySteps(), outputs, arrays)
+        self.run_into(ArrayLoops(), outputs, arrays)
         return outputs
 
     def _call(

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from convopt.arithmetic.primitives import Array
-from convopt.operators.array_steps import ArraySteps, Routine
+from convopt.operators.array_loops import ArrayLoops, Routine
 from convopt.operators.operation import Unsupported, composite, phantom, same_shape
 
 
@@ -21,13 +21,13 @@ class RunningSum(Routine):
 
 @composite("CumSum", same_shape, since=11, steering=(1,), any_layout=True)
 def cumulative_sum(
-    steps: ArraySteps, out: Array, x: Array, axis: Array, exclusive: int = 0, reverse: int = 0
+    loops: ArrayLoops, out: Array, x: Array, axis: Array, exclusive: int = 0, reverse: int = 0
 ) -> None:
     out, x = (np.moveaxis(each, axis.item(), -1)[..., :: -1 if reverse else 1] for each in (out, x))
     if exclusive:
-        steps.copy(out[..., :1], 0.0)
+        loops.copy(out[..., :1], 0.0)
         out, x = out[..., 1:], x[..., :-1]
-    steps.run(RunningSum(), out, x)
+    loops.run(RunningSum(), out, x)
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def _arg_extreme_rule(
 def _register_arg_extreme(op_type: str, *, largest: bool) -> None:
     @composite(op_type, _arg_extreme_rule, any_layout=True)
     def form(
-        steps: ArraySteps,
+        loops: ArrayLoops,
         out: Array,
         x: Array,
         axis: int = 0,
@@ -66,7 +66,7 @@ def _register_arg_extreme(op_type: str, *, largest: bool) -> None:
         select_last_index: int = 0,
     ) -> None:
         routine = ArgExtreme(largest, bool(select_last_index))
-        steps.run(routine, out.squeeze(axis) if keepdims else out, np.moveaxis(x, axis, -1))
+        loops.run(routine, out.squeeze(axis) if keepdims else out, np.moveaxis(x, axis, -1))
 
 
 _register_arg_extreme("ArgMax", largest=True)
@@ -104,7 +104,7 @@ def _top_k_rule(x: Array, k: Any, axis: int = -1, **options: int) -> list[Array]
 
 @composite("TopK", _top_k_rule, steering=(1,), outputs=None, only_moves=True)
 def top_k(
-    steps: ArraySteps,
+    loops: ArrayLoops,
     outputs: list[Array],
     x: Array,
     k: Any,
@@ -112,4 +112,4 @@ def top_k(
     largest: int = 1,
     sorted: int = 1,
 ) -> None:
-    steps.run(TopK(bool(largest)), *(np.moveaxis(each, axis, -1) for each in (*outputs, x)))
+    loops.run(TopK(bool(largest)), *(np.moveaxis(each, axis, -1) for each in (*outputs, x)))

@@ -11,7 +11,7 @@ import numpy as np
 from convopt.arithmetic import activations  # noqa: F401
 from convopt.arithmetic.elementwise import FORMULAS, Formula, Function
 from convopt.arithmetic.primitives import Array, Lanes, Math
-from convopt.operators.array_steps import ArraySteps, Routine
+from convopt.operators.array_loops import ArrayLoops, Routine
 from convopt.operators.operation import Unsupported, composite, phantom
 
 # The formulas that generated code can apply to integers as they stand.
@@ -49,14 +49,14 @@ def _register_formula(op_type: str, formula: Formula) -> None:
             raise Unsupported(f"convopt's {op_type} takes only float32")
         return _broadcast(x, *others) if op_type == "Pow" else _of_one_type(x, *others)
 
-    def form(steps: ArraySteps, out: Array, x: Array, *others: Any, **attributes: Any) -> None:
+    def form(loops: ArrayLoops, out: Array, x: Array, *others: Any, **attributes: Any) -> None:
         if op_type == "Div" and x.dtype.kind in "iu":
-            steps.run(DivisorCheck(), *others)
-            steps.convert(out, _quotient, x, *others)
+            loops.run(DivisorCheck(), *others)
+            loops.convert(out, _quotient, x, *others)
         elif op_type in _INTEGER_FORMULAS and x.dtype.kind in "iu" and not attributes:
-            steps.convert(out, formula.function, x, *others)
+            loops.convert(out, formula.function, x, *others)
         else:
-            steps.map(out, formula.function, x, *others, **attributes)
+            loops.map(out, formula.function, x, *others, **attributes)
 
     attributes = tuple(inspect.signature(formula.function).parameters)
     composite(op_type, rule, any_layout=True, attributes=attributes)(form)
@@ -79,8 +79,8 @@ def _predicate(*op_types: str) -> Callable[[Function], Function]:
     """Register a formula that gives a bool. Generated code reads a bool as a number, 0 or 1."""
 
     def register(test: Function) -> Function:
-        def form(steps: ArraySteps, out: Array, *inputs: Array, **attributes: int) -> None:
-            steps.convert(out, test, *inputs, **attributes)
+        def form(loops: ArrayLoops, out: Array, *inputs: Array, **attributes: int) -> None:
+            loops.convert(out, test, *inputs, **attributes)
 
         attributes = tuple(inspect.signature(test).parameters)
         for op_type in op_types:
@@ -155,8 +155,8 @@ def _where_rule(condition: Array, a: Array, b: Array) -> Array:
 
 
 @composite("Where", _where_rule, any_layout=True, only_moves=True)
-def where(steps: ArraySteps, out: Array, condition: Array, a: Array, b: Array) -> None:
-    steps.convert(out, _choose, condition, a, b)
+def where(loops: ArrayLoops, out: Array, condition: Array, a: Array, b: Array) -> None:
+    loops.convert(out, _choose, condition, a, b)
 
 
 def _remainder(math: Math, a: Lanes, b: Lanes, fmod: int) -> Lanes:
@@ -176,9 +176,9 @@ class _FloatRemainder(Routine):
 
 
 @composite("Mod", _of_one_type)
-def modulo(steps: ArraySteps, out: Array, a: Array, b: Array, fmod: int = 0) -> None:
+def modulo(loops: ArrayLoops, out: Array, a: Array, b: Array, fmod: int = 0) -> None:
     if a.dtype.kind == "f":
-        steps.run(_FloatRemainder(fmod), out, a, b)
+        loops.run(_FloatRemainder(fmod), out, a, b)
     else:
-        steps.run(DivisorCheck(), b)
-        steps.convert(out, _remainder, a, b, fmod=fmod)
+        loops.run(DivisorCheck(), b)
+        loops.convert(out, _remainder, a, b, fmod=fmod)

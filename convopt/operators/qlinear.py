@@ -8,7 +8,7 @@ import numpy as np
 from convopt.arithmetic import elementwise
 from convopt.arithmetic.primitives import Array, Lanes, Math
 from convopt.operators import movement, pointwise, windowed  # noqa: F401 - they list the float ones
-from convopt.operators.array_steps import ArraySteps
+from convopt.operators.array_loops import ArrayLoops
 from convopt.operators.operation import Operation, Unsupported, composite, operator, phantom
 from convopt.operators.quantised import BYTES, dequantize, quantize
 
@@ -60,14 +60,14 @@ def _register(op_type: str) -> None:
     def rule(*inputs: Array | None, **attributes: Any) -> Array:
         return _result(float_operation(op_type, **attributes), inputs)
 
-    def form(steps: ArraySteps, out: Array, *inputs: Any, **attributes: Any) -> None:
+    def form(loops: ArrayLoops, out: Array, *inputs: Any, **attributes: Any) -> None:
         *tensors, (_, y_scale, y_zero) = triples(inputs)
         shapes = [out.shape, *(x.shape for x, _, _ in tensors)]
-        result, *floats = (steps.temporary(phantom((), np.float32), shape) for shape in shapes)
+        result, *floats = (loops.temporary(phantom((), np.float32), shape) for shape in shapes)
         for values, triple in zip(floats, tensors, strict=True):
-            dequantize(steps, values, *triple)
-        inner.function(steps, result, *floats, **attributes)
-        quantize(steps, out, result, y_scale, y_zero)
+            dequantize(loops, values, *triple)
+        inner.function(loops, result, *floats, **attributes)
+        quantize(loops, out, result, y_scale, y_zero)
 
     attributes = (*inner.keywords, "channels_last")
     if inner.has_function:
@@ -90,10 +90,10 @@ def _rescale(math: Math, x: Lanes, scale: Lanes, zero: Lanes, *output: Lanes) ->
 
 @composite(QLINEAR_CONCAT, _concat_rule, any_layout=True, constants=(0, 1))
 def concat(
-    steps: ArraySteps, out: Array, y_scale: Array, y_zero: Array, *inputs: Array, axis: int
+    loops: ArrayLoops, out: Array, y_scale: Array, y_zero: Array, *inputs: Array, axis: int
 ) -> None:
     limits, axis = np.iinfo(out.dtype), axis % out.ndim
     places = np.split(out, np.cumsum([x.shape[axis] for x in inputs[:-3:3]], dtype=int), axis)
     for place, x, scale, zero in zip(places, inputs[::3], inputs[1::3], inputs[2::3], strict=True):
         parameters = (array.reshape(()) for array in (scale, zero, y_scale, y_zero))
-        steps.convert(place, _rescale, x, *parameters, float(limits.min), float(limits.max))
+        loops.convert(place, _rescale, x, *parameters, float(limits.min), float(limits.max))

@@ -6,7 +6,7 @@ import numpy as np
 
 from convopt.arithmetic import elementwise
 from convopt.arithmetic.primitives import Array
-from convopt.operators.array_steps import ArraySteps
+from convopt.operators.array_loops import ArrayLoops
 from convopt.operators.operation import Unsupported, composite, operator, phantom
 from convopt.operators.windowed import CONV_ATTRIBUTES, conv
 
@@ -58,7 +58,7 @@ def _quantize_rule(*inputs: Array | None, **attributes: Any) -> Array:
 
 @composite("QuantizeLinear", _quantize_rule, any_layout=True)
 def quantize(
-    steps: ArraySteps,
+    loops: ArrayLoops,
     out: Array,
     x: Array,
     scale: Array,
@@ -71,7 +71,7 @@ def quantize(
 ) -> None:
     limits, zero = np.iinfo(out.dtype), np.zeros((), out.dtype) if zero is None else zero
     parameters = (_along(axis, x, array) for array in (scale, zero))
-    steps.convert(out, elementwise.quantize, x, *parameters, float(limits.min), float(limits.max))
+    loops.convert(out, elementwise.quantize, x, *parameters, float(limits.min), float(limits.max))
 
 
 def _dequantize_rule(*inputs: Array | None, **attributes: Any) -> Array:
@@ -80,7 +80,7 @@ def _dequantize_rule(*inputs: Array | None, **attributes: Any) -> Array:
 
 @composite("DequantizeLinear", _dequantize_rule, any_layout=True)
 def dequantize(
-    steps: ArraySteps,
+    loops: ArrayLoops,
     out: Array,
     x: Array,
     scale: Array,
@@ -89,7 +89,7 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> None:
-    steps.convert(
+    loops.convert(
         out,
         elementwise.dequantize,
         x,

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from convopt.arithmetic.primitives import Array
-from convopt.operators.array_steps import ArraySteps
+from convopt.operators.array_loops import ArrayLoops
 from convopt.operators.movement import reshape
 from convopt.operators.operation import composite, phantom
 
@@ -20,11 +20,11 @@ def _tile_rule(x: Array, repeats: Array) -> Array:
 
 
 @composite("Tile", _tile_rule, since=6, steering=(1,))
-def tile(steps: ArraySteps, out: Array, x: Array, repeats: Array) -> None:
+def tile(loops: ArrayLoops, out: Array, x: Array, repeats: Array) -> None:
     copies = out.reshape(
         [size for pair in zip(repeats.tolist(), x.shape, strict=True) for size in pair], copy=False
     )
-    steps.copy(copies, np.expand_dims(x, tuple(range(0, copies.ndim, 2))))
+    loops.copy(copies, np.expand_dims(x, tuple(range(0, copies.ndim, 2))))
 
 
 def _rearranged(x: Array, split: Any, merged: Any, perm: Sequence[int] | None = None) -> Array:
@@ -33,7 +33,7 @@ def _rearranged(x: Array, split: Any, merged: Any, perm: Sequence[int] | None = 
 
 @composite(REARRANGE, _rearranged, steering=(1, 2), any_layout=True)
 def rearrange(
-    steps: ArraySteps,
+    loops: ArrayLoops,
     out: Array,
     x: Array,
     split: Any,
@@ -46,7 +46,7 @@ def rearrange(
         destination = out.reshape(source.shape, copy=False)
     except ValueError:
         destination, source = out, source.reshape(out.shape)
-    steps.copy(destination, source)
+    loops.copy(destination, source)
 
 
 def _register_block_move(
@@ -62,8 +62,8 @@ def _register_block_move(
         return _rearranged(x, *arguments(x, **attributes))
 
     @composite(op_type, rule, any_layout=True)
-    def form(steps: ArraySteps, out: Array, x: Array, blocksize: int, mode: str = "DCR") -> None:
-        rearrange(steps, out, x, *arguments(x, blocksize, mode))
+    def form(loops: ArrayLoops, out: Array, x: Array, blocksize: int, mode: str = "DCR") -> None:
+        rearrange(loops, out, x, *arguments(x, blocksize, mode))
 
 
 def _depth_to_space(

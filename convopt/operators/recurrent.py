@@ -14,7 +14,7 @@ import numpy as np
 from convopt.arithmetic.activations import sigmoid, tanh
 from convopt.arithmetic.elementwise import FORMULAS, add
 from convopt.arithmetic.primitives import Array, ArrayMath, Lanes, Math
-from convopt.operators.array_steps import RUN, ArraySteps, Effort, ProductSizes, Routine
+from convopt.operators.array_loops import RUN, ArrayLoops, Effort, ProductSizes, Routine
 from convopt.operators.indexing import BAD_INDEX
 from convopt.operators.matrices import MatrixProduct
 from convopt.operators.operation import Operation, Unsupported, composite, phantom
@@ -221,7 +221,7 @@ def _expect(array: Array | None, name: str, shape: tuple[int, ...], dtype: Any) 
 
 @composite(RECURRENCE, _recurrence_rule, outputs=None)
 def recur(
-    steps: ArraySteps,
+    loops: ArrayLoops,
     outputs: list[Array],
     projected: Array,
     lengths: Array | None,
@@ -238,12 +238,12 @@ def recur(
     y, states = y.transpose((2, 1, 0, 3) if layout else (1, 0, 2, 3)), [*map(by_direction, states)]
     directions, _, batch, units = y.shape
     while len(states) < 1 + cell.is_lstm:
-        states.append(row_major(steps, (directions, batch, units), y.dtype))
+        states.append(row_major(loops, (directions, batch, units), y.dtype))
     for state, initial in zip(states, (initial_h, initial_c), strict=False):
-        steps.copy(state, 0.0 if initial is None else by_direction(initial))
+        loops.copy(state, 0.0 if initial is None else by_direction(initial))
     gates = projected.reshape(*projected.shape[:2], directions, cell.gates * units)
     gates = gates.transpose((2, 1, 0, 3) if layout else (2, 0, 1, 3))
-    steps.run(routine, y, states, gates, lengths, *weights)
+    loops.run(routine, y, states, gates, lengths, *weights)
 
 
 def split_layer(operation: Operation, inputs: Sequence[Array | None]) -> tuple[Operation, Arranged]:
@@ -280,16 +280,16 @@ def _layer_rule(
 
 
 def _layer(
-    op_type: str, steps: ArraySteps, outputs: list[Array], *inputs: Array | None, **attributes: Any
+    op_type: str, loops: ArrayLoops, outputs: list[Array], *inputs: Array | None, **attributes: Any
 ) -> None:
     """Run the whole layer. This serves constant folding, and layers in float64."""
     x, _, _, _, lengths, initial_h, initial_c, _ = _all_eight(inputs)
     recurrence, (weights, bias, *others) = split_layer(Operation(op_type, 1, attributes), inputs)
-    projected = row_major(steps, (*x.shape[:2], len(weights)), x.dtype)
-    steps.run(MatrixProduct(), projected, x, weights.T)
-    steps.map(projected, add, projected, bias)
+    projected = row_major(loops, (*x.shape[:2], len(weights)), x.dtype)
+    loops.run(MatrixProduct(), projected, x, weights.T)
+    loops.map(projected, add, projected, bias)
     recur(
-        steps, outputs, projected, lengths, initial_h, initial_c, *others, **recurrence.attributes
+        loops, outputs, projected, lengths, initial_h, initial_c, *others, **recurrence.attributes
     )
 
 

@@ -20,7 +20,7 @@ from convopt.arithmetic.elementwise import (
     unchanged,
 )
 from convopt.arithmetic.primitives import Array, Lanes, Math
-from convopt.operators.array_steps import RUN, ArraySteps, Effort, LaneFunction, Routine
+from convopt.operators.array_loops import RUN, ArrayLoops, Effort, LaneFunction, Routine
 from convopt.operators.movement import Integers
 from convopt.operators.operation import Unsupported, composite, phantom, same_shape
 from convopt.operators.row_normalisation import are_rows
@@ -50,7 +50,7 @@ def _register_reduction(
 ) -> None:
     @composite(op_type, _reduction_rule, steering=(1,), any_layout=True)
     def form(
-        steps: ArraySteps,
+        loops: ArrayLoops,
         out: Array,
         x: Array,
         axes: Integers | None = None,
@@ -60,16 +60,16 @@ def _register_reduction(
         reduced = reduced_axes(x.ndim, axes, noop_with_empty_axes)
         out = out if keepdims else np.expand_dims(out, reduced)
         if reduction == "sum" and x.dtype.kind == "f":
-            total, finish = steps.wide_sum(x, reduced, before), steps.convert
+            total, finish = loops.wide_sum(x, reduced, before), loops.convert
         else:
-            total = steps.reduce(reduction, x, reduced, before)
+            total = loops.reduce(reduction, x, reduced, before)
             stays_integer = op_type not in ("ReduceMean", "ReduceL2")
-            finish = steps.convert if stays_integer else steps.map
+            finish = loops.convert if stays_integer else loops.map
         if op_type == "ReduceMean":
             finish(out, divide, total, float(prod(x.shape[axis] for axis in reduced)))
         elif op_type == "ReduceLogSum":  # generated code has no logarithm of a float64
             finish(out, unchanged, total)
-            steps.map(out, logarithm, out)
+            loops.map(out, logarithm, out)
         else:
             finish(out, after, total)
 
@@ -92,13 +92,13 @@ def _global_pool_rule(x: Array, p: int = 2) -> Array:
 
 
 @composite("GlobalMaxPool", _global_pool_rule, any_layout=True)
-def global_max_pool(steps: ArraySteps, out: Array, x: Array) -> None:
-    steps.copy(out, steps.reduce("max", x, tuple(range(2, x.ndim))))
+def global_max_pool(loops: ArrayLoops, out: Array, x: Array) -> None:
+    loops.copy(out, loops.reduce("max", x, tuple(range(2, x.ndim))))
 
 
 @composite("GlobalLpPool", _global_pool_rule, any_layout=True)
-def global_lp_pool(steps: ArraySteps, out: Array, x: Array, p: int = 2) -> None:
-    steps.convert(out, square_root, steps.wide_sum(x, tuple(range(2, x.ndim)), square))
+def global_lp_pool(loops: ArrayLoops, out: Array, x: Array, p: int = 2) -> None:
+    loops.convert(out, square_root, loops.wide_sum(x, tuple(range(2, x.ndim)), square))
 
 
 def _exp_of_difference(math: Math, x: Lanes, peak: Lanes) -> Lanes:
@@ -128,7 +128,7 @@ class RowSoftmax(Routine):
     LANES = 16  # The sum has this many lanes on every target, so its order is the same on all.
 
     def compute(self, out: Array, x: Array) -> None:
-        _softmax_in_passes(ArraySteps(), out, x, (x.ndim - 1,))
+        _softmax_in_passes(ArrayLoops(), out, x, (x.ndim - 1,))
 
     def effort(self, out: Array, x: Array) -> Effort:
         return Effort(operations=out.size * (FORMULAS["Exp"].cost + 4))
@@ -141,39 +141,39 @@ class StridedSoftmax(RowSoftmax):
     LONGEST = 24  # With more, planes that are a power of two apart evict each other from the cache.
 
 
-def softmax(steps: ArraySteps, out: Array, x: Array, axes: tuple[int, ...]) -> None:
+def softmax(loops: ArrayLoops, out: Array, x: Array, axes: tuple[int, ...]) -> None:
     is_last = axes == (x.ndim - 1,) and are_rows(out, x)
     is_strided = len(axes) == 1 and x.size > 0 and x.strides[axes[0]] > x.itemsize
     if is_last and RowSoftmax.LANES <= x.shape[-1] <= RUN * RowSoftmax.LANES:
-        steps.run(RowSoftmax(), out, x)
+        loops.run(RowSoftmax(), out, x)
     elif is_strided and x.shape[axes[0]] <= StridedSoftmax.LONGEST:
-        steps.run(StridedSoftmax(), out.swapaxes(axes[0], -1), x.swapaxes(axes[0], -1))
+        loops.run(StridedSoftmax(), out.swapaxes(axes[0], -1), x.swapaxes(axes[0], -1))
     else:
-        _softmax_in_passes(steps, out, x, axes)
+        _softmax_in_passes(loops, out, x, axes)
 
 
-def _softmax_in_passes(steps: ArraySteps, out: Array, x: Array, axes: tuple[int, ...]) -> None:
-    steps.map(out, _exp_of_difference, x, steps.reduce("max", x, axes))
-    total = steps.reduce("sum", out, axes)
-    steps.map(total, reciprocal, total)
-    steps.map(out, multiply, out, total)
+def _softmax_in_passes(loops: ArrayLoops, out: Array, x: Array, axes: tuple[int, ...]) -> None:
+    loops.map(out, _exp_of_difference, x, loops.reduce("max", x, axes))
+    total = loops.reduce("sum", out, axes)
+    loops.map(total, reciprocal, total)
+    loops.map(out, multiply, out, total)
 
 
-def _log_softmax(steps: ArraySteps, out: Array, x: Array, axes: tuple[int, ...]) -> None:
-    steps.map(out, subtract, x, steps.reduce("max", x, axes))
-    total = steps.reduce("sum", out, axes, _exp_below_peak)
-    steps.map(total, _log_of_total, total, steps.reduce("sum", out, axes, _at_peak))
-    steps.map(out, subtract, out, total)
+def _log_softmax(loops: ArrayLoops, out: Array, x: Array, axes: tuple[int, ...]) -> None:
+    loops.map(out, subtract, x, loops.reduce("max", x, axes))
+    total = loops.reduce("sum", out, axes, _exp_below_peak)
+    loops.map(total, _log_of_total, total, loops.reduce("sum", out, axes, _at_peak))
+    loops.map(out, subtract, out, total)
 
 
 def _register_softmax(op_type: str, along: Any) -> None:
     @composite(op_type, same_shape, any_layout=True)
-    def of_flattened_rows(steps: ArraySteps, out: Array, x: Array, axis: int = 1) -> None:
-        along(steps, out, x, tuple(range(normalize_axis_index(axis, x.ndim), x.ndim)))
+    def of_flattened_rows(loops: ArrayLoops, out: Array, x: Array, axis: int = 1) -> None:
+        along(loops, out, x, tuple(range(normalize_axis_index(axis, x.ndim), x.ndim)))
 
     @composite(op_type, same_shape, since=13, any_layout=True)
-    def of_one_axis(steps: ArraySteps, out: Array, x: Array, axis: int = -1) -> None:
-        along(steps, out, x, (normalize_axis_index(axis, x.ndim),))
+    def of_one_axis(loops: ArrayLoops, out: Array, x: Array, axis: int = -1) -> None:
+        along(loops, out, x, (normalize_axis_index(axis, x.ndim),))
 
 
 _register_softmax("Softmax", softmax)

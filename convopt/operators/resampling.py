@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from convopt.arithmetic.primitives import Array
-from convopt.operators.array_steps import ArraySteps
+from convopt.operators.array_loops import ArrayLoops
 from convopt.operators.movement import Integers
 from convopt.operators.operation import Unsupported, composite, phantom
 
@@ -35,14 +35,14 @@ class _Table(NamedTuple):
     weights: Array | None
 
 
-def _apply(steps: ArraySteps, out: Array, x: Array, tables: Sequence[_Table]) -> None:
+def _apply(loops: ArrayLoops, out: Array, x: Array, tables: Sequence[_Table]) -> None:
     for table in tables:
         shape = (*x.shape[: table.axis], len(table.indices), *x.shape[table.axis + 1 :])
-        result = out if table is tables[-1] else steps.temporary(x, shape)
-        steps.mix(result, x, *table)
+        result = out if table is tables[-1] else loops.temporary(x, shape)
+        loops.mix(result, x, *table)
         x = result
     if not tables:
-        steps.copy(out, x)
+        loops.copy(out, x)
 
 
 def _scaling(
@@ -153,7 +153,7 @@ def _interpolation(
 
 @composite("Resize", _resize_rule, since=11, steering=(2, 3), any_layout=True)
 def resize(
-    steps: ArraySteps,
+    loops: ArrayLoops,
     out: Array,
     x: Array,
     roi: Array | None = None,
@@ -182,7 +182,7 @@ def resize(
             weights = wide.astype(np.float32)
         inside = np.minimum(np.maximum(indices, 0), x.shape[axis] - 1)  # np.clip has more overhead.
         tables.append(_Table(axis, inside.astype(np.int64), weights))
-    _apply(steps, out, x, tables)
+    _apply(loops, out, x, tables)
 
 
 def _upsample_rule(x: Array, scales: Any, mode: str = "nearest") -> Array:
@@ -191,8 +191,8 @@ def _upsample_rule(x: Array, scales: Any, mode: str = "nearest") -> Array:
 
 @composite("Resize", _upsample_rule, since=10, steering=(1,), any_layout=True)
 @composite("Upsample", _upsample_rule, since=7, steering=(1,), any_layout=True)
-def upsample(steps: ArraySteps, out: Array, x: Array, scales: Any, mode: str = "nearest") -> None:
-    resize(steps, out, x, None, scales, None, mode, "asymmetric", nearest_mode=None)
+def upsample(loops: ArrayLoops, out: Array, x: Array, scales: Any, mode: str = "nearest") -> None:
+    resize(loops, out, x, None, scales, None, mode, "asymmetric", nearest_mode=None)
 
 
 def pad_widths(rank: int, pads: Integers, axes: Integers | None = None) -> list[tuple[int, int]]:
@@ -229,7 +229,7 @@ def _pad_rule(
 
 @composite("Pad", _pad_rule, since=2, steering=(1, 3), any_layout=True)
 def pad(
-    steps: ArraySteps,
+    loops: ArrayLoops,
     out: Array,
     x: Array,
     pads: Integers,
@@ -245,15 +245,15 @@ def pad(
             for axis, pair in enumerate(widths)
             if any(pair)
         ]
-        _apply(steps, out, x, tables)
+        _apply(loops, out, x, tables)
         return
     fill = 0.0 if value is None or not np.size(value) else value
     fill = fill if isinstance(fill, float) else fill.reshape(())
     for axis, (before, after) in enumerate(widths):
         lines, end = out.swapaxes(0, axis), before + x.shape[axis]
         if before:
-            steps.copy(lines[:before], fill)
+            loops.copy(lines[:before], fill)
         if after:
-            steps.copy(lines[end:], fill)
+            loops.copy(lines[end:], fill)
         out = lines[before:end].swapaxes(0, axis)
-    steps.copy(out, x)
+    loops.copy(out, x)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from convopt.arithmetic.primitives import Array
-from convopt.operators.array_steps import Effort, Routine
+from convopt.operators.array_loops import Effort, Routine
 
 _OPERATIONS_PER_VALUE = 12
 

@@ -15,7 +15,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from convopt.arithmetic.elementwise import FORMULAS
 from convopt.arithmetic.primitives import Array
-from convopt.operators.array_steps import ArraySteps
+from convopt.operators.array_loops import ArrayLoops
 from convopt.operators.matrices import MatrixProduct
 from convopt.operators.operation import Unsupported, composite, phantom
 from convopt.operators.views import row_major
@@ -57,29 +57,29 @@ def _bins(x: Array, length: int, onesided: int) -> int:
     return length // 2 + 1 if onesided else length
 
 
-def _transform(steps: ArraySteps, out: Array, x: Array, inverse: int = 0) -> None:
+def _transform(loops: ArrayLoops, out: Array, x: Array, inverse: int = 0) -> None:
     """Both arrays are [batch, frame, sample or bin, part], and contiguous in the last two axes."""
     (batch, frames, length, parts), bins = x.shape, out.shape[2]
     radix, dtype = _radix(length), out.dtype.name
-    matrices = steps.constant(_matrices(length, radix, parts, bins, inverse, dtype))
+    matrices = loops.constant(_matrices(length, radix, parts, bins, inverse, dtype))
     if radix == 1:
         result, rows = (each.reshape(batch, frames, -1, copy=False) for each in (out, x))
-        steps.run(MatrixProduct(), result, rows, matrices[0])
+        loops.run(MatrixProduct(), result, rows, matrices[0])
         return
-    first = steps.constant(_matrices(radix, 1, 1, radix, inverse, dtype))[0].T
-    inner = row_major(steps, (batch, frames, 2 * radix, length // radix * parts), out.dtype)
-    steps.run(MatrixProduct(), inner, first, x.reshape(batch, frames, radix, -1, copy=False))
-    outer = row_major(steps, (batch * frames, radix, matrices.shape[2]), out.dtype)
+    first = loops.constant(_matrices(radix, 1, 1, radix, inverse, dtype))[0].T
+    inner = row_major(loops, (batch, frames, 2 * radix, length // radix * parts), out.dtype)
+    loops.run(MatrixProduct(), inner, first, x.reshape(batch, frames, radix, -1, copy=False))
+    outer = row_major(loops, (batch * frames, radix, matrices.shape[2]), out.dtype)
     rows = inner.reshape(batch * frames, radix, -1)
-    steps.run(MatrixProduct(), outer.swapaxes(0, 1), rows.swapaxes(0, 1), matrices)
+    loops.run(MatrixProduct(), outer.swapaxes(0, 1), rows.swapaxes(0, 1), matrices)
     # The real and imaginary parts of a float32 bin are copied as one int64.
     words = out.view(np.int64)
     by_bin = outer.view(np.int64).reshape(batch, frames, radix, -1, words.shape[3]).swapaxes(2, 3)
     whole, left = divmod(bins, radix)
     filled = words[:, :, : bins - left].reshape(batch, frames, whole, radix, -1, copy=False)
-    steps.copy(filled, by_bin[:, :, :whole])
+    loops.copy(filled, by_bin[:, :, :whole])
     if left:
-        steps.copy(words[:, :, -left:], by_bin[:, :, whole, :left])
+        loops.copy(words[:, :, -left:], by_bin[:, :, whole, :left])
 
 
 def _with_parts(signal: Array) -> Array:
@@ -111,7 +111,7 @@ def _stft_rule(
 
 @composite("STFT", _stft_rule, since=17, steering=(1, 3))
 def stft(
-    steps: ArraySteps,
+    loops: ArrayLoops,
     out: Array,
     signal: Array,
     step: Array,
@@ -128,9 +128,9 @@ def stft(
     strides = samples * parts * item, min(step.item(), samples) * parts * item, parts * item, item
     frames: Array = np.ndarray(shape, signal.dtype, np.ascontiguousarray(signal), 0, strides)
     if window is not None:
-        plain, frames = frames, row_major(steps, shape, out.dtype)
-        steps.map(frames, FORMULAS["Mul"].function, plain, window[:, None])
-    _transform(steps, out, frames)
+        plain, frames = frames, row_major(loops, shape, out.dtype)
+        loops.map(frames, FORMULAS["Mul"].function, plain, window[:, None])
+    _transform(loops, out, frames)
 
 
 def _dft_rule(
@@ -148,7 +148,7 @@ def _dft_rule(
 
 @composite("DFT", _dft_rule, since=20, steering=(1, 2))
 def dft(
-    steps: ArraySteps,
+    loops: ArrayLoops,
     out: Array,
     x: Array,
     length: Array | None = None,
@@ -162,12 +162,12 @@ def dft(
     size = x.shape[along] if length is None else length.item()
     x, out = np.moveaxis(x, along, -2)[..., :size, :], np.moveaxis(out, along, -2)
     *frames, samples, parts = x.shape
-    source = row_major(steps, (1, prod(frames), size, parts), x.dtype)
-    result = row_major(steps, (1, prod(frames), *out.shape[-2:]), x.dtype)
-    steps.copy(source.reshape(*frames, size, parts)[..., :samples, :], x)
-    steps.copy(source[..., samples:, :], 0.0)
-    _transform(steps, result, source, inverse)
-    steps.copy(out, result.reshape(out.shape))
+    source = row_major(loops, (1, prod(frames), size, parts), x.dtype)
+    result = row_major(loops, (1, prod(frames), *out.shape[-2:]), x.dtype)
+    loops.copy(source.reshape(*frames, size, parts)[..., :samples, :], x)
+    loops.copy(source[..., samples:, :], 0.0)
+    _transform(loops, result, source, inverse)
+    loops.copy(out, result.reshape(out.shape))
 
 
 composite("DFT", partial(_dft_rule, axis=1), since=17, steering=(1,))(partial(dft, axis=1))

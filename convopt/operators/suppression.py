@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convopt.arithmetic.primitives import Array, ArrayMath, Lanes, Math
-from convopt.operators.array_steps import ArraySteps, Routine
+from convopt.operators.array_loops import ArrayLoops, Routine
 from convopt.operators.operation import Unsupported, composite, phantom
 
 COUNTED_SUPPRESSION = "NonMaxSuppression+count"
@@ -100,7 +100,7 @@ def _selected(rows: Array) -> Array:
 
 @composite(COUNTED_SUPPRESSION, lambda _, *inputs, **__: _largest_result(*inputs), steering=(3,))
 def counted_suppression(
-    steps: ArraySteps,
+    loops: ArrayLoops,
     out: Array,
     length: Array,
     boxes: Array,
@@ -110,15 +110,15 @@ def counted_suppression(
     floor: Array | None = None,
     center_point_box: int = 0,
 ) -> None:
-    limit = steps.constant(np.zeros((), np.float32)) if limit is None else limit
+    limit = loops.constant(np.zeros((), np.float32)) if limit is None else limit
     thresholds = [each.reshape(()) for each in (limit, floor) if each is not None]
     routine = Suppression(bool(center_point_box), _most(scores, most))
-    steps.run(routine, out, boxes, scores, length, *thresholds)
+    loops.run(routine, out, boxes, scores, length, *thresholds)
 
 
 @composite("NonMaxSuppression", _largest_result, since=10, steering=(2,), trim=_selected)
 def non_max_suppression(
-    steps: ArraySteps, out: Array, boxes: Array, *others: Any, center_point_box: int = 0
+    loops: ArrayLoops, out: Array, boxes: Array, *others: Any, center_point_box: int = 0
 ) -> None:
-    length = steps.constant(np.array(boxes.shape[1], np.int64))
-    counted_suppression(steps, out, length, boxes, *others, center_point_box=center_point_box)  # type: ignore[misc]
+    length = loops.constant(np.array(boxes.shape[1], np.int64))
+    counted_suppression(loops, out, length, boxes, *others, center_point_box=center_point_box)  # type: ignore[misc]

@@ -19,7 +19,7 @@ from convopt.codegen.values import ceil_div, round_up
 from convopt.kernels.gaps import GAP
 from convopt.kernels.kernel import by_lines
 from convopt.kernels.window import Axis, Window
-from convopt.operators.array_steps import ArraySteps
+from convopt.operators.array_loops import ArrayLoops
 from convopt.operators.operation import Unsupported, composite, operator, phantom
 from convopt.operators.windowed import CONV_ATTRIBUTES, Sizes, check_map, window_of
 
@@ -166,7 +166,7 @@ def _interleave_rule(phases: Array, groups: int, spreads: list[TransposedAxis]) 
 
 @composite(INTERLEAVE, _interleave_rule, any_layout=True)
 def interleave(
-    steps: ArraySteps, out: Array, phases: Array, groups: int, spreads: list[TransposedAxis]
+    loops: ArrayLoops, out: Array, phases: Array, groups: int, spreads: list[TransposedAxis]
 ) -> None:
     strides, depth = [spread.axis.stride for spread in spreads], out.shape[1] // groups
     starts = [
@@ -189,10 +189,10 @@ def interleave(
             for (origin, _), size in zip(places, lines.shape[3:], strict=False)
         ]
         own = phases[:, :, *(phase for _, phase in places), :, :, *window]
-        _copy_lines(steps, lines, np.moveaxis(own, 2, -1), left)
+        _copy_lines(loops, lines, np.moveaxis(own, 2, -1), left)
 
 
-def _copy_lines(steps: ArraySteps, out: Array, phases: Array, start: int) -> None:
+def _copy_lines(loops: ArrayLoops, out: Array, phases: Array, start: int) -> None:
     """Interleave [..., pixel, phase] into the last axis of `out`, skipping `start` positions."""
     period, end = phases.shape[-1], start + out.shape[-1]
     first_whole = min(round_up(start, period), end)
@@ -201,4 +201,4 @@ def _copy_lines(steps: ArraySteps, out: Array, phases: Array, start: int) -> Non
             pixel, phase = divmod(begin, period)
             source = phases[..., pixel : ceil_div(stop, period), phase : phase + size]
             run = out[..., begin - start : stop - start]
-            steps.copy(run.reshape(source.shape, copy=False), source)
+            loops.copy(run.reshape(source.shape, copy=False), source)

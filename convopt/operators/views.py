@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convopt.arithmetic.primitives import Array
-from convopt.operators.array_steps import ArraySteps
+from convopt.operators.array_loops import ArrayLoops
 from convopt.operators.operation import Operation, Shape, composite, phantom
 
 STRIDED_ATTENTION, STRIDED_MATMUL, REORDER = "attention", "MatMul+views", "Transposes"
@@ -42,24 +42,24 @@ def common_refinement(*shapes: Shape) -> Shape | None:
     return tuple(outer // inner for inner, outer in pairwise(ends))
 
 
-def packed(steps: ArraySteps, x: Array) -> Array:
+def packed(loops: ArrayLoops, x: Array) -> Array:
     """A C-contiguous copy."""
-    steps.copy(copy := row_major(steps, x.shape, x.dtype), x)
+    loops.copy(copy := row_major(loops, x.shape, x.dtype), x)
     return copy
 
 
-def row_major(steps: ArraySteps, shape: Shape, dtype: Any = np.float32) -> Array:
-    return steps.temporary(np.empty(0), shape, dtype)
+def row_major(loops: ArrayLoops, shape: Shape, dtype: Any = np.float32) -> Array:
+    return loops.temporary(np.empty(0), shape, dtype)
 
 
-def reshaped(steps: ArraySteps | None, x: Array, shape: Shape) -> Array:
-    """Reshape `x`, copying it if need be. If that needs a copy and `steps` is None, raise."""
+def reshaped(loops: ArrayLoops | None, x: Array, shape: Shape) -> Array:
+    """Reshape `x`, copying it if need be. If that needs a copy and `loops` is None, raise."""
     try:
         return x.reshape(shape, copy=False)
     except ValueError:
-        if steps is None:
+        if loops is None:
             raise
-        return packed(steps, x).reshape(shape)
+        return packed(loops, x).reshape(shape)
 
 
 class _View(NamedTuple):
@@ -71,33 +71,33 @@ class _View(NamedTuple):
     data: Array
     shape: Shape
 
-    def whole(self, steps: ArraySteps | None) -> Array:
-        return reshaped(steps, self.data, self.shape)
+    def whole(self, loops: ArrayLoops | None) -> Array:
+        return reshaped(loops, self.data, self.shape)
 
-    def store(self, steps: ArraySteps, out: Array) -> None:
+    def store(self, loops: ArrayLoops, out: Array) -> None:
         if parts := common_refinement(self.data.shape, out.shape):
-            steps.copy(out.reshape(parts, copy=False), self.data.reshape(parts))
+            loops.copy(out.reshape(parts, copy=False), self.data.reshape(parts))
         else:
-            steps.copy(out, self.whole(steps))
+            loops.copy(out, self.whole(loops))
 
-    def transposed(self, steps: ArraySteps | None, order: Sequence[int]) -> "_View":
+    def transposed(self, loops: ArrayLoops | None, order: Sequence[int]) -> "_View":
         shape = tuple(self.shape[axis] for axis in order)
         if not (parts := common_refinement(self.data.shape, self.shape)):
-            return _View(self.whole(steps).transpose(order), shape)
+            return _View(self.whole(loops).transpose(order), shape)
         # Find the axis of `shape` that each axis of `parts` was split from.
         owners = np.searchsorted(np.cumprod(self.shape), np.cumprod(parts))
         moved = [part for axis in order for part in np.flatnonzero(owners == axis % len(order))]
         return _View(self.data.reshape(parts).transpose(moved), shape)
 
-    def moved(self, steps: ArraySteps | None, move: ViewNode, inputs: Sequence[Any]) -> "_View":
+    def moved(self, loops: ArrayLoops | None, move: ViewNode, inputs: Sequence[Any]) -> "_View":
         operation, steering = move.operation, [inputs[place] for place in move.steering]
         if operation.op_type == "Transpose":
-            return self.transposed(steps, _order(move, len(self.shape)))
+            return self.transposed(loops, _order(move, len(self.shape)))
         if operation.op_type == "Cast":
             return self
         if operation.op_type in RESHAPING:
             return _View(self.data, operation.run([phantom(self.shape, bool), *steering])[0].shape)
-        x = self.whole(steps)
+        x = self.whole(loops)
         if operation.op_type == "Gather":
             before = (slice(None),) * (operation.attributes.get("axis", 0) % x.ndim)
             x = x[*before, int(steering[0]), ...]
@@ -114,12 +114,12 @@ def _order(move: ViewNode, rank: int) -> list[int]:
 
 
 def _follow(
-    steps: ArraySteps | None, x: Array, moves: Sequence[ViewNode], inputs: Sequence[Any]
+    loops: ArrayLoops | None, x: Array, moves: Sequence[ViewNode], inputs: Sequence[Any]
 ) -> list[_View]:
     """The tensor as it is at first, and after each move."""
     views = [_View(x, x.shape)]
     for move in moves:
-        views.append(views[-1].moved(steps, move, inputs))
+        views.append(views[-1].moved(loops, move, inputs))
     return views
 
 
@@ -136,9 +136,9 @@ def _reorder_rule(*inputs: Array, moves: Sequence[ViewNode]) -> Array:
     any_layout=True,
     plain_sequences=True,
 )
-def reorder(steps: ArraySteps, out: Array, *inputs: Array, moves: Sequence[ViewNode]) -> None:
+def reorder(loops: ArrayLoops, out: Array, *inputs: Array, moves: Sequence[ViewNode]) -> None:
     """Do several Transposes in one copy, such as those that cut a feature map into patches."""
-    _follow(steps, inputs[0], moves, inputs)[-1].store(steps, out)
+    _follow(loops, inputs[0], moves, inputs)[-1].store(loops, out)
 
 
 def _phantom_result(inputs: Sequence[Any], inner: Operation, paths: Sequence[Path]) -> Array:
@@ -163,7 +163,7 @@ def _rule(
 @composite(STRIDED_ATTENTION, _rule, steering=tuple(range(TENSORS, MOST_INPUTS)))
 @composite(STRIDED_MATMUL, _rule, steering=tuple(range(TENSORS, MOST_INPUTS)))
 def through_views(
-    steps: ArraySteps,
+    loops: ArrayLoops,
     out: Array,
     *inputs: Any,
     inner: Operation,
@@ -171,15 +171,15 @@ def through_views(
     after: Sequence[ViewNode],
 ) -> None:
     """`inner` reads its inputs along `paths`, and its result is then reshaped and transposed."""
-    operands = [_follow(steps, inputs[x], moves, inputs)[-1].whole(steps) for x, moves in paths]
+    operands = [_follow(loops, inputs[x], moves, inputs)[-1].whole(loops) for x, moves in paths]
     result = _phantom_result(inputs, inner, paths)
     shapes = [view.shape for view in _follow(None, result, after, inputs)]
     if (place := _undone(out, after, shapes)) is not None:
-        inner.operator.function(steps, place, *operands, **inner.attributes)
+        inner.operator.function(loops, place, *operands, **inner.attributes)
         return
-    result = row_major(steps, result.shape, result.dtype)
-    inner.operator.function(steps, result, *operands, **inner.attributes)
-    _follow(steps, result, after, inputs)[-1].store(steps, out)
+    result = row_major(loops, result.shape, result.dtype)
+    inner.operator.function(loops, result, *operands, **inner.attributes)
+    _follow(loops, result, after, inputs)[-1].store(loops, out)
 
 
 def _undone(out: Array, moves: Sequence[ViewNode], shapes: Sequence[Shape]) -> Array | None:

@@ -154,7 +154,7 @@ class Chain:
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """An operator with no kernel of its own: array steps, or else a NumPy function."""
+    """An operator with no kernel of its own: array loops, or else a NumPy function."""
 
     layer: str
     operation: Operation

@@ -134,7 +134,7 @@ class Tiler:
             cuts = min(pieces // bands, most_cuts(band_rows))
             of_band = ceil_div(units, cuts) / units * ceil_div(channels, parts) / channels
             share = band_rows / rows * (repeated + (1 - repeated) * of_band)
-            halo = (kernel.window.rows.reach - 1) / band_rows if last.plane and bands > 1 else 0
+            halo = (kernel.window.rows.reach - 1) / band_rows if last.of_slice and bands > 1 else 0
             readers = parts * cuts if self._links else parts
             refetched = (pieces * weights + readers * inputs * (1 + halo)) / (weights + inputs)
             return share * (1 + fetching * refetched / ways), min(parts, channels), cuts, bands

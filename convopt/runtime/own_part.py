@@ -44,7 +44,7 @@ class LoadedOwnPart:
         self._lock = threading.RLock()
 
     def warm_up(self) -> None:
-        """Plan for the samples now, which also generates the code of their array steps."""
+        """Plan for the samples now, which also generates the code of their array loops."""
         samples = self.part.samples
         arrays = [phantom(*fact[:2]) if fact.value is None else fact.value for fact in samples]
         self._runners[self._key(arrays)] = self._runner_for(samples)

@@ -1,4 +1,4 @@
-"""Generated loops for the array steps. Every size and stride is an argument.
+"""The generated code of array loops. Every size and stride is an argument.
 
 A loop iterates over "rows": the points of up to ROW_AXES outer axes, which the threads divide among
 them. A subclass emits the code for one row, usually along the arrays' innermost axis. If there are
@@ -45,7 +45,7 @@ from convopt.executors.native.step_code import CONSTANTS_SLOT, STEP_PARAMETERS
 from convopt.kernels.encoding import Encoding
 from convopt.kernels.passthrough import interleave
 from convopt.kernels.window import Span
-from convopt.operators.array_steps import RUN, identity_of
+from convopt.operators.array_loops import RUN, identity_of
 from convopt.targets import Target
 
 ROW_AXES = 5
@@ -271,7 +271,7 @@ class Reduce(ArrayLoop):
 
 @dataclass(frozen=True)
 class Mix(ArrayLoop):
-    """The loop of `ArraySteps.mix`. The mixed axis is the last outer axis.
+    """The loop of `ArrayLoops.mix`. The mixed axis is the last outer axis.
 
     `numbers` are the row's length, and the offsets of the index and weight tables. The source's
     first stride is along the mixed axis.

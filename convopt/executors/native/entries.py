@@ -14,8 +14,8 @@ from convopt.errors import ShapeError
 from convopt.executors.executor import view_in
 from convopt.executors.native import routines  # noqa: F401
 from convopt.executors.native.array_code import ArrayLoop
-from convopt.executors.native.array_steps import TEMPORARY, NativeArraySteps, RecordedLoop
 from convopt.executors.native.constants import Constants
+from convopt.executors.native.loop_recorder import TEMPORARY, LoopRecorder, RecordedLoop
 from convopt.executors.native.step_code import (
     CONSTANTS_SLOT,
     FIRST_REGION_SLOT,
@@ -230,7 +230,7 @@ def _recorded(
     target: Target,
     threads: int,
 ) -> CallArguments:
-    steps = NativeArraySteps(target, threads)
+    loops = LoopRecorder(target, threads)
     # This memory is never touched, since operators only take views of it.
     regions: dict[Tensor, Array] = {}
     arrays: list[Any] = []
@@ -238,7 +238,7 @@ def _recorded(
     for index, tensor in enumerate(call.inputs + call.outputs):
         if not tensor.name:  # An omitted output still needs memory to be written to.
             unused = results[index - inputs] if index >= inputs else None
-            arrays.append(unused and steps.temporary(phantom((), unused.dtype), unused.shape))
+            arrays.append(unused and loops.temporary(phantom((), unused.dtype), unused.shape))
             continue
         if (fact := facts[tensor.name]).value is not None:
             # Arrays are told apart by their base array, so give each constant a base of its own.
@@ -249,10 +249,10 @@ def _recorded(
                 regions[whole] = np.empty(facts[whole.name].nbytes, np.uint8)
             offset = first * fact.dtype.itemsize
             shown = view_in(regions[whole], offset, pitch, tensor.layout, fact)
-        steps.register(shown, index)
+        loops.register(shown, index)
         arrays.append(shown)
     try:
-        call.operation.run_into(steps, arrays[inputs:], arrays[:inputs], ahead=True)
+        call.operation.run_into(loops, arrays[inputs:], arrays[:inputs], ahead=True)
     except (ShapeError, Unsupported):
         return CallArguments(None)
-    return CallArguments(steps.recorded, steps.temporary_bytes)
+    return CallArguments(loops.recorded, loops.temporary_bytes)

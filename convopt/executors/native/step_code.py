@@ -155,7 +155,7 @@ def _stage_arguments(
     count = len(Frame._fields) - 1
     frame = Frame(*islice(numbers, count))
     if kernel.window.middle:
-        frame = frame._replace(plane=Frame(*islice(numbers, count)))
+        frame = frame._replace(of_slice=Frame(*islice(numbers, count)))
     frame = frame._replace(in_channels=kernel.in_channels or frame.in_channels)
     buffer = (scratch + next(numbers)).to(Encoding(epilogue.dtype).element)
     weights = _reference(numbers)

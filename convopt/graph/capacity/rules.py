@@ -28,7 +28,7 @@ from convopt.graph.capacity.lengths import (
 )
 from convopt.graph.nodes import operation_of
 from convopt.operators import Unsupported
-from convopt.operators.array_steps import identity_of
+from convopt.operators.array_loops import identity_of
 from convopt.operators.reductions import reduced_axes
 from convopt.operators.resampling import pad_widths
 from convopt.operators.suppression import COUNTED_SUPPRESSION

@@ -19,9 +19,9 @@ from convopt.arithmetic.primitives import Array, Lanes, Math
 from convopt.codegen.code import Code
 from convopt.codegen.values import Index, Pointer, Vector, ceil_div, least, round_up
 from convopt.executors.native.array_code import ArrayLoop, LoopRow
-from convopt.executors.native.array_steps import (
+from convopt.executors.native.loop_recorder import (
     LoopAxis,
-    NativeArraySteps,
+    LoopRecorder,
     loop_axes,
     record_routine,
     require_floats,
@@ -55,7 +55,7 @@ _BLOCKS_WORTH_PACKING = 6
 @record_routine.register(Attention)
 def _note(
     attention: Attention,
-    steps: NativeArraySteps,
+    loops: LoopRecorder,
     out: Array,
     q: Array,
     k: Array,
@@ -67,25 +67,25 @@ def _note(
     if not (out.size and k.size):
         raise Unsupported
     if queries == 1:
-        _note_one_query(attention, steps, out, q, k, v, *operands)
+        _note_one_query(attention, loops, out, q, k, v, *operands)
         return
-    vectors = _vectors(queries, steps.target)
-    block = vectors * steps.target.lanes
+    vectors = _vectors(queries, loops.target)
+    block = vectors * loops.target.lanes
     k, blocks = k.swapaxes(-1, -2), ceil_div(queries, block)
     if blocks >= _BLOCKS_WORTH_PACKING:
-        k, v = compact(steps, k), compact(steps, v)
+        k, v = compact(loops, k), compact(loops, v)
     transposed = [np.atleast_2d(operand).swapaxes(-1, -2) for operand in operands]
     transposed = [
-        rows_of(steps, each) if each.strides[-1] else each[..., :1] for each in transposed
+        rows_of(loops, each) if each.strides[-1] else each[..., :1] for each in transposed
     ]
     kinds = tuple(Operand(index, True, each.shape[-1] > 1) for index, each in enumerate(transposed))
     scoring = replace(attention.scoring, operands=kinds)
-    scratch = row_major(steps, (steps.threads, (depth + width) * block))
-    scale = steps.constant(np.array([[attention.scale, 0.5 ** keys.bit_length()]], np.float32))
-    with in_rows(steps, out) as result:
-        arrays = [result, rows_of(steps, q), k, v, scale, *transposed]
+    scratch = row_major(loops, (loops.threads, (depth + width) * block))
+    scale = loops.constant(np.array([[attention.scale, 0.5 ** keys.bit_length()]], np.float32))
+    with in_rows(loops, out) as result:
+        arrays = [result, rows_of(loops, q), k, v, scale, *transposed]
         rows = [*loop_axes(out.shape[:-2], *(array[..., 0, 0] for array in [*arrays, scratch]))]
-        steps.note(
+        loops.note(
             AttentionLoop(
                 len(arrays) + 1, False, vectors, depth > LONGEST_CHUNK, scoring, attention.zeroed
             ),
@@ -99,7 +99,7 @@ def _note(
 
 def _note_one_query(
     attention: Attention,
-    steps: NativeArraySteps,
+    loops: LoopRecorder,
     out: Array,
     q: Array,
     k: Array,
@@ -107,15 +107,15 @@ def _note_one_query(
     *operands: Array,
 ) -> None:
     """A single query would fill only one lane, so store its scores and vectorise over the keys."""
-    steps.map(scaled := row_major(steps, q.shape), elementwise.multiply, q, attention.scale)
-    scores, last = row_major(steps, (*out.shape[:-1], k.shape[-1])), (out.ndim - 1,)
-    steps.run(MatrixProduct(attention.scoring), scores, scaled, k, *operands)
-    softmax(steps, weights := row_major(steps, scores.shape), scores, last)
+    loops.map(scaled := row_major(loops, q.shape), elementwise.multiply, q, attention.scale)
+    scores, last = row_major(loops, (*out.shape[:-1], k.shape[-1])), (out.ndim - 1,)
+    loops.run(MatrixProduct(attention.scoring), scores, scaled, k, *operands)
+    softmax(loops, weights := row_major(loops, scores.shape), scores, last)
     if attention.zeroed is Zeroed.ALL:
-        steps.map(weights, _zero_if_nan, weights)
+        loops.map(weights, _zero_if_nan, weights)
     elif attention.zeroed is Zeroed.MASKED:
-        steps.map(weights, _zero_if_masked, weights, steps.reduce("max", scores, last))
-    steps.run(MatrixProduct(), out, weights, v)
+        loops.map(weights, _zero_if_masked, weights, loops.reduce("max", scores, last))
+    loops.run(MatrixProduct(), out, weights, v)
 
 
 def _zero_if_nan(math: Math, weight: Lanes) -> Lanes:

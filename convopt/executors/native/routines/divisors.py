@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from convopt.arithmetic.primitives import Array
 from convopt.codegen.code import Code
 from convopt.executors.native.array_code import ArrayLoop, LoopRow
-from convopt.executors.native.array_steps import (
-    NativeArraySteps,
+from convopt.executors.native.loop_recorder import (
+    LoopRecorder,
     bits_name,
     loop_axes,
     record_routine,
@@ -16,10 +16,10 @@ from convopt.operators.pointwise import DivisorCheck
 
 
 @record_routine.register(DivisorCheck)
-def _note(_: DivisorCheck, steps: NativeArraySteps, x: Array) -> None:
+def _note(_: DivisorCheck, loops: LoopRecorder, x: Array) -> None:
     rows = loop_axes(x.shape, x)
     length, (stride,) = rows.pop() if rows else (1, (1,))
-    steps.note(FindZero(1, stride != 1, bits_name(x)), [x], rows, [(0, stride)], [length], x.size)
+    loops.note(FindZero(1, stride != 1, bits_name(x)), [x], rows, [(0, stride)], [length], x.size)
 
 
 @dataclass(frozen=True)

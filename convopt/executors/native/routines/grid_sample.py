@@ -10,9 +10,9 @@ from convopt.arithmetic.primitives import Array
 from convopt.codegen.code import Code
 from convopt.codegen.values import F32, I32, Index, Pointer, Vector, ceil_div, least
 from convopt.executors.native.array_code import ArrayLoop, LoopRow
-from convopt.executors.native.array_steps import (
+from convopt.executors.native.loop_recorder import (
     LoopAxis,
-    NativeArraySteps,
+    LoopRecorder,
     loop_axes,
     record_routine,
     require_floats,
@@ -25,32 +25,34 @@ _BLOCK = 256  # pixels in one row of the loop
 
 
 @record_routine.register(Sampling)
-def _note(sampling: Sampling, steps: NativeArraySteps, out: Array, x: Array, grid: Array) -> None:
+def _note(sampling: Sampling, loops: LoopRecorder, out: Array, x: Array, grid: Array) -> None:
     require_floats(x, grid)
     if not out.size:
         return
     pixels = loop_axes(out.shape[2:], out[0, 0], x[0, 0, 0, 0, ...], grid[0, ..., 0])
-    *rows, (length, (out_step, _, grid_step)) = pixels or [LoopAxis(1, (1, 0, 0))]
-    if not (is_planar := out_step == 1) and x.strides[1] != x.itemsize:  # such as a constant
-        stored = row_major(steps, np.moveaxis(x, 1, -1).shape, x.dtype)
-        steps.copy(channels_last := np.moveaxis(stored, -1, 1), x)
+    *rows, (length, (out_stride, _, grid_stride)) = pixels or [LoopAxis(1, (1, 0, 0))]
+    if not (is_planar := out_stride == 1) and x.strides[1] != x.itemsize:  # such as a constant
+        stored = row_major(loops, np.moveaxis(x, 1, -1).shape, x.dtype)
+        loops.copy(channels_last := np.moveaxis(stored, -1, 1), x)
         x = channels_last
     arrays = [out, x, grid]
-    out_steps, x_steps, grid_steps = ([step // 4 for step in each.strides] for each in arrays)
+    out_strides, x_strides, grid_strides = (
+        [stride // 4 for stride in each.strides] for each in arrays
+    )
     # Offsets within a vector are int32.
-    reach = max(int(np.abs(x_steps[2:]) @ x.shape[2:]), abs(grid_step) * steps.target.lanes)
-    if reach >= 2**31 or 1 not in (out_step, out_steps[1]):
+    reach = max(int(np.abs(x_strides[2:]) @ x.shape[2:]), abs(grid_stride) * loops.target.lanes)
+    if reach >= 2**31 or 1 not in (out_stride, out_strides[1]):
         raise Unsupported
-    images = LoopAxis(len(x), (out_steps[0], x_steps[0], grid_steps[0]))
-    blocks = LoopAxis(ceil_div(length, _BLOCK), (_BLOCK * out_step, 0, _BLOCK * grid_step))
-    steps.note(
+    images = LoopAxis(len(x), (out_strides[0], x_strides[0], grid_strides[0]))
+    blocks = LoopAxis(ceil_div(length, _BLOCK), (_BLOCK * out_stride, 0, _BLOCK * grid_stride))
+    loops.note(
         Sample(3, False, sampling, is_planar),
         arrays,
         [images, *rows, blocks],
-        [(out_steps[1], out_step), (x_steps[1], 0), (grid_steps[3], grid_step)],
+        [(out_strides[1], out_stride), (x_strides[1], 0), (grid_strides[3], grid_stride)],
         [length, x.shape[1]],
         4 * out.size,
-        [np.array([*x.shape[2:], *x_steps[2:]], np.int64)],
+        [np.array([*x.shape[2:], *x_strides[2:]], np.int64)],
     )
 
 
@@ -76,7 +78,7 @@ class Sample(ArrayLoop):
 
     def emit_row(self, code: Code, row: LoopRow) -> None:
         (total, channels, _), (out, x, _) = row.numbers, row.starts
-        (out_plane, out_step), (plane, _), _ = row.strides
+        (out_plane, out_stride), (plane, _), _ = row.strides
         length = least(total - row.index * _BLOCK, _BLOCK)
         for first, mask in code.vectors(0, length):
             count = least(length - first, code.lanes)
@@ -94,15 +96,15 @@ class Sample(ArrayLoop):
                 sources = [x + offsets.first() for offsets in own.offsets]
                 for channel, some in code.whole_vectors_first(0, channels):
                     pixels = [(source + channel).load(code.lanes, some) for source in sources]
-                    (out + (first + lane) * out_step + channel).store(
+                    (out + (first + lane) * out_stride + channel).store(
                         self._blend(pixels, own), some
                     )
 
     def _taps(self, code: Code, row: LoopRow, first: Index, count: Index) -> _Taps:
-        (to_y, step), numbers = row.strides[2], row.table(2, 4)
-        xs = row.starts[2] + first * step
+        (to_y, spacing), numbers = row.strides[2], row.table(2, 4)
+        xs = row.starts[2] + first * spacing
         down, across = (
-            self.sampling.taps(code, code.load_spaced(start, step, count), code.vector(size))
+            self.sampling.taps(code, code.load_spaced(start, spacing, count), code.vector(size))
             for start, size in zip((xs + to_y, xs), numbers, strict=False)
         )
         pitch, stride = (code.vector(number, I32) for number in numbers[2:])

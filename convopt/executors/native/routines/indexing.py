@@ -12,10 +12,10 @@ from convopt.arithmetic.primitives import Array
 from convopt.codegen.code import Code
 from convopt.codegen.values import I64, Flag, Index, Pointer, Vector
 from convopt.executors.native.array_code import ArrayLoop, LoopRow
-from convopt.executors.native.array_steps import (
+from convopt.executors.native.loop_recorder import (
     SUMMABLE,
     LoopAxis,
-    NativeArraySteps,
+    LoopRecorder,
     bits_name,
     loop_axes,
     record_routine,
@@ -27,21 +27,21 @@ from convopt.operators.indexing import Gather, Scatter
 
 
 @record_routine.register(Gather)
-def _note_gather(_: Gather, steps: NativeArraySteps, out: Array, x: Array, indices: Array) -> None:
-    _note(steps, None, out, x, indices)
+def _note_gather(_: Gather, loops: LoopRecorder, out: Array, x: Array, indices: Array) -> None:
+    _note(loops, None, out, x, indices)
 
 
 @record_routine.register(Scatter)
 def _note_scatter(
-    scatter: Scatter, steps: NativeArraySteps, x: Array, updates: Array, indices: Array
+    scatter: Scatter, loops: LoopRecorder, x: Array, updates: Array, indices: Array
 ) -> None:
     if scatter.reduction != "none" and x.dtype not in SUMMABLE:
         raise Unsupported
-    _note(steps, scatter.reduction, updates, x, indices)
+    _note(loops, scatter.reduction, updates, x, indices)
 
 
 def _note(
-    steps: NativeArraySteps, reduction: str | None, dense: Array, x: Array, indices: Array
+    loops: LoopRecorder, reduction: str | None, dense: Array, x: Array, indices: Array
 ) -> None:
     depth = indices.shape[-1]
     if not dense.size:
@@ -56,7 +56,7 @@ def _note(
     is_slice = strides == (1, 1, 0)
     is_gathered = reduction is None and strides[::2] == (1, 1)
     dtype = bits_name(x) if reduction in (None, "none") else type_name(x)
-    steps.note(
+    loops.note(
         Indexed(
             3, not (is_slice or is_gathered), is_slice, depth, reduction, dtype, type_name(indices)
         ),
@@ -65,7 +65,11 @@ def _note(
         [(0, strides[0]), (0, strides[1]), (indices.strides[-1] // indices.itemsize, strides[2])],
         [length],
         0 if reduction else dense.size,  # A scatter must run in order, on one thread.
-        [np.array([*x.shape[:depth], *(step // x.itemsize for step in x.strides[:depth])], "i8")],
+        [
+            np.array(
+                [*x.shape[:depth], *(stride // x.itemsize for stride in x.strides[:depth])], "i8"
+            )
+        ],
     )
 
 
@@ -98,14 +102,14 @@ class Indexed(ArrayLoop):
             return
         for place, mask in code.whole_vectors_first(0, length):
             offsets, is_within = self._offsets(code, row, axes, place, mask)
-            step = row.strides[1][1]
+            stride = row.strides[1][1]
             if self.is_scalar:
                 with code.when(is_within.any()):
-                    there = indexed + offsets.first() + place * step
+                    there = indexed + offsets.first() + place * stride
                     self._move(code, self._at(row, 0, place), there, None)
             else:  # A lane that is masked or out of bounds reads at offset 0, which is safe.
-                offsets += code.lane_indices().convert(I64) * code.vector(step, I64)
-                values = (indexed + place * step).gather(is_within.select(offsets, 0))
+                offsets += code.lane_indices().convert(I64) * code.vector(stride, I64)
+                values = (indexed + place * stride).gather(is_within.select(offsets, 0))
                 (dense + place).store(values, mask)
 
     def _offsets(

@@ -11,9 +11,9 @@ from convopt.arithmetic.primitives import Array
 from convopt.codegen.code import Code
 from convopt.codegen.values import ceil_div, least
 from convopt.executors.native.array_code import ArrayLoop, LoopRow
-from convopt.executors.native.array_steps import (
+from convopt.executors.native.loop_recorder import (
     LoopAxis,
-    NativeArraySteps,
+    LoopRecorder,
     loop_axes,
     record_routine,
     require_floats,
@@ -35,28 +35,28 @@ _DEEPEST_STRIDED = 64
 @record_routine.register(MatrixProduct)
 def _note(
     product: MatrixProduct,
-    steps: NativeArraySteps,
+    loops: LoopRecorder,
     out: Array,
     a: Array,
     b: Array,
     *operands: Array,
 ) -> None:
     require_floats(a, b, *operands)
-    (m, k), n, lanes = a.shape[-2:], b.shape[-1], steps.target.lanes
+    (m, k), n, lanes = a.shape[-2:], b.shape[-1], loops.target.lanes
     if not (k and out.size):
         raise Unsupported
     if k > _DEEPEST_STRIDED:
-        a, b = rows_of(steps, a), compact(steps, b) if m > MATMUL_BLOCK else b
-    b, *others = (rows_of(steps, np.atleast_2d(each)) for each in (b, *operands))
+        a, b = rows_of(loops, a), compact(loops, b) if m > MATMUL_BLOCK else b
+    b, *others = (rows_of(loops, np.atleast_2d(each)) for each in (b, *operands))
     kinds = tuple(Operand(index, True, each.shape[-1] > 1) for index, each in enumerate(others))
     epilogue = replace(product.epilogue, operands=kinds)
-    vectors = min(ceil_div(n, lanes), 4 if steps.target.registers >= 32 else 2)
-    with in_rows(steps, out) as result:
+    vectors = min(ceil_div(n, lanes), 4 if loops.target.registers >= 32 else 2)
+    with in_rows(loops, out) as result:
         arrays = [result, a, b, *others]
         loop = MatMul(len(arrays), False, vectors, k > LONGEST_CHUNK, epilogue)
         batches = loop_axes(out.shape[:-2], *(array[..., 0, 0] for array in arrays))
         rows = [*batches, LoopAxis(ceil_div(m, MATMUL_BLOCK), (0,) * len(arrays))]
-        steps.note(loop, arrays, rows, [*map(matrix_strides, arrays)], [m, k, n], out.size * k // 8)
+        loops.note(loop, arrays, rows, [*map(matrix_strides, arrays)], [m, k, n], out.size * k // 8)
 
 
 def matrix_strides(x: Array) -> tuple[int, int]:
@@ -68,28 +68,28 @@ def _has_rows(x: Array) -> bool:
     return bool(x.shape[-1] == 1 or x.strides[-1] == x.itemsize)
 
 
-def rows_of(steps: NativeArraySteps, x: Array) -> Array:
+def rows_of(loops: LoopRecorder, x: Array) -> Array:
     """`x`, or a copy if its last axis is not contiguous."""
-    return x if _has_rows(x) else _copied(steps, x)
+    return x if _has_rows(x) else _copied(loops, x)
 
 
-def compact(steps: NativeArraySteps, x: Array) -> Array:
+def compact(loops: LoopRecorder, x: Array) -> Array:
     """`x`, or a copy if its matrices are not contiguous: distant rows collide in the cache."""
-    return x if x[(0,) * (x.ndim - 2)].flags.c_contiguous else _copied(steps, x)
+    return x if x[(0,) * (x.ndim - 2)].flags.c_contiguous else _copied(loops, x)
 
 
-def _copied(steps: NativeArraySteps, x: Array) -> Array:
+def _copied(loops: LoopRecorder, x: Array) -> Array:
     """A contiguous copy, except that broadcast axes other than the last stay broadcast."""
     distinct = x[*(slice(None if stride else 1) for stride in x.strides[:-1])]
-    return np.broadcast_to(packed(steps, distinct), x.shape)
+    return np.broadcast_to(packed(loops, distinct), x.shape)
 
 
 @contextmanager
-def in_rows(steps: NativeArraySteps, out: Array) -> Iterator[Array]:
+def in_rows(loops: LoopRecorder, out: Array) -> Iterator[Array]:
     """Yield `out` if its last axis is contiguous, or else a temporary that is then copied to it."""
-    result = out if _has_rows(out) else row_major(steps, out.shape)
+    result = out if _has_rows(out) else row_major(loops, out.shape)
     yield result
-    steps.copy(out, result)
+    loops.copy(out, result)
 
 
 @dataclass(frozen=True)

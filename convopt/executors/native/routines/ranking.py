@@ -10,9 +10,9 @@ from convopt.arithmetic.primitives import Array
 from convopt.codegen.code import Code
 from convopt.codegen.values import I32, I64, Flag, Index, Pointer, Vector, ceil_div, least
 from convopt.executors.native.array_code import ArrayLoop, LoopRow
-from convopt.executors.native.array_steps import (
+from convopt.executors.native.loop_recorder import (
     LoopAxis,
-    NativeArraySteps,
+    LoopRecorder,
     last_strides,
     loop_axes,
     record_routine,
@@ -45,40 +45,40 @@ class _Ranking(ArrayLoop):
 
 
 @record_routine.register(ArgExtreme)
-def _note_extreme(routine: ArgExtreme, steps: NativeArraySteps, out: Array, x: Array) -> None:
+def _note_extreme(routine: ArgExtreme, loops: LoopRecorder, out: Array, x: Array) -> None:
     loop = Extreme(2, False, type_name(x), routine.largest, False, routine.last, True)
-    _note_search(loop, steps, out, x)
+    _note_search(loop, loops, out, x)
 
 
 @record_routine.register(TopK)
-def _note_top(top: TopK, steps: NativeArraySteps, values: Array, places: Array, x: Array) -> None:
+def _note_top(top: TopK, loops: LoopRecorder, values: Array, places: Array, x: Array) -> None:
     if not values.size:
         return
     ranking = type_name(x), top.largest, top.largest
     if values.shape[-1] == 1:
-        _note_search(Extreme(2, False, *ranking), steps, places[..., 0], x)
+        _note_search(Extreme(2, False, *ranking), loops, places[..., 0], x)
     elif type_name(x) in _WITH_INT32_KEYS and x.shape[-1] <= HIGHEST:
         rows, strides = loop_axes(x.shape[:-1], places[..., 0], x[..., 0]), last_strides(places, x)
         loop, numbers = TopKLoop(2, strides[1][0] != 1, *ranking), [values.shape[-1], x.shape[-1]]
-        steps.note(loop, [places, x], rows, strides, numbers, x.size)
+        loops.note(loop, [places, x], rows, strides, numbers, x.size)
     else:
         raise Unsupported
-    steps.run(Gather(), values, np.moveaxis(x, -1, 0)[..., None], places[..., None])
+    loops.run(Gather(), values, np.moveaxis(x, -1, 0)[..., None], places[..., None])
 
 
-def _note_search(loop: "Extreme", steps: NativeArraySteps, out: Array, x: Array) -> None:
-    rows, ((step, _),) = loop_axes(out.shape, out, x[..., 0]), last_strides(x)
+def _note_search(loop: "Extreme", loops: LoopRecorder, out: Array, x: Array) -> None:
+    rows, ((spacing, _),) = loop_axes(out.shape, out, x[..., 0]), last_strides(x)
     length, (_, stride) = rows.pop() if rows and rows[-1].strides[0] == 1 else (1, (1, 1))
-    is_too_large = max(x.shape[-1], abs(stride)) * steps.target.lanes > HIGHEST
+    is_too_large = max(x.shape[-1], abs(stride)) * loops.target.lanes > HIGHEST
     if is_too_large or type_name(x) not in (*_WITH_INT32_KEYS, "int64"):
         raise Unsupported
-    is_along = step == 1 and x.shape[-1] >= _FEWEST_ALONG_LANES
+    is_along = spacing == 1 and x.shape[-1] >= _FEWEST_ALONG_LANES
     block = ceil_div(_BLOCK * _FEWEST_ALONG_LANES, x.shape[-1]) if is_along else _BLOCK
-    steps.note(
+    loops.note(
         replace(loop, lanes="candidates" if is_along else "results" if stride == 1 else "gathered"),
         [out, x],
         [*rows, LoopAxis(ceil_div(length, block), (block, block * stride))],
-        [(0, 1), (step, stride)],
+        [(0, 1), (spacing, stride)],
         [length, block, x.shape[-1]],
         x.size,
     )
@@ -98,7 +98,7 @@ class Extreme(_Ranking):
     lanes: str = "results"
 
     def emit_row(self, code: Code, row: LoopRow) -> None:
-        (total, block, candidates), (out, x), (step, stride) = (
+        (total, block, candidates), (out, x), (spacing, stride) = (
             row.numbers,
             row.starts,
             row.strides[1],
@@ -111,8 +111,10 @@ class Extreme(_Ranking):
 
         def load(index: Index, place: Index, mask: Flag | None) -> Any:
             if self.lanes == "gathered":
-                return code.load_spaced(x + index * step + place * stride, stride, length - place)
-            return (x + index * step + place).load(code.lanes, mask)
+                return code.load_spaced(
+                    x + index * spacing + place * stride, stride, length - place
+                )
+            return (x + index * spacing + place).load(code.lanes, mask)
 
         for place, mask in code.whole_vectors_first(0, length):
             best = [self._key(first := load(0, place, mask)), code.vector(0, I32)]
@@ -153,11 +155,11 @@ class TopKLoop(_Ranking):
     """
 
     def emit_row(self, code: Code, row: LoopRow) -> None:
-        (kept, candidates, _), (places, x), step = row.numbers, row.starts, row.strides[1][0]
+        (kept, candidates, _), (places, x), stride = row.numbers, row.starts, row.strides[1][0]
         heap = Heap(code, places, row.strides[0][0])
 
         def entry(place: Index) -> Index:
-            return entry_of(self._key((x + place * step).load(1)), place)
+            return entry_of(self._key((x + place * stride).load(1)), place)
 
         for place in code.range(0, kept):
             heap.at(place).write(entry(place))
@@ -165,7 +167,7 @@ class TopKLoop(_Ranking):
         for first, mask in code.whole_vectors_first(kept, candidates):
             # Most vectors hold nothing better than the worst that is kept.
             worst = (places.broadcast(code.lanes) >> 32).convert(I32)
-            may_enter = self._key((x + first * step).load(code.lanes, mask)) > worst
+            may_enter = self._key((x + first * stride).load(code.lanes, mask)) > worst
             for lane in code.each_lane(may_enter if mask is None else may_enter & mask):
                 with code.when((new := entry(first + lane)) > places.read()):
                     heap.sink(new, 0, kept)

@@ -9,9 +9,9 @@ from convopt.arithmetic.primitives import Array
 from convopt.codegen.code import Code
 from convopt.codegen.values import I32, Flag, Index, Pointer, Vector, ceil_div, least, round_up
 from convopt.executors.native.array_code import ArrayLoop, LoopRow
-from convopt.executors.native.array_steps import (
+from convopt.executors.native.loop_recorder import (
     LoopAxis,
-    NativeArraySteps,
+    LoopRecorder,
     record_routine,
     require_floats,
 )
@@ -29,7 +29,7 @@ _LARGEST_BLOCK = 48  # sequences that advance together, so that their sums stay 
 @record_routine.register(Recurrence)
 def _note(
     recurrence: Recurrence,
-    steps: NativeArraySteps,
+    loops: LoopRecorder,
     y: Array,
     states: Sequence[Array],
     projected: Array,
@@ -42,12 +42,12 @@ def _note(
     if not y.size:
         return
     (directions, times, batch, units), cell = y.shape, recurrence.cell
-    block = min(_LARGEST_BLOCK, ceil_div(batch, ceil_div(steps.threads, directions)))
+    block = min(_LARGEST_BLOCK, ceil_div(batch, ceil_div(loops.threads, directions)))
     # A sequence's row holds its recurrent products, and then room for a GRU's state after reset.
     width = (cell.gates + cell.resets_first) * round_up(units, PANEL_COLUMNS)
-    sums = row_major(steps, (directions, batch, width), y.dtype)
+    sums = row_major(loops, (directions, batch, width), y.dtype)
     if lengths is None:
-        lengths = steps.constant(np.full(batch, times, np.int32))
+        lengths = loops.constant(np.full(batch, times, np.int32))
     # Each array, with the numbers of its direction, time and batch axes, or None if it has none.
     arrays: dict[str, tuple[Array | None, int | None, int | None, int | None]] = {
         "y": (y, 0, 1, 2),
@@ -56,7 +56,7 @@ def _note(
         "hidden": (states[0], 0, None, 1),
         "cell": (states[1] if cell.is_lstm else None, 0, None, 1),
         "lengths": (lengths, None, None, 0),
-        "reversed": (steps.constant(np.array(recurrence.reversed, np.int32)), 0, None, None),
+        "reversed": (loops.constant(np.array(recurrence.reversed, np.int32)), 0, None, None),
         "panels": (panels, 0, None, None),
         "late_panels": (late_panels, 0, None, None),
         "extras": (extras, 0, None, None),
@@ -71,7 +71,7 @@ def _note(
         LoopAxis(ceil_div(batch, block), tuple(block * down for _, _, down in strides)),
     ]
     kinds = 0 if extras is None else extras.shape[1]
-    steps.note(
+    loops.note(
         TimeSteps(len(given), False, cell, tuple(given), kinds, block == 1),
         [*given.values()],
         rows,

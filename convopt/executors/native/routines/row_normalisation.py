@@ -8,8 +8,8 @@ from convopt.arithmetic.primitives import Array
 from convopt.codegen.code import Code
 from convopt.codegen.values import F32, F64, Vector
 from convopt.executors.native.array_code import ArrayLoop, LoopRow
-from convopt.executors.native.array_steps import (
-    NativeArraySteps,
+from convopt.executors.native.loop_recorder import (
+    LoopRecorder,
     loop_axes,
     record_routine,
     require_floats,
@@ -20,13 +20,13 @@ _LANES = 8  # The sums have this many lanes on every target, so their order is t
 
 
 @record_routine.register(RowNormalisation)
-def _note(routine: RowNormalisation, steps: NativeArraySteps, out: Array, *inputs: Array) -> None:
+def _note(routine: RowNormalisation, loops: LoopRecorder, out: Array, *inputs: Array) -> None:
     require_floats(*inputs)
     rows = loop_axes(out.shape[:-1], *(each[..., 0] for each in (out, *inputs)))
-    arrays = [out, *inputs, steps.constant(np.array(routine.epsilon, np.float32))]
+    arrays = [out, *inputs, loops.constant(np.array(routine.epsilon, np.float32))]
     rows = [axis._replace(strides=(*axis.strides, 0)) for axis in rows]
     loop = NormaliseRow(len(arrays), False)
-    steps.note(loop, arrays, rows, [(0, 0)] * len(arrays), out.shape[-1:], out.size)
+    loops.note(loop, arrays, rows, [(0, 0)] * len(arrays), out.shape[-1:], out.size)
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from convopt.arithmetic.primitives import Array
 from convopt.codegen.code import Code
 from convopt.codegen.values import least
 from convopt.executors.native.array_code import ArrayLoop, LoopRow
-from convopt.executors.native.array_steps import (
+from convopt.executors.native.loop_recorder import (
     SUMMABLE,
-    NativeArraySteps,
+    LoopRecorder,
     last_strides,
     loop_axes,
     record_routine,
@@ -22,7 +22,7 @@ _TERMS_IN_REGISTERS = 16
 
 
 @record_routine.register(RunningSum)
-def _note(_: RunningSum, steps: NativeArraySteps, out: Array, x: Array) -> None:
+def _note(_: RunningSum, loops: LoopRecorder, out: Array, x: Array) -> None:
     if x.dtype not in SUMMABLE:
         raise Unsupported
     if not x.size:
@@ -30,7 +30,7 @@ def _note(_: RunningSum, steps: NativeArraySteps, out: Array, x: Array) -> None:
     rows = loop_axes(x.shape[:-1], out[..., 0], x[..., 0])
     length = rows.pop().size if rows and rows[-1].strides == (1, 1) else 1
     loop = Accumulate(2, length == 1, type_name(x))
-    steps.note(loop, [out, x], rows, last_strides(out, x), [length, x.shape[-1]], x.size)
+    loops.note(loop, [out, x], rows, last_strides(out, x), [length, x.shape[-1]], x.size)
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,13 @@ class Accumulate(ArrayLoop):
 
     def emit_row(self, code: Code, row: LoopRow) -> None:
         (length, terms, _), (out, x) = row.numbers, row.starts
-        (out_step, _), (step, _) = row.strides
+        (out_stride, _), (stride, _) = row.strides
         length, chunk = (1, terms) if self.is_scalar else (length, _TERMS_IN_REGISTERS)
         code.copy(x, out, length, whole=False)
         for first in code.range(1, terms, chunk):
             end = least(first + chunk, terms)
             for place, mask in code.whole_vectors_first(0, length):
-                total = [(out + (first - 1) * out_step + place).load(code.lanes, mask)]
+                total = [(out + (first - 1) * out_stride + place).load(code.lanes, mask)]
                 for term in code.range(first, end, carry=total):
-                    total[0] += (x + term * step + place).load(code.lanes, mask)
-                    (out + term * out_step + place).store(total[0], mask)
+                    total[0] += (x + term * stride + place).load(code.lanes, mask)
+                    (out + term * out_stride + place).store(total[0], mask)

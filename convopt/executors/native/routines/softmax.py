@@ -6,9 +6,9 @@ from math import inf
 from convopt.arithmetic.primitives import Array
 from convopt.codegen.code import Code
 from convopt.executors.native.array_code import ArrayLoop, LoopRow
-from convopt.executors.native.array_steps import (
+from convopt.executors.native.loop_recorder import (
     LoopAxis,
-    NativeArraySteps,
+    LoopRecorder,
     loop_axes,
     record_routine,
     require_floats,
@@ -17,20 +17,20 @@ from convopt.operators.reductions import RowSoftmax, StridedSoftmax
 
 
 @record_routine.register(RowSoftmax)
-def _note_rows(routine: RowSoftmax, steps: NativeArraySteps, out: Array, x: Array) -> None:
+def _note_rows(routine: RowSoftmax, loops: LoopRecorder, out: Array, x: Array) -> None:
     require_floats(x)
     rows = loop_axes(out.shape[:-1], out[..., 0], x[..., 0])
-    steps.note(SoftmaxLoop(2, False), [out, x], rows, [(0, 0)] * 2, out.shape[-1:], out.size)
+    loops.note(SoftmaxLoop(2, False), [out, x], rows, [(0, 0)] * 2, out.shape[-1:], out.size)
 
 
 @record_routine.register(StridedSoftmax)
-def _note_strided(routine: StridedSoftmax, steps: NativeArraySteps, out: Array, x: Array) -> None:
+def _note_strided(routine: StridedSoftmax, loops: LoopRecorder, out: Array, x: Array) -> None:
     require_floats(x)
     *rows, inner = loop_axes((*out.shape[:-1], 1), out, x) or [LoopAxis(1, (1, 1))]
     loop = StridedSoftmaxLoop(2, inner.strides != (1, 1))
     pairs = zip((out, x), inner.strides, strict=True)
     strides = [(each.strides[-1] // each.itemsize, across) for each, across in pairs]
-    steps.note(loop, [out, x], rows, strides, [inner.size, out.shape[-1]], out.size)
+    loops.note(loop, [out, x], rows, strides, [inner.size, out.shape[-1]], out.size)
 
 
 @dataclass(frozen=True)

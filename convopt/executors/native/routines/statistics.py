@@ -13,9 +13,9 @@ from convopt.arithmetic.primitives import Array
 from convopt.codegen.code import Code
 from convopt.codegen.values import Vector, ceil_div, least
 from convopt.executors.native.array_code import ArrayLoop, LoopRow
-from convopt.executors.native.array_steps import (
+from convopt.executors.native.loop_recorder import (
     LoopAxis,
-    NativeArraySteps,
+    LoopRecorder,
     record_routine,
     require_floats,
 )
@@ -28,7 +28,7 @@ _PIXELS_AT_ONCE = 8  # pixels added to a sum in registers before it is stored ag
 
 
 @record_routine.register(Statistics)
-def _note(statistics: Statistics, steps: NativeArraySteps, *arrays: Array) -> None:
+def _note(statistics: Statistics, loops: LoopRecorder, *arrays: Array) -> None:
     centre, scale, shift, x, gain, offset = arrays
     require_floats(*arrays)
     if not x.size:
@@ -38,27 +38,30 @@ def _note(statistics: Statistics, steps: NativeArraySteps, *arrays: Array) -> No
     is_planar = pixels == 1 or maps.strides[2] == x.itemsize
     moments = Moments(2, False, is_planar)
     blocks = ceil_div(pixels, moments.block)
-    sums = steps.temporary(np.empty(0), (images, blocks, 2, groups * members), np.float64)
+    sums = loops.temporary(np.empty(0), (images, blocks, 2, groups * members), np.float64)
 
-    def steps_of(array: Array) -> list[int]:
+    def strides_of(array: Array) -> list[int]:
         return [stride // array.itemsize for stride in array.strides]
 
-    (to_image, to_block, to_squares, _), (image, channel, pixel) = steps_of(sums), steps_of(maps)
+    (to_image, to_block, to_squares, _), (image, channel, pixel) = (
+        strides_of(sums),
+        strides_of(maps),
+    )
     rows = [LoopAxis(images, (to_image, image))]
     rows += [LoopAxis(maps.shape[1], (1, channel))] * is_planar
     rows += [LoopAxis(blocks, (to_block, moments.block * pixel))]
     numbers = [maps.shape[1], pixels]
-    steps.note(moments, [sums, maps], rows, [(to_squares, 0), (pixel, 0)], numbers, x.size)
+    loops.note(moments, [sums, maps], rows, [(to_squares, 0), (pixel, 0)], numbers, x.size)
 
     shape = images, groups, members
     views = [*(np.broadcast_to(each, shape) for each in (centre, scale, shift, gain, offset))]
     views += x[..., 0], sums[:, 0, 0].reshape(shape)
-    image_steps, group_steps, member_steps = zip(*map(steps_of, views), strict=True)
-    steps.note(
+    image_strides, group_strides, member_strides = zip(*map(strides_of, views), strict=True)
+    loops.note(
         CombineMoments(len(views), True, statistics),
         views,
-        [LoopAxis(images, image_steps), LoopAxis(groups, group_steps)],
-        [(step, to_squares) for step in member_steps],
+        [LoopAxis(images, image_strides), LoopAxis(groups, group_strides)],
+        [(stride, to_squares) for stride in member_strides],
         [members, pixels, blocks],
         sums.size,
     )
@@ -135,7 +138,7 @@ class CombineMoments(ArrayLoop):
         pairs = list(zip(row.starts, row.strides, strict=True))
         origin, totals = code.widen(row.starts[-2].load(1)), [code.widen(0.0)] * 2
         for member in code.range(0, members, carry=totals):
-            first, sums = (start + member * step for start, (step, _) in pairs[-2:])
+            first, sums = (start + member * stride for start, (stride, _) in pairs[-2:])
             own = [code.widen(0.0)] * 2
             for at in code.range(0, blocks * 2 * to_squares, 2 * to_squares, own):
                 own[:] = own[0] + (sums + at).load(1), own[1] + (sums + at + to_squares).load(1)
@@ -147,7 +150,7 @@ class CombineMoments(ArrayLoop):
         variance, mean = square - distance * distance, origin + distance
         variance, centre = code.where(variance < 0, code.widen(0.0), variance), code.to_float(mean)
         for member in code.range(0, members):
-            *results, gain, offset = (start + member * step for start, (step, _) in pairs[:-2])
+            *results, gain, offset = (start + member * stride for start, (stride, _) in pairs[:-2])
             given = (
                 mean - code.widen(centre),
                 variance,

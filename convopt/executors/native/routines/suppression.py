@@ -9,7 +9,7 @@ from convopt.arithmetic.primitives import Array
 from convopt.codegen.code import Code
 from convopt.codegen.values import Index, Pointer, Vector
 from convopt.executors.native.array_code import ArrayLoop, LoopRow
-from convopt.executors.native.array_steps import NativeArraySteps, record_routine
+from convopt.executors.native.loop_recorder import LoopRecorder, record_routine
 from convopt.executors.native.ranks import HIGHEST, Heap, entry_of, key_of, place_of
 from convopt.executors.native.step_code import report_fault
 from convopt.operators import Unsupported
@@ -19,7 +19,7 @@ from convopt.operators.suppression import Box, Suppression
 @record_routine.register(Suppression)
 def _note(
     routine: Suppression,
-    steps: NativeArraySteps,
+    loops: LoopRecorder,
     out: Array,
     boxes: Array,
     scores: Array,
@@ -30,14 +30,14 @@ def _note(
     plain, given = np.empty(0), [boxes, scores]
     for index, array in enumerate(given):
         if not array.flags.c_contiguous:  # as a constant may be
-            given[index] = steps.temporary(plain, array.shape, array.dtype)
-            steps.copy(given[index], array)
-    heap = steps.temporary(plain, scores.shape[2:], np.int64)
-    kept = steps.temporary(plain, (4, routine.most), np.float32)
+            given[index] = loops.temporary(plain, array.shape, array.dtype)
+            loops.copy(given[index], array)
+    heap = loops.temporary(plain, scores.shape[2:], np.int64)
+    kept = loops.temporary(plain, (4, routine.most), np.float32)
     arrays = [out, heap, kept, *given, *scalars]
     loop = Suppress(len(arrays), False, replace(routine, most=0))
     sizes = np.array([*scores.shape, routine.most], np.int64)
-    steps.note(loop, arrays, [], [(0, 0)] * len(arrays), [], 0, [sizes])
+    loops.note(loop, arrays, [], [(0, 0)] * len(arrays), [], 0, [sizes])
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Recording an operator's array steps, for generated loops to carry out in every run.
+"""Recording an operator's array loops, for generated code to carry out in every run.
 
 The operator is given real NumPy views of memory that is reserved but never touched. Only their
 addresses and strides are recorded. An address is recorded as an offset from one of the call's
@@ -23,7 +23,7 @@ from convopt.executors.native.array_code import OWN_NUMBERS, ROW_AXES, ArrayLoop
 from convopt.executors.native.step_code import CONSTANTS_SLOT
 from convopt.executors.native.transposing import Transposition
 from convopt.operators import Unsupported
-from convopt.operators.array_steps import ArraySteps, LaneFunction, Routine
+from convopt.operators.array_loops import ArrayLoops, LaneFunction, Routine
 from convopt.program.memory import ALIGNMENT
 from convopt.targets import Target
 
@@ -54,8 +54,8 @@ class LoopAxis(NamedTuple):
     strides: tuple[int, ...]  # of each array, in elements
 
 
-class NativeArraySteps(ArraySteps):
-    """Records steps. It raises Unsupported if no loop fits, and the operator then runs in NumPy."""
+class LoopRecorder(ArrayLoops):
+    """Records loops. It raises Unsupported if none fits, and the operator then runs in NumPy."""
 
     def __init__(self, target: Target, threads: int) -> None:
         self.recorded: list[RecordedLoop] = []
@@ -91,9 +91,11 @@ class NativeArraySteps(ArraySteps):
                 self.note(loop, [out, source], rows, strides, [outer.size], out.size)
                 return
         if out.itemsize == 4 and (doubled := _by_pairs(axes)):
-            *rows, (length, steps) = doubled
+            *rows, (length, spacings) = doubled
             wide = array_code.ElementwiseLoop(2, True, None, ("along",), ("int64",) * 2)
-            self.note(wide, [out, source], rows, [(0, step) for step in steps], [length], out.size)
+            self.note(
+                wide, [out, source], rows, [(0, each) for each in spacings], [length], out.size
+            )
             return
         if out.itemsize == 4 and (transposed := _transposed_axes(axes, self.target.lanes)):
             others, inner, outer = transposed
@@ -168,11 +170,11 @@ class NativeArraySteps(ArraySteps):
         out = self.temporary(x, blocked, dtype)
         kept = loop_axes(shape, out, x)
         inner = LoopAxis(1, (1, 1)) if stride == 1 or not kept else kept.pop()
-        step = out.strides[run[0]] // out.itemsize if run else 0
+        spacing = out.strides[run[0]] // out.itemsize if run else 0
         self.note(
             loop if inner.strides == (1, 1) else replace(loop, is_scalar=True),
             [out, x],
-            [*kept, LoopAxis(blocks, (step, loop.block * stride))],
+            [*kept, LoopAxis(blocks, (spacing, loop.block * stride))],
             [(0, inner.strides[0]), (stride, inner.strides[1])],
             [inner.size, extent],
             x.size,
@@ -297,7 +299,7 @@ class NativeArraySteps(ArraySteps):
 
 
 @singledispatch
-def record_routine(routine: Routine, steps: NativeArraySteps, *arrays: Any) -> None:
+def record_routine(routine: Routine, loops: LoopRecorder, *arrays: Any) -> None:
     """Each module of routines/ registers the generated form of a routine here."""
     raise Unsupported
 
@@ -342,19 +344,19 @@ def loop_axes(shape: Sequence[int], *arrays: Array) -> list[LoopAxis]:
     axes = []
     for axis, size in enumerate(shape, -len(shape)):
         if size > 1:
-            steps = []
+            spacings = []
             for sizes, strides, itemsize in views:
                 moves = len(sizes) >= -axis and sizes[axis] > 1
-                steps.append(strides[axis] // itemsize if moves else 0)
-            axes.append((-steps[0], axis, size, steps))
+                spacings.append(strides[axis] // itemsize if moves else 0)
+            axes.append((-spacings[0], axis, size, spacings))
     axes.sort()
     joined: list[LoopAxis] = []
     length, outer = 1, None
-    for _, _, size, steps in axes:
-        if outer and outer != [step * size for step in steps]:
+    for _, _, size, spacings in axes:
+        if outer and outer != [stride * size for stride in spacings]:
             joined.append(LoopAxis(length, tuple(outer)))
             length = 1
-        length, outer = length * size, steps
+        length, outer = length * size, spacings
     if outer:
         joined.append(LoopAxis(length, tuple(outer)))
     return joined
@@ -362,9 +364,11 @@ def loop_axes(shape: Sequence[int], *arrays: Array) -> list[LoopAxis]:
 
 def _by_pairs(axes: list[LoopAxis]) -> list[LoopAxis]:
     """The axes for copying pairs as elements of twice the width, or [] if that is impossible."""
-    if axes[-1:] != [(2, (1, 1))] or any(step % 2 for _, steps in axes[:-1] for step in steps):
+    if axes[-1:] != [(2, (1, 1))] or any(
+        stride % 2 for _, strides in axes[:-1] for stride in strides
+    ):
         return []
-    return [LoopAxis(size, tuple(step // 2 for step in steps)) for size, steps in axes[:-1]]
+    return [LoopAxis(size, tuple(stride // 2 for stride in strides)) for size, strides in axes[:-1]]
 
 
 def _transposed_axes(

@@ -1,7 +1,7 @@
-"""The array primitives from which operators that have no kernel are composed.
+"""The array loops from which operators that have no kernel are composed.
 
-They act on strided views, so an operator is written once, for any layout. `ArraySteps` runs them at
-once in NumPy; the native executor has a subclass that records them for generated loops instead.
+They act on strided views, so an operator is written once, for any layout. `ArrayLoops` runs them at
+once in NumPy; the native executor has a subclass that records them for generated code instead.
 """
 
 from abc import ABC, abstractmethod
@@ -50,7 +50,7 @@ class Effort(NamedTuple):
 
 
 class Routine(ABC):
-    """A step with loops of its own, such as a matrix product. Its fields are its settings.
+    """An array loop for one purpose, such as a matrix product. Its fields are its settings.
 
     Its generated form, if it has one, is in executors/native/routines/.
     """
@@ -64,7 +64,7 @@ class Routine(ABC):
         return Effort()
 
 
-class ArraySteps:
+class ArrayLoops:
     def temporary(self, like: Array, shape: Sequence[int], dtype: Any = None) -> Array:
         """An uninitialised array whose axes have the same order in memory as those of `like`."""
         return np.empty_like(like, dtype, shape=tuple(shape), order="K", subok=False)
