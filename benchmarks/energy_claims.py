@@ -12,50 +12,42 @@ from convopt.graph.one_layer import one_layer
 from convopt.tools.pareto import Point
 
 
-def costs(model: object, target: str, cost_model: str) -> dict[str, float]:
-    (layer,) = convopt.compile(model, target=target, threads=1, cost_model=cost_model).layers
-    return {verdict.algorithm: verdict.cost for verdict in layer.candidates if verdict.cost}
+def over_direct(model: object, algorithm: str, target: str, cost_model: str) -> float:
+    """An algorithm's cost over direct's. Both are forced, since selection may rule one out."""
+
+    def cost(name: str) -> float:
+        options = {"target": target, "threads": 1, "cost_model": cost_model, "algorithm": name}
+        (layer,) = convopt.compile(model, **options).layers
+        return next(verdict.cost for verdict in layer.candidates if verdict.algorithm == name)
+
+    return cost(algorithm) / cost("direct")
+
+
+def listed(ratios: dict[int, float]) -> str:
+    return ", ".join(f"{size}: {ratio:.2f}" for size, ratio in ratios.items())
 
 
 def winograd() -> None:
     for channels in (8, 16, 64):
         model = one_layer(channels, channels, 56, 3)
         for name in ("latency", "energy"):
-            cost = costs(model, "winograd-unit", name)
-            print(
-                f"Winograd unit, {channels} channels, {name}: "
-                f"direct over F(2,3) is {cost['direct'] / cost['winograd_f2']:.2f}"
-            )
+            ratio = 1 / over_direct(model, "winograd_f2", "winograd-unit", name)
+            print(f"Winograd unit, {channels} channels, {name}: direct over F(2,3) is {ratio:.2f}")
 
 
 def fft() -> None:
-    for label, channels, groups, size in (
-        ("dense", 32, 1, 112),
-        ("dense", 32, 1, 14),
-        ("depthwise", 32, 32, 112),
-    ):
-        each = {
-            window: costs(
-                one_layer(channels, channels, size, window, 1, groups), "cortex-a76", "energy"
-            )
-            for window in (3, 5, 7, 9, 11, 15, 21, 31)
-        }
-        ratios = ", ".join(
-            f"{window}: {cost['fft'] / cost['direct']:.2f}" for window, cost in each.items()
-        )
-        print(f"FFT over direct energy, {label}, {channels} x {size}x{size}, by window: {ratios}")
+    for label, groups, size in (("dense", 1, 112), ("dense", 1, 14), ("depthwise", 32, 112)):
+        windows = 3, 5, 7, 9, 11, 15, 21, 31
+        models = {window: one_layer(32, 32, size, window, 1, groups) for window in windows}
+        ratios = {key: over_direct(x, "fft", "cortex-a76", "energy") for key, x in models.items()}
+        print(f"FFT over direct energy, {label}, 32 x {size}x{size}, by window: {listed(ratios)}")
 
 
 def im2col() -> None:
+    models = {9 * channels: one_layer(channels, 64, 56, 3) for channels in (1, 3, 8, 16, 32, 128)}
     for name in ("latency", "energy"):
-        each = {
-            9 * channels: costs(one_layer(channels, 64, 56, 3), "x86-64-v4", name)
-            for channels in (1, 3, 8, 16, 32, 128)
-        }
-        ratios = ", ".join(
-            f"{patch}: {cost['im2col'] / cost['direct']:.2f}" for patch, cost in each.items()
-        )
-        print(f"im2col over direct {name}, by K x K x C: {ratios}")
+        ratios = {key: over_direct(x, "im2col", "x86-64-v4", name) for key, x in models.items()}
+        print(f"im2col over direct {name}, by K x K x C: {listed(ratios)}")
 
 
 def mobilenet() -> None:
