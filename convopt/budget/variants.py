@@ -15,12 +15,14 @@ from convopt.compiler.context import Admission
 from convopt.compiler.options import Options
 from convopt.errors import OptionError
 from convopt.graph.annotations import write_annotations
-from convopt.graph.decisions import Decision
+from convopt.graph.groups import Group
 from convopt.graph.nodes import is_quantised
 from convopt.graph.snapshot import ModelSource
+from convopt.runtime.loaded import LoadedParts
 from convopt.support.progress import track
 
 Compile = Callable[[ModelSource, Options, Mapping[str, Admission]], CompiledModel]
+_LOADED_AT_ONCE = 8  # Each offer holds its layer's packed weights.
 
 
 def compile_within_budget(
@@ -39,8 +41,7 @@ def compile_within_budget(
         baseline = recompile({})
     search = Search(baseline, metric, inputs, options.max_error)
     sensitivity = Sensitivity(baseline, metric, inputs.trials)
-    offers = track(list(offers_for(baseline, options)), "Trying variants")
-    errors = {offer: _error(sensitivity, offer) for offer in offers}
+    errors = _errors(sensitivity, list(offers_for(baseline, options)))
     del sensitivity
     taken, _, budget = search.run(errors, lambda upgrades: recompile(_admitted(upgrades)))
 
@@ -50,15 +51,23 @@ def compile_within_budget(
     return compiled
 
 
-def _error(sensitivity: Sensitivity, offer: Offer) -> float:
-    step = sensitivity.step_of(offer.layer)
-    with _applied(offer, next(group.decision for group in step if group.name == offer.layer)):
-        return sensitivity.error(offer.layer, sensitivity.program(step).run)
+def _errors(sensitivity: Sensitivity, offers: Sequence[Offer]) -> dict[Offer, float]:
+    """Each offer's error alone. Offers are loaded in batches, so that every core generates code."""
+    errors: dict[Offer, float] = {}
+    loaded: dict[Offer, LoadedParts] = {}
+    for index, offer in enumerate(track(offers, "Trying variants")):
+        for later in () if loaded else offers[index : index + _LOADED_AT_ONCE]:
+            with _applied(later, step := sensitivity.step_of(later.layer)):
+                loaded[later] = sensitivity.program(step)
+        with _applied(offer, sensitivity.step_of(offer.layer)):  # A new shape may lower it again.
+            errors[offer] = sensitivity.error(offer.layer, loaded.pop(offer).run)
+    return errors
 
 
 @contextmanager
-def _applied(offer: Offer, decision: Decision) -> Iterator[None]:
+def _applied(offer: Offer, step: Sequence[Group]) -> Iterator[None]:
     """Give a layer the offer's algorithm and variant for the duration of the block."""
+    decision = next(group.decision for group in step if group.name == offer.layer)
     before = decision.algorithm, decision.variant
     decision.algorithm, decision.variant = offer.algorithm, offer.variant
     try:
