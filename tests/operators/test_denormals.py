@@ -26,6 +26,21 @@ CASES = {
         lambda g, x: g.Cast(g.Greater(g.Mul(x, 2.0), 0.0), to=1),
         lambda x: np.ones_like(x),
     ),
+    "ranking": (
+        lambda g, x: g.Cast(g.ArgMax(g.Add(x, x), axis=1), to=1),
+        lambda x: x.argmax(1)[None],
+    ),
+    "truth": (lambda g, x: g.Cast(g.Cast(g.Add(x, x), to=9), to=1), np.ones_like),
+    "two computed operands": (lambda g, x: g.Cast(g.Greater(g.Add(x, x), x), to=1), np.ones_like),
+    "tiny threshold": (
+        lambda g, x: g.Cast(g.Greater(g.Add(x, x), np.float32(1e-40)), to=1),
+        lambda x: x + x > np.float32(1e-40),
+    ),
+    "huge factor": (lambda g, x: g.Mul(x, 1e38), lambda x: x * np.float32(1e38)),
+    "an operator that convopt lacks": (
+        lambda g, x: g.Hardmax(g.Conv(x, np.eye(16, dtype="f")[..., None, None]), axis=1),
+        lambda x: x.argmax(1)[None] == np.arange(16).reshape(1, -1, 1, 1),
+    ),
     "root": (lambda g, x: g.Pow(x, 0.01), lambda x: x.astype(float) ** np.float32(0.01)),
 }
 
@@ -36,7 +51,9 @@ def test_steep_functions_of_denormals_are_right(case, threads):
     graph, (build, reference) = Graph(), CASES[case]
     build(graph, graph.input(1, 16, 128, 128))
     x = np.float32(10 ** np.random.default_rng(0).uniform(-44, -36, (1, 16, 128, 128)))
-    session = convopt.InferenceSession(graph.model(), threads=threads)
+    # Either option keeps so small a model from being handed over.
+    options = {"algorithm": "gemm"} if "lacks" in case else {"strict": True}
+    session = convopt.InferenceSession(graph.model(), threads=threads, **options)
     for _ in range(20):  # The workers take part once they are awake.
         np.testing.assert_allclose(session.run(None, {"x": x})[0], reference(x), rtol=1e-6)
 
@@ -45,5 +62,6 @@ def test_a_guarded_operand_lets_denormals_be_flushed():
     graph = Graph()
     x = graph.input(1, 4, 8, 8)
     graph.Div(graph.Log(graph.Max(x, 1e-10)), graph.Sqrt(graph.Add(graph.Mul(x, x), 1e-5)))
+    graph.Mul(graph.Sub(1.0, x), -1e38)  # This is how attention's masks are made.
     (part,) = convopt.compile(graph.model()).session().loaded.parts
     assert isinstance(part, LoadedOwnPart) and part.part.schedule.flushes_denormals
