@@ -76,6 +76,8 @@ def decide(
         )
     if options.sram_limit is not None:
         target = replace(target, scratch_limit=int(options.sram_limit))
+    elif earlier and not options.target:
+        target = replace(target, scratch_limit=earlier.machine.scratch_limit)
     cost_model = plugin(COST_MODELS, options.cost_model or "latency")
     threads = checked_threads(options.threads, target)
     passes, source_nodes = _passes(options), earlier.source_nodes if earlier else len(graph)

@@ -84,6 +84,13 @@ def test_a_scratch_limit_holds(path, limit):
     assert convopt.load(compiled.to_onnx()).session().backend.target.scratch_limit == limit
 
 
+def test_compiling_again_keeps_a_scratch_limit_until_a_target_is_named():
+    limited = convopt.compile(RESNET, sram_limit=16_000).to_onnx()
+    for options, is_kept in ({"threads": 1}, True), ({"target": "host"}, False):
+        layers = convopt.compile(limited, **options).layers
+        assert (max(layer.scratch_bytes for layer in layers) <= 16_000) == is_kept
+
+
 def nearest(**options):
     with pytest.raises(convopt.ConvoptError, match="no schedule fits") as caught:
         convopt.compile(RESNET, **options)
