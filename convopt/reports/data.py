@@ -31,7 +31,6 @@ _CSV_COLUMNS = (
     "scratch_bytes",
     "estimated_seconds",
     "error",
-    "density",
 )
 # These come after the energy columns, so that existing scripts find each column where it was.
 _LATER_COLUMNS = (
@@ -42,6 +41,7 @@ _LATER_COLUMNS = (
     "measured_seconds",
     "share",
     "onnxruntime_seconds",
+    "density",
 )
 
 

@@ -94,6 +94,7 @@ def test_csv_keeps_names_as_text():
     (row,) = csv.DictReader(convopt("inspect model.onnx --csv").stdout.splitlines())
     assert (row["name"], row["output_shape"], row["macs"]) == ("'=SUM(1,2)\"\\n", "1x4x5x5", "3600")
     assert float(row["multiply_pj"]) > 0
+    assert list(row)[16] == "error" and list(row)[17].endswith("_pj")  # as in 0.1.0
 
 
 def test_dump_after_shows_the_graph_between_passes():
