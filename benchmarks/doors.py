@@ -1,4 +1,4 @@
-"""The time and peak memory of every command and call, on a tiny, a usual and a large model.
+"""The time and peak memory of every command and call, on a tiny, a usual and two large models.
 
 Each measurement is a process of its own. Exits 1 if a target is missed.
 
@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import chdir
 from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 from statistics import geometric_mean
 from typing import NamedTuple
 
@@ -28,8 +29,10 @@ from convopt.support.timing import time_alternately
 
 MODELS = {
     "tiny": Path(__file__).resolve().parents[1] / "samples/tiny_resnet.onnx",
-    "densenet121": networks_named(("densenet121",))[0].path,  # Nothing is tuned on it.
-    "resnet50": networks_named(("resnet50",))[0].path,
+    # Nothing is tuned on DenseNet or Inception.
+    **{
+        each.name: each.path for each in networks_named(("densenet121", "resnet50", "inception_v3"))
+    },
 }
 # Each command's label, and its further arguments. They run in a scratch folder, in this order.
 COMMANDS = {
@@ -37,6 +40,8 @@ COMMANDS = {
     "compile --sample": "x.npy MODEL -o out.onnx",
     "compile --camera-input": "{port} --mean 0.5 --std 0.25 MODEL -o out.onnx",
     "compile --max-error": "0.05 --calibration many.npy MODEL -o out.onnx",
+    "compile --verify": "MODEL -o out.onnx",
+    "compile --fused": "MODEL -o out.onnx",
     "bundle": "MODEL -o out.bundle",
     # On noise, a trained network's errors are too erratic for a real budget.
     "quantise": "--max-error 100 --calibration many.npy MODEL -o int8.onnx",
@@ -48,6 +53,7 @@ COMMANDS = {
     "exec": "app.py MODEL",
     "bench": "--seconds 0.5 MODEL",
     "bench --profile": "--seconds 0.5 MODEL",
+    "bench --profile --beside": "--seconds 0.5 MODEL",
     "export": "--target cortex-a55 --input-shape {port}={shape} MODEL -o net",
 }
 APPLICATION = """
@@ -100,6 +106,8 @@ def commands(folder: Path) -> Iterator[Figure]:
             "s",
             START_TARGET,
         )
+    for command in ("targets", "calibrate"):
+        yield from _cost(command, process("-m", "convopt", command)[:2])
     (folder / "app.py").write_text(APPLICATION)
     for name, path in MODELS.items():
         ((port, shape),) = convopt.InferenceSession(path).compiled.provenance.input_shapes.items()
@@ -141,6 +149,8 @@ def calls(folder: Path) -> Iterator[Figure]:
     for name, path in MODELS.items():
         convopt.compile(path).save(saved := folder / path.name)
         convopt.load(saved).bundle(bundle := folder / "model.bundle")
+        ((_, shape),) = convopt.load(saved).provenance.input_shapes.items()
+        np.save(folder / "many.npy", noise(16, *shape))
         ours = "convopt.InferenceSession(path)"
         yield from _cost(f"first session, {name}", timed(ours, path), FIRST_SESSION_TARGET)
         sides = ("onnxruntime.InferenceSession(path)", path), (ours, path), (ours, saved)
@@ -157,8 +167,13 @@ def calls(folder: Path) -> Iterator[Figure]:
             ("convopt.load_bundle", "convopt.load_bundle(path)", bundle),
             ("convopt.install", "convopt.install()", path),
             ("convopt.verify", "convopt.verify(path)", path),
+            ("convopt.quantise", "convopt.quantise(path, 'many.npy', 100)", path),
+            ("load and save", "convopt.load(path).save('copy.onnx')", saved),
+            ("load and bundle", "convopt.load(path).bundle('copy.bundle')", saved),
+            ("load and export", "convopt.load(path).export('net')", saved),
         ):
             yield from _cost(f"{what}, {name}", timed(statement, source))
+    yield from _other_ways_to_run()
     for op_type, model in (("Relu", _relu()), ("Conv", one_layer(8, 8, 4, 1))):
         feeds = {model.graph.input[0].name: noise(1, 8, 4, 4)}
         sessions = (
@@ -171,6 +186,21 @@ def calls(folder: Path) -> Iterator[Figure]:
             "x",
             NOISE,
         )
+
+
+def _other_ways_to_run() -> Iterator[Figure]:
+    session = convopt.InferenceSession(MODELS["tiny"])
+    feeds, binding, results = {"image": noise(1, 3, 96, 96)}, session.io_binding(), SimpleQueue()
+    binding.bind_cpu_input("image", feeds["image"])
+    binding.bind_output(session.get_outputs()[0].name)
+
+    def run_async() -> None:
+        session.run_async(None, feeds, lambda outputs, *_: results.put(outputs), None)
+        results.get()
+
+    bound, plain = partial(session.run_with_iobinding, binding), partial(session.run, None, feeds)
+    for name, way in (("run_async", partial(run_async)), ("run_with_iobinding", bound)):
+        yield Figure(f"{name}, over run, tiny", _ratio(way, plain), "x")
 
 
 def sizes(folder: Path) -> Iterator[Figure]:

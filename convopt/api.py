@@ -86,7 +86,7 @@ def earlier_compilation(source: ModelSource, options: Options) -> Provenance | N
         earlier = read_annotations(borrow_model(source)) if options.any_given else None
         if earlier and earlier.budget and options.max_error is None:
             raise OptionError(
-                "would lose its error budget if decided again: "
+                "would lose its error budget if compiled again: "
                 "give --max-error and --calibration with the other options"
             )
     return earlier

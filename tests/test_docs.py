@@ -59,7 +59,7 @@ def test_console_examples_print_what_is_shown(page, tmp_path, monkeypatch):
 
 
 def test_links_lead_somewhere():
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
         for link, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
             there = page.parent / link if link else page
             assert there.exists(), f"{page.name}: {link}"

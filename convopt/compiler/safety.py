@@ -68,6 +68,6 @@ def _replace(group: Group, algorithm: str | None, refusal: str) -> None:
     decision.reason = f"replaces the file's {was}, which can give wrong values"
     decision.notes.append(
         f"{was} was replaced by {algorithm} on loading: {refusal}. "
-        "Its estimates and candidates are the file's until the model is decided again"
+        "Its estimates and candidates are the file's until the model is compiled again"
     )
     store_decision(group.head)

@@ -75,7 +75,7 @@ class Decision:
     layout: str | None = None
     algorithm: str | None = None
     variant: str | None = None
-    forced: bool = False  # the user chose its algorithm, which stays when it is decided again
+    forced: bool = False  # the user chose its algorithm, which stays when it is recompiled
     error: Finite | None = None  # of a lossy layer: measured at the outputs, all else being exact
     reason: str | None = None  # for people to read; nothing depends on its words
     notes: list[str] = field(default_factory=list)  # folds and fusions refused, with the cause
