@@ -180,13 +180,13 @@ class Sliding(Kernel):
         if is_upright:
             yield from (((row, 0), WIDEST_TILE) for row in task.code.range(*task.rows, WIDEST_TILE))
         elif task.frame.of_slice is None:
-            yield from self._plane_tiles(task)
+            yield from self._slice_tiles(task)
         else:
             for index in task.code.range(*task.rows):
-                for place, width in self._plane_tiles(task.on_slices(0, index)):
+                for place, width in self._slice_tiles(task.on_slices(0, index)):
                     yield (index, *place), width
 
-    def _plane_tiles(self, task: Task) -> Iterator[tuple[Position, int]]:
+    def _slice_tiles(self, task: Task) -> Iterator[tuple[Position, int]]:
         """Go down each column of tiles, so that the input rows that they share stay in L1."""
         code, frame = task.code, task.frame
         bands: Iterable[Span] = [task.rows]

@@ -55,7 +55,7 @@ class SlidingDots(Sliding):
         mine = task.share(self.channel_units(code.target)).scaled(step)
         end = least(mine.end, self.in_channels)
         for start in code.range(mine.begin, end, block):
-            for place, width in self._plane_tiles(task):
+            for place, width in self._slice_tiles(task):
                 corner = self.window.corner(place, frame)
                 pixels = self._pixels(task, Patch(corner[0], corner[1], width, 0, None))
                 sink = task.sink.at(frame.output_pixel(place))

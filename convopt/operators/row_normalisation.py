@@ -27,7 +27,7 @@ class RowNormalisation(Routine):
 
 def are_rows(out: Array, *inputs: Array) -> bool:
     """Whether `out` is not empty, and all the last axes are contiguous and of one length."""
-    length, step = out.shape[-1:], (out.itemsize,)
+    length, stride = out.shape[-1:], (out.itemsize,)
     return out.size > 0 and all(
-        (each.shape[-1:], each.strides[-1:]) == (length, step) for each in (out, *inputs)
+        (each.shape[-1:], each.strides[-1:]) == (length, stride) for each in (out, *inputs)
     )

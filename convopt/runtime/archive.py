@@ -112,11 +112,15 @@ def _check_writer(theirs: dict[str, str]) -> None:
 
 
 def _checksum(header: bytes, sections: Iterable[Array]) -> bytes:
-    """Hashing the weights would take longer than reading them, so each 4 KiB is summed first."""
-    digest = hashlib.sha256(header)
+    """Hashing the weights would take longer than reading them, so each 4 KiB is summed first.
+
+    Each word is multiplied by an odd number of its own, so that moving a word changes the sum too.
+    """
+    digest, factors = hashlib.sha256(header), np.arange(1, 2 * _SUMMED_WORDS, 2, np.uint64)
     for section in sections:
         whole = len(section) - len(section) % (8 * _SUMMED_WORDS)
         if whole:
-            digest.update(section[:whole].view(np.uint64).reshape(-1, _SUMMED_WORDS).sum(1))
+            blocks = section[:whole].view(np.uint64).reshape(-1, _SUMMED_WORDS)
+            digest.update(np.einsum("bw,w->b", blocks, factors))
         digest.update(section[whole:].data)
     return digest.digest()

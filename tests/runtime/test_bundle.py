@@ -101,6 +101,16 @@ def test_fixed_shapes_with_a_scalar_that_is_fed_at_another_rank(tmp_path):
     assert_close(session.run(None, feed), run_reference(model, feed))
 
 
+def test_weights_that_changed_places_are_noticed(bundle, tmp_path):
+    whole, path = bundle.read_bytes(), tmp_path / "swapped.bundle"
+    for place in np.linspace(len(whole) // 2, len(whole) * 3 // 4, 8, dtype=int):
+        first, second = whole[place : place + 512], whole[place + 512 : place + 1024]
+        assert first != second
+        path.write_bytes(whole[:place] + second + first + whole[place + 1024 :])
+        with pytest.raises(convopt.ConvoptError, match="is damaged"):
+            convopt.load_bundle(path)
+
+
 def test_any_damage_is_noticed(bundle, tmp_path):
     whole, path = bundle.read_bytes(), tmp_path / "damaged.bundle"
     places = [*range(0, 300, 7), *np.linspace(300, len(whole) - 1, 60, dtype=int)]
