@@ -147,10 +147,10 @@ def calls(folder: Path) -> Iterator[Figure]:
         return float(seconds), memory
 
     for name, path in MODELS.items():
-        convopt.compile(path).save(saved := folder / path.name)
+        shapes = convopt.compile(path).provenance.input_shapes  # An export needs them stated.
+        convopt.compile(path, shapes).save(saved := folder / path.name)
         convopt.load(saved).bundle(bundle := folder / "model.bundle")
-        ((_, shape),) = convopt.load(saved).provenance.input_shapes.items()
-        np.save(folder / "many.npy", noise(16, *shape))
+        np.save(folder / "many.npy", noise(16, *next(iter(shapes.values()))))
         ours = "convopt.InferenceSession(path)"
         yield from _cost(f"first session, {name}", timed(ours, path), FIRST_SESSION_TARGET)
         sides = ("onnxruntime.InferenceSession(path)", path), (ours, path), (ours, saved)

@@ -116,7 +116,7 @@ def _checksum(header: bytes, sections: Iterable[Array]) -> bytes:
 
     Each word is multiplied by an odd number of its own, so that moving a word changes the sum too.
     """
-    digest, factors = hashlib.sha256(header), np.arange(1, 2 * _SUMMED_WORDS, 2, np.uint64)
+    digest, factors = hashlib.sha256(header), 2 * np.arange(_SUMMED_WORDS, dtype=np.uint64) + 1
     for section in sections:
         whole = len(section) - len(section) % (8 * _SUMMED_WORDS)
         if whole:
