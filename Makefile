@@ -10,10 +10,10 @@ demo: $(VENV)/installed
 	$(BIN)/convopt verify build/tiny_mobilenet.convopt.onnx --against samples/tiny_mobilenet.onnx
 
 # Many tests start a process, which bytecode speeds up. Neighbouring tests share generated code, and
-# worksteal keeps them on one worker.
+# worksteal keeps them on one worker. The workers fill every core, so BLAS threads would only spin.
 test: $(VENV)/installed-test
 	$(BIN)/python -m compileall -q convopt passes cost_models
-	$(BIN)/python -m pytest -q -n auto --dist worksteal
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist worksteal
 
 # An editable install hides a file that the wheel lacks, so this runs the wheel by itself.
 test-wheel:
