@@ -33,12 +33,11 @@ def test_compiled_models_and_sessions_pickle(backend):
     np.testing.assert_array_equal(copy.run(None, FEED), session.run(None, FEED))
 
 
-@on_linux
-def test_no_growth_over_many_runs_shapes_and_sessions():
+def megabytes_grown():
     graph = Graph()
     graph.Softmax(graph.conv(graph.input(1, 3, 4, "w"), 3, 16))
     model = graph.model()
-    compiled = convopt.compile(model)
+    compiled = convopt.compile(model, strict=True)
     session = compiled.session()
 
     def work(widths, sessions):
@@ -52,7 +51,15 @@ def test_no_growth_over_many_runs_shapes_and_sessions():
 
     # A short Softmax has code of its own, which is generated once.
     before = work([2, *range(1400, 1000, -1)], sessions=20)
-    assert work(range(1, 1001), sessions=200) - before < 3
+    return work(range(1, 1001), sessions=200) - before
+
+
+@on_linux
+def test_no_growth_over_many_runs_shapes_and_sessions():
+    """In a process of its own, since the state of this one's heap depends on earlier tests."""
+    script = f"import runpy; print(runpy.run_path({__file__!r})['megabytes_grown']())"
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[1])
+    assert float(printed) < 3
 
 
 def test_processes_fill_one_cache_at_once(tmp_path):
