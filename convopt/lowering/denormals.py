@@ -55,7 +55,7 @@ def _steep_operands(node: ir.Node, evaluation: Evaluation) -> Sequence[ir.Value 
 
 
 def _may_be_denormal(value: ir.Value, evaluation: Evaluation) -> bool:
-    if (dtype := evaluation.dtype_of(value)) is not None and dtype.kind != "f":
+    if (dtype := evaluation.dtype_of(value)) is not None and dtype.kind in "biu":
         return False
     if (known := _known(value, evaluation)) is not None:
         return bool(((known != 0) & (np.abs(known) < np.float32(_SMALLEST_GUARD))).any())

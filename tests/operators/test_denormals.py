@@ -58,6 +58,15 @@ def test_steep_functions_of_denormals_are_right(case, threads):
         np.testing.assert_allclose(session.run(None, {"x": x})[0], reference(x), rtol=1e-6)
 
 
+def test_a_denormal_that_was_bfloat16_is_kept():
+    graph = Graph()
+    narrow = graph.Cast(graph.input(1, 4, 8, 8), to=16)
+    graph.conv(graph.Log(graph.Cast(narrow, to=1)), 4, 4)
+    compiled = convopt.compile(graph.model(), algorithm="direct")
+    parts = [part for part in compiled.session().loaded.parts if isinstance(part, LoadedOwnPart)]
+    assert parts and not any(part.part.schedule.flushes_denormals for part in parts)
+
+
 def test_a_guarded_operand_lets_denormals_be_flushed():
     graph = Graph()
     x = graph.input(1, 4, 8, 8)
