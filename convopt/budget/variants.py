@@ -18,7 +18,6 @@ from convopt.graph.annotations import write_annotations
 from convopt.graph.groups import Group
 from convopt.graph.nodes import is_quantised
 from convopt.graph.snapshot import ModelSource
-from convopt.runtime.loaded import LoadedParts
 from convopt.support.progress import track
 
 Compile = Callable[[ModelSource, Options, Mapping[str, Admission]], CompiledModel]
@@ -53,14 +52,15 @@ def compile_within_budget(
 
 def _errors(sensitivity: Sensitivity, offers: Sequence[Offer]) -> dict[Offer, float]:
     """Each offer's error alone. Offers are loaded in batches, so that every core generates code."""
-    errors: dict[Offer, float] = {}
-    loaded: dict[Offer, LoadedParts] = {}
-    for index, offer in enumerate(track(offers, "Trying variants")):
-        for later in () if loaded else offers[index : index + _LOADED_AT_ONCE]:
-            with _applied(later, step := sensitivity.step_of(later.layer)):
-                loaded[later] = sensitivity.program(step)
-        with _applied(offer, sensitivity.step_of(offer.layer)):  # A new shape may lower it again.
-            errors[offer] = sensitivity.error(offer.layer, loaded.pop(offer).run)
+    errors = {}
+    for first in track(range(0, len(offers), _LOADED_AT_ONCE), "Trying variants"):
+        batch = []
+        for offer in offers[first : first + _LOADED_AT_ONCE]:
+            with _applied(offer, step := sensitivity.step_of(offer.layer)):
+                batch.append((offer, step, sensitivity.program(step)))
+        for offer, step, program in batch:
+            with _applied(offer, step):  # A new shape may lower it again.
+                errors[offer] = sensitivity.error(offer.layer, program.run)
     return errors
 
 

@@ -9,6 +9,7 @@ from convopt.executors.native.array_code import ArrayLoop, LoopRow
 from convopt.executors.native.loop_recorder import (
     LoopAxis,
     LoopRecorder,
+    last_strides,
     loop_axes,
     record_routine,
     require_floats,
@@ -28,8 +29,8 @@ def _note_strided(routine: StridedSoftmax, loops: LoopRecorder, out: Array, x: A
     require_floats(x)
     *rows, inner = loop_axes((*out.shape[:-1], 1), out, x) or [LoopAxis(1, (1, 1))]
     loop = StridedSoftmaxLoop(2, inner.strides != (1, 1))
-    pairs = zip((out, x), inner.strides, strict=True)
-    strides = [(each.strides[-1] // each.itemsize, across) for each, across in pairs]
+    pairs = zip(last_strides(out, x), inner.strides, strict=True)
+    strides = [(along, across) for (along, _), across in pairs]
     loops.note(loop, [out, x], rows, strides, [inner.size, out.shape[-1]], out.size)
 
 
