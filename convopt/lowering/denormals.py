@@ -1,92 +1,137 @@
 """Whether a model may run with denormals flushed to zero, which some CPUs need for their speed.
 
 Flushing changes a value by under 1.2e-38. A function whose slope has no bound near zero, such as a
-logarithm, a quotient or a ranking, can turn that into a large error or a NaN. So a model with one,
-or with an operator that convopt lacks, keeps its denormals, unless a guard (a constant such as an
-added epsilon) keeps the operand away from zero.
+logarithm, a quotient or a ranking, can turn that into a large error or a NaN. So can a product with
+a factor that may be huge. A model with either, or with an operator that convopt lacks, keeps its
+denormals, unless a guard (a constant such as an added epsilon) keeps the operand away from zero.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import permutations
 
 import numpy as np
 import onnx_ir as ir
 
-from convopt.graph.nodes import constant_of, is_standard, name_of
+from convopt.arithmetic.comparison import SMALLEST_NORMAL
+from convopt.graph.nodes import PRODUCTS, REARRANGING, SQUASHING, is_standard
 from convopt.graph.shapes import Evaluation
+from convopt.lowering.magnitudes import NORMALISATIONS, Magnitudes
 from convopt.operators import OPERATORS
 
 # The square root of a denormal, under 1.1e-19, is about a rounding error of this.
 _SMALLEST_GUARD = 1e-12
-_STEEP = ("Ceil", "Floor", "Log", "Reciprocal", "ReduceLogSum", "Sign")
+_HUGE = 1 / _SMALLEST_GUARD
+_STEEP = ("Ceil", "Floor", "Log", "Reciprocal", "ReduceLogSum", "ReduceProd", "Sign")
 _RANKINGS = ("ArgMax", "ArgMin", "TopK")
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+_GAINS = ("alpha", "beta", "gamma", "scale")  # the attributes that operators multiply by
+# For each operator that multiplies its inputs together, the positions of those inputs.
+_FACTORS = {
+    **dict.fromkeys((*PRODUCTS, "BatchNormalization", "Mul", "PRelu"), slice(2)),
+    **dict.fromkeys(("Attention", "GRU", "LSTM", "STFT"), slice(3)),
+    "Einsum": slice(None),
+}
 
 
 def needs_denormals(graph: ir.Graph, evaluation: Evaluation) -> bool:
     """Whether any node, in convopt or in onnxruntime, could magnify the loss of a denormal."""
     if needs_denormals not in evaluation.memo:
-        operands = (x for node in graph.all_nodes() for x in _steep_operands(node, evaluation) if x)
-        evaluation.memo[needs_denormals] = any(_may_be_denormal(x, evaluation) for x in operands)
+        check = _Check(graph, evaluation)
+        operands = (x for node in graph.all_nodes() for x in check.steep_operands(node) if x)
+        evaluation.memo[needs_denormals] = any(map(check.may_be_denormal, operands))
     return bool(evaluation.memo[needs_denormals])
 
 
-def _steep_operands(node: ir.Node, evaluation: Evaluation) -> Sequence[ir.Value | None]:
-    """The inputs with respect to which the node's slope near zero has no bound, or a huge one."""
-    inputs = node.inputs
-    if not (node.op_type in OPERATORS and is_standard(node, node.op_type)):  # Its slope is unknown.
-        return inputs
-    if is_standard(node, "Pow"):
-        exponent = _known(inputs[1], evaluation)
-        return inputs[:1] if exponent is None or (exponent < 1).any() else ()
-    if is_standard(node, *_COMPARISONS):
-        pairs = inputs, inputs[::-1]
-        return [x for x, other in pairs if not _is_far_from_zero(other, evaluation)]
-    if is_standard(node, "Mul"):
-        return [x for x, other in (inputs, inputs[::-1]) if _is_huge(other, evaluation)]
-    if is_standard(node, "Div", "Mod", "NonMaxSuppression"):
-        return inputs[1:2]
-    is_steep = (
-        is_standard(node, *_STEEP, *_RANKINGS)
-        or (is_standard(node, "Cast") and node.attributes.get_int("to") == ir.DataType.BOOL)
-        or (is_standard(node, "MaxPool") and len(node.outputs) > 1)  # Its indices are a ranking.
-        or node.attributes.get_float("epsilon", 1) < np.float32(_SMALLEST_GUARD)
-    )
-    return inputs[:1] if is_steep else ()
+class _Check:
+    def __init__(self, graph: ir.Graph, evaluation: Evaluation) -> None:
+        self._evaluation, self._magnitudes = evaluation, Magnitudes(graph, evaluation)
+        self._known = self._magnitudes.known
 
+    def steep_operands(self, node: ir.Node) -> Sequence[ir.Value | None]:
+        """The inputs for which the node's slope near zero has no bound, or a huge one."""
+        inputs = node.inputs
+        if not (node.op_type in OPERATORS and is_standard(node, node.op_type)):
+            return inputs  # Its slope is unknown.
+        if any(_is_huge_gain(each) for each in node.attributes.data.values()):
+            return inputs
+        if is_standard(node, "Pow"):
+            exponent = self._known(inputs[1])
+            return inputs[:1] if exponent is None or (exponent < 1).any() else ()
+        if is_standard(node, *_COMPARISONS):
+            return [x for x, other in permutations(inputs) if not self._is_far_from_zero(other)]
+        if is_standard(node, "Div", "Mod", "NonMaxSuppression", "QuantizeLinear"):
+            return inputs[1:2]
+        is_steep = (
+            is_standard(node, *_STEEP, *_RANKINGS)
+            or (is_standard(node, "Cast") and node.attributes.get_int("to") == ir.DataType.BOOL)
+            or (is_standard(node, "MaxPool") and len(node.outputs) > 1)  # Its indices rank.
+            or node.attributes.get_float("epsilon", 1) < np.float32(_SMALLEST_GUARD)
+            or (is_standard(node, *NORMALISATIONS) and self._magnitudes.of(inputs[1]) > _HUGE)
+        )
+        return inputs[:1] if is_steep else list(self._magnified_factors(node))
 
-def _may_be_denormal(value: ir.Value, evaluation: Evaluation) -> bool:
-    if (dtype := evaluation.dtype_of(value)) is not None and dtype.kind in "biu":
+    def may_be_denormal(self, value: ir.Value) -> bool:
+        if (dtype := self._evaluation.dtype_of(value)) is not None and dtype.kind in "biu":
+            return False
+        if (known := self._known(value)) is not None:
+            return bool(((known != 0) & (np.abs(known) < np.float32(_SMALLEST_GUARD))).any())
+        node = value.producer()
+        if node and is_standard(node, "Sqrt", "Expand", "Cast") and node.inputs[0]:
+            return self.may_be_denormal(node.inputs[0])
+        if node and is_standard(node, "Add", "Sub"):
+            return not any(map(self._is_far_from_zero, node.inputs))
+        if node and is_standard(node, "Max", "Clip"):
+            floors = node.inputs[1:2] if node.op_type == "Clip" else node.inputs
+            return not any(map(self._is_guard, floors))
+        return True
+
+    def _magnified_factors(self, node: ir.Node) -> Iterator[ir.Value]:
+        """The factors of a product that it may multiply by a huge value."""
+        factors = filter(None, node.inputs[_FACTORS.get(node.op_type, slice(0))])
+        for x, other in permutations(factors, 2):
+            if x is other and node.op_type == "Mul":
+                continue  # A square multiplies a denormal only by itself.
+            if self._known(x) is None:
+                is_exempt = self._known(other) is None and self._is_gate(x)
+            elif node.op_type == "Mul":
+                is_exempt = not self.may_be_denormal(x)
+            else:
+                is_exempt = self._are_ordinary_weights(x)
+            if not is_exempt and not self._magnitudes.of(other) <= _HUGE:
+                yield x
+
+    def _are_ordinary_weights(self, weights: ir.Value) -> bool:
+        """Whether flushing a weight changes it by less than a rounding error of the largest.
+
+        Trained layers often hold a few denormal weights, and they gain the most from flushing.
+        """
+        return not 0 < self._magnitudes.of(weights) < float(SMALLEST_NORMAL) * 2**24
+
+    def _is_gate(self, value: ir.Value | None) -> bool:
+        """Whether it is a factor from 0 to 1, perhaps scaled, whose error is measured against 1."""
+        while value and (node := value.producer()):
+            if is_standard(node, *SQUASHING):
+                return True
+            if is_standard(node, "HardSigmoid"):
+                return abs(node.attributes.get_float("beta", 0.5)) >= _SMALLEST_GUARD
+            if is_standard(node, "Clip"):  # This is a HardSigmoid as exporters write it out.
+                return not any(map(self.may_be_denormal, filter(None, node.inputs)))
+            if not is_standard(node, *REARRANGING, "Expand") and not (
+                is_standard(node, "Mul", "Div") and self._is_far_from_zero(node.inputs[1])
+            ):
+                break
+            value = node.inputs[0]
         return False
-    if (known := _known(value, evaluation)) is not None:
-        return bool(((known != 0) & (np.abs(known) < np.float32(_SMALLEST_GUARD))).any())
-    node = value.producer()
-    if node and is_standard(node, "Sqrt", "Expand", "Cast") and node.inputs[0]:
-        return _may_be_denormal(node.inputs[0], evaluation)
-    if node and is_standard(node, "Add", "Sub"):
-        return not any(_is_far_from_zero(each, evaluation) for each in node.inputs)
-    if node and is_standard(node, "Max", "Clip"):
-        floors = node.inputs[1:2] if node.op_type == "Clip" else node.inputs
-        return not any(_is_guard(each, evaluation) for each in floors)
-    return True
+
+    def _is_guard(self, value: ir.Value | None) -> bool:
+        array = self._known(value)
+        return array is not None and bool((array >= np.float32(_SMALLEST_GUARD)).all())
+
+    def _is_far_from_zero(self, value: ir.Value | None) -> bool:
+        array = self._known(value)
+        return array is not None and bool((np.abs(array) >= np.float32(_SMALLEST_GUARD)).all())
 
 
-def _is_guard(value: ir.Value | None, evaluation: Evaluation) -> bool:
-    array = _known(value, evaluation)
-    return array is not None and bool((array >= np.float32(_SMALLEST_GUARD)).all())
-
-
-def _is_far_from_zero(value: ir.Value | None, evaluation: Evaluation) -> bool:
-    array = _known(value, evaluation)
-    return array is not None and bool((np.abs(array) >= np.float32(_SMALLEST_GUARD)).all())
-
-
-def _is_huge(value: ir.Value | None, evaluation: Evaluation) -> bool:
-    array = _known(value, evaluation)
-    return array is not None and bool((np.abs(array) > np.float32(1 / _SMALLEST_GUARD)).any())
-
-
-def _known(value: ir.Value | None, evaluation: Evaluation) -> np.ndarray | None:
-    """A constant, or a value that follows from shapes, such as attention's scale."""
-    fact = evaluation.facts.get(name_of(value))
-    array = fact.value if fact else constant_of(value)
-    return None if array is None or array.dtype.kind in "OSU" else array
+def _is_huge_gain(attribute: ir.Attr) -> bool:
+    is_gain = attribute.name in _GAINS and attribute.type == ir.AttributeType.FLOAT
+    return is_gain and abs(attribute.value) > _HUGE

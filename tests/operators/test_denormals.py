@@ -58,6 +58,76 @@ def test_steep_functions_of_denormals_are_right(case, threads):
         np.testing.assert_allclose(session.run(None, {"x": x})[0], reference(x), rtol=1e-6)
 
 
+def pointwise(g, x, gain):
+    return g.Conv(x, np.eye(16, dtype="f")[..., None, None] * np.float32(gain))
+
+
+# Each gives the product of a tiny input and a huge one, or of one of them and a constant.
+PRODUCTS = {
+    "two inputs": (lambda g, x, y: g.Mul(x, y), lambda x, y: x * y),
+    "two layers": (
+        lambda g, x, y: g.Mul(pointwise(g, y, 0.5), g.Relu(pointwise(g, x, 2))),
+        lambda x, y: x * y,
+    ),
+    "a bounded factor": (lambda g, x, y: g.Mul(g.Clip(x, 0.0, 1.0), y), lambda x, y: x * y),
+    "a factor that grows in steps": (
+        lambda g, x, y: g.Mul(x, g.Mul(g.Mul(g.Clip(y, 0.0, 2.0**36), 2.0**36), 2.0**36)),
+        lambda x, y: x * 2.0**108,
+    ),
+    "two matrices": (lambda g, x, y: g.MatMul(x, y), np.matmul),
+    "Einsum": (lambda g, x, y: g.Einsum(x, y, equation="abij,abjk->abik"), np.matmul),
+    "ReduceProd": (
+        lambda g, x, y: g.ReduceProd(g.Concat(x, y, axis=0), axes=[0]),
+        lambda x, y: x * y,
+    ),
+    "huge filter": (lambda g, x, y: pointwise(g, x, 2.0**120), lambda x, y: x * 2.0**120),
+    "huge matrix": (
+        lambda g, x, y: g.MatMul(x, np.eye(8, dtype="f") * np.float32(2.0**120)),
+        lambda x, y: x * 2.0**120,
+    ),
+    "huge slope": (
+        lambda g, x, y: g.LeakyRelu(g.Neg(x), alpha=2.0**120),
+        lambda x, y: -x * 2.0**120,
+    ),
+    "huge slopes": (lambda g, x, y: g.PRelu(g.Neg(x), 2.0**120), lambda x, y: -x * 2.0**120),
+    "denormal filter": (lambda g, x, y: pointwise(g, y, 2.0**-130), lambda x, y: y * 2.0**-130),
+    "denormal constant": (lambda g, x, y: g.Mul(y, 2.0**-130), lambda x, y: y * 2.0**-130),
+}
+
+
+@pytest.mark.parametrize("case", PRODUCTS)
+def test_a_denormal_times_a_huge_factor_is_right(case):
+    graph, (build, reference) = Graph(), PRODUCTS[case]
+    build(graph, graph.input(1, 16, 8, 8), graph.input(1, 16, 8, 8, name="y"))
+    x, y = np.random.default_rng(0).uniform(1, 10, (2, 1, 16, 8, 8))
+    x, y = np.float32(x * 1e-40), np.float32(y * 1e37)
+    session = convopt.InferenceSession(graph.model(), strict=True)
+    (result,) = session.run(None, {"x": x, "y": y})
+    np.testing.assert_allclose(result, reference(x.astype(float), y.astype(float)), rtol=1e-6)
+
+
+def flushes(graph):
+    (part,) = convopt.compile(graph.model(), strict=True).session().loaded.parts
+    return part.part.schedule.flushes_denormals
+
+
+def test_a_recogniser_with_denormal_weights_is_flushed():
+    graph, random = Graph(), np.random.default_rng(0)
+    weights = np.float32(random.standard_normal((8, 8, 1, 1)))
+    weights[3] *= np.float32(1e-40)
+    x = graph.Conv(graph.input(1, 8, 8, 8), weights)
+    x = graph.Mul(x, graph.Div(graph.Clip(graph.Add(x, 3.0), 0.0, 6.0), 6.0))
+    x = graph.Mul(x, graph.HardSigmoid(graph.GlobalAveragePool(x)))
+    x = graph.Mul(x, graph.Sigmoid(x))
+    centred = graph.Sub(x, graph.ReduceMean(x, axes=[3]))
+    variance = graph.ReduceMean(graph.Mul(centred, centred), axes=[3])
+    x = graph.Div(centred, graph.Sqrt(graph.Add(variance, 1e-5)))
+    q, k, v = (graph.MatMul(x, random.standard_normal((8, 8), "f")) for _ in range(3))
+    scores = graph.MatMul(graph.Mul(q, 0.3), graph.Transpose(k, perm=[0, 1, 3, 2]))
+    graph.MatMul(graph.Softmax(scores), v)
+    assert flushes(graph)
+
+
 def test_a_denormal_that_was_bfloat16_is_kept():
     graph = Graph()
     narrow = graph.Cast(graph.input(1, 4, 8, 8), to=16)
@@ -72,5 +142,4 @@ def test_a_guarded_operand_lets_denormals_be_flushed():
     x = graph.input(1, 4, 8, 8)
     graph.Div(graph.Log(graph.Max(x, 1e-10)), graph.Sqrt(graph.Add(graph.Mul(x, x), 1e-5)))
     graph.Mul(graph.Sub(1.0, x), -1e38)  # This is how attention's masks are made.
-    (part,) = convopt.compile(graph.model()).session().loaded.parts
-    assert isinstance(part, LoadedOwnPart) and part.part.schedule.flushes_denormals
+    assert flushes(graph)
