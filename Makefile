@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-wheel test-platforms test-windows test-cortex-a76 test-cortex-a72 lint
+.PHONY: demo lint test test-thorough test-wheel
+.PHONY: test-platforms test-windows test-cortex-a76 test-cortex-a72
 
 demo: $(VENV)/installed
 	mkdir -p build
@@ -11,9 +12,12 @@ demo: $(VENV)/installed
 
 # Many tests start a process, which bytecode speeds up. Neighbouring tests share generated code, and
 # worksteal keeps them on one worker. The workers fill every core, so BLAS threads would only spin.
-test: $(VENV)/installed-test
+test: SELECTED := not thorough
+test-thorough: SELECTED := thorough
+test test-thorough: $(VENV)/installed-test
 	$(BIN)/python -m compileall -q convopt passes cost_models
-	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist worksteal
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist worksteal \
+		-m "$(SELECTED) and not slow"
 
 # An editable install hides a file that the wheel lacks, so this runs the wheel by itself.
 test-wheel:

@@ -9,7 +9,7 @@ import pytest
 import convopt
 
 LIGHT = sorted((Path(onnx.__file__).parent / "backend/test/data/light").glob("*.onnx"))
-LARGE = ("alexnet", "vgg19", "zfnet512", "densenet121", "resnet50", "inception_v1", "inception_v2")
+LARGE = ("alexnet", "vgg19", "zfnet512", "densenet121", "resnet50", "inception_v2")
 
 
 def with_seeded_weights(model):
@@ -30,6 +30,7 @@ def with_seeded_weights(model):
     return model
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "path",
     [pytest.param(path, marks=[pytest.mark.slow] * path.stem.endswith(LARGE)) for path in LIGHT],

@@ -13,6 +13,7 @@ COUNT = int(os.environ.get("CONVOPT_TEST_GRAPHS", "12"))
 pytestmark = pytest.mark.filterwarnings("error")  # Falling back on onnxruntime warns.
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + COUNT))
 def test_the_file_and_both_executors_agree_with_onnxruntime(seed, monkeypatch):
     monkeypatch.setattr("convopt.compiler.pipeline.slower_than_onnxruntime", lambda *_: {})

@@ -76,6 +76,7 @@ def test_on_data_meant_to_hurt(algorithm, variant, kind):
         check_layer(sessions, case.convolve, hurtful(name, random, shape), weights, bias)
 
 
+@pytest.mark.thorough
 @every_default
 @given(data=st.data(), target=st.sampled_from(TARGETS), seed=st.integers(0, 1000))
 def test_on_any_layer(algorithm, variant, data, target, seed):
@@ -95,6 +96,7 @@ def test_on_any_layer(algorithm, variant, data, target, seed):
             check_layer(sessions, case.convolve, x, weights, bias)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("algorithm", "variant"),
     [pair for pair in DEFAULTS if pair[0] not in ("depthwise", "grouped")],
@@ -120,6 +122,7 @@ def test_a_sentinel_at_every_place_of_a_tile(algorithm, variant, inputs, outputs
             check_layer(sessions, case.convolve, guards.copy(x), weights)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("algorithm", "size", "tile", "inputs"),
     [
@@ -247,6 +250,7 @@ def transposed(stride, dilation, groups, x, weights):
     return y.reshape(len(y), -1, *size)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("algorithm", "variant", "size", "stride", "dilation", "groups"),
     [

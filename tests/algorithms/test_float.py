@@ -45,6 +45,7 @@ def test_matches_float64(algorithm, data, sizes, target, threads):
                 assert_close(session.run(None, {"x": x}), [truth(x)], tolerance)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("algorithm", FLOAT_ALGORITHMS)
 @given(data=st.data(), sizes=sizes, target=st.sampled_from(WIDTHS))
 def test_bit_true_numpy_gives_the_native_bits_at_any_width(algorithm, data, sizes, target):

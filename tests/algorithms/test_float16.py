@@ -56,6 +56,7 @@ def assert_arm_agrees(compiled, x, folder):
     assert "1 thread(s): right, status 0, error 0," in result.stdout
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 @given(data=st.data(), sizes=sizes, target=st.sampled_from(TARGETS))
 def test_the_emulation_has_the_bits_of_numpy(algorithm, data, sizes, target):
@@ -122,6 +123,7 @@ def test_an_emulated_fma_rounds_once(monkeypatch):
     np.testing.assert_array_equal(native, expected)
 
 
+@pytest.mark.thorough
 def test_arm_gives_the_bits_of_this_machine(tmp_path):
     graph, random = Graph(), np.random.default_rng(0)
     x = graph.input(1, 3, 9, 7)

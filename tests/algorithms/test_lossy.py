@@ -19,6 +19,7 @@ from convopt.algorithms.lossy.low_rank import SparseFactors
 from convopt.arithmetic.comparison import compare
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("algorithm", ["gemm", "im2col", "winograd_f2", "winograd_f4"])
 @given(data=st.data(), sizes=sizes, target=st.sampled_from(WIDTHS))
 def test_bf16_has_the_same_bits_with_or_without_the_instruction(algorithm, data, sizes, target):

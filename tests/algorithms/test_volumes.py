@@ -53,6 +53,7 @@ def volume_cases(draw, algorithm):
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("algorithm", "variant"), KINDS)
 @given(data=st.data(), target=st.sampled_from(TARGETS), seed=st.integers(0, 1000))
 def test_any_layer_keeps_the_contract_at_any_size(algorithm, variant, data, target, seed):
@@ -75,6 +76,7 @@ def test_any_layer_keeps_the_contract_at_any_size(algorithm, variant, data, targ
             check_layer(sessions, case.convolve, x, weights, bias)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("slice_gains", [(1, 1, 1), (0.01, 1, 0.2), (1, 1e-6, 1)])
 def test_winograd_on_data_meant_to_hurt(slice_gains):
     random, case = np.random.default_rng(0), Case(1, 20, 17, (3,) * 3, (1,) * 3, (1,) * 3, (1,) * 6)

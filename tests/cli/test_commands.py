@@ -194,6 +194,7 @@ def test_a_failed_compile_leaves_everything_as_it_was(monkeypatch):
     assert sorted(path.name for path in Path().iterdir()) == ["model.onnx", "out.onnx"]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("command", ["verify", "bench --seconds 0.1"])
 def test_a_feed_that_empties_a_pools_map_does_not_crash_the_reference(command):
     """With 16 channels, onnxruntime's optimised pool divides by zero, which ends the process."""

@@ -298,6 +298,7 @@ def with_an_if(model, seed):
     return model
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("default")
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CONVOPT_TEST_GRAPHS", "8"))))
 def test_random_graphs_cut_by_an_if(seed):
@@ -312,6 +313,7 @@ def test_random_graphs_cut_by_an_if(seed):
     assert convopt.verify(compiled, feeds[-2], model).passed
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(3))
 def test_a_quantised_network_cut_by_an_if(seed):
     source = quantised_network("qdq", "uint8", True, True, batch=1)

@@ -58,6 +58,7 @@ def sweep(files, compile_again=False):
     return interrupt_everywhere(work, lambda: in_another_thread(use), files)
 
 
+@pytest.mark.thorough
 def test_opening_planning_and_running():
     assert sweep(SHARED) > 100
     assert not hasattr(os, "fork") or in_another_thread(lambda: succeeds_in_child(int))

@@ -54,6 +54,7 @@ def megabytes_grown():
     return work(range(1, 1001), sessions=200) - before
 
 
+@pytest.mark.thorough
 @on_linux
 def test_no_growth_over_many_runs_shapes_and_sessions():
     """In a process of its own, since the state of this one's heap depends on earlier tests."""
@@ -62,6 +63,7 @@ def test_no_growth_over_many_runs_shapes_and_sessions():
     assert float(printed) < 3
 
 
+@pytest.mark.thorough
 def test_processes_fill_one_cache_at_once(tmp_path):
     script = f"import convopt; assert convopt.verify({str(MOBILENET)!r}).passed"
     environment = {**os.environ, "CONVOPT_CACHE_DIR": str(tmp_path)}

@@ -152,6 +152,7 @@ NETWORKS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("machine", "network"),
     # The two cores have the same float32 code, and differ in how they multiply integers.

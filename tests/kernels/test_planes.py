@@ -48,6 +48,7 @@ def pooled(x, taps, strides, pads, fill, reduction):
     return reduction(windows[:, :, *(slice(None, None, stride) for stride in strides)], axes)
 
 
+@pytest.mark.thorough
 @widths
 @pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
 @pytest.mark.parametrize(("shape", "taps", "strides", "pads"), POOLS, ids=str)
@@ -67,6 +68,7 @@ def test_pools_keep_each_odd_value_to_its_windows(op, shape, taps, strides, pads
     np.testing.assert_allclose(y, sums / counts, rtol=2e-5, atol=2e-6)
 
 
+@pytest.mark.thorough
 @widths
 @pytest.mark.parametrize(
     ("algorithm", "case", "extra"),

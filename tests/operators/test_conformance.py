@@ -110,6 +110,7 @@ def outcome(case, model, feeds):
     return engine
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("op_type", CLAIMED)
 def test_node_cases(op_type, record_property):
     outcomes = [

@@ -124,6 +124,7 @@ LINKS = {
 }
 
 
+@pytest.mark.thorough
 @settings(max_examples=25)
 @given(
     st.lists(st.sampled_from(list(LINKS)), min_size=2, max_size=3),
@@ -168,6 +169,7 @@ def test_layouts_change_only_where_they_must():
     ) == 2
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", PIPELINE)
 def test_any_pass_can_be_disabled(name):
     check(onnx.load(MOBILENET), disable=[name])

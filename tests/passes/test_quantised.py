@@ -54,6 +54,7 @@ def test_only_the_output_is_float_and_every_step_verifies(settings):
     assert [row.passed for row in report.rows] == [True] * len(report.rows)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("settings", SETTINGS[::2])
 def test_every_form_gives_the_same_bits(settings):
     model = quantised_network(*settings)

@@ -32,6 +32,7 @@ def every_operator():
     return graph.model(*outputs)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("make_model", [every_operator, quantised_network])
 @pytest.mark.parametrize(("name", "system"), [("x86-64-v2", "win32"), ("cortex-a53", "darwin")])
 def test_no_operator_calls_a_library_on_the_plainest_cpus(name, system, make_model):

@@ -70,6 +70,7 @@ def names(page):
     return page.locator(".layer .name").all_text_contents()
 
 
+@pytest.mark.thorough
 def test_a_float_model_sorts_searches_and_explains_itself(report):
     model = onnx.load(MOBILENET)
     model.graph.node[0].name = HOSTILE
@@ -190,6 +191,7 @@ def test_handed_over_layers_are_in_parts_and_unknown_is_not_free(command, report
     assert len(names(page)) == 5
 
 
+@pytest.mark.thorough
 def test_a_long_model_is_usable_by_keyboard_at_400_pixels(report):
     graph = Graph()
     x = graph.conv(graph.input(1, 16, 16, 16), 16, 16, 5, name="/the/costliest/" * 6)

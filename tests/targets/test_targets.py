@@ -8,6 +8,7 @@ from convopt.targets.catalogue import target_names
 from convopt.targets.files import as_table, as_toml, built_in, built_in_names, from_table
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", target_names())
 def test_a_model_compiled_for_any_target_runs_here(name, tmp_path):
     (tmp_path / "copy.toml").write_text(as_toml(find_target(name)))
