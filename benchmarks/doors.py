@@ -3,12 +3,14 @@
 Each measurement is a process of its own. Exits 1 if a target is missed.
 
 python benchmarks/doors.py [commands] [calls] [sizes] [numpy] [annotated]
+python benchmarks/doors.py pytorch    (needs the `torch` extra and torchvision)
 """
 
 import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import chdir
 from functools import partial
@@ -259,6 +261,31 @@ def annotated(folder: Path) -> Iterator[Figure]:
         )
 
 
+def pytorch(folder: Path) -> Iterator[Figure]:
+    """`torch.compile` in this process, with an empty cache, against PyTorch's eager mode."""
+    import torch
+    import torchvision
+
+    torch.set_grad_enabled(False)
+    torch.compile(torch.nn.ReLU(), backend="convopt")(torch.randn(4))  # This pays for the imports.
+    for name in ("squeezenet1_1", "densenet121", "resnet50", "inception_v3"):
+        model, x = torchvision.models.get_model(name), torch.from_numpy(noise(1, 3, 299, 299))
+        for module in model.modules():
+            if isinstance(module, torch.nn.BatchNorm2d):
+                module.momentum = None  # One batch then sets its statistics.
+        model(torch.cat([x, -x]))
+        model.eval()
+        for label, is_frozen in (("torch.compile", False), ("torch.compile, frozen", True)):
+            torch.compiler.reset()
+            compiled = torch.compile(model, backend="convopt", options={"frozen": is_frozen})
+            start = time.perf_counter()
+            compiled(x)
+            if not is_frozen:  # The second form finds its code in the cache.
+                yield Figure(f"{label}, first call, {name}", time.perf_counter() - start, "s")
+            ratio = _ratio(partial(compiled, x), partial(model, x))
+            yield Figure(f"{label}, over eager mode, {name}", ratio, "x", 1)
+
+
 def _relu() -> onnx.ModelProto:
     header = '<ir_version: 8, opset_import: ["" : 17]>'
     return onnx.parser.parse_model(
@@ -272,7 +299,8 @@ def _ratio(first: partial, second: partial) -> float:
 
 
 if __name__ == "__main__":
-    missed, parts = [], {part.__name__: part for part in (commands, calls, sizes, numpy, annotated)}
+    usual = {part.__name__: part for part in (commands, calls, sizes, numpy, annotated)}
+    missed, parts = [], usual | {"pytorch": pytorch}
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         os.environ["CONVOPT_CACHE_DIR"] = str(Path(scratch, "cache"))
         # An installed package has its bytecode, whatever this environment says.
@@ -281,7 +309,7 @@ if __name__ == "__main__":
         # An untimed command writes that bytecode, so that the first timed one does not.
         process("-m", "convopt", "verify", MODELS["tiny"], cache=str(Path(scratch, "warm-up")))
         for figure in (
-            each for name in sys.argv[1:] or parts for each in parts[name](Path(scratch))
+            each for name in sys.argv[1:] or usual for each in parts[name](Path(scratch))
         ):
             is_over = figure.most is not None and figure.value > figure.most
             limit = f"  (at most {figure.most:.3g}{': MISSED' * is_over})" if figure.most else ""
