@@ -13,21 +13,23 @@ import numpy as np
 import onnx_ir as ir
 
 from convopt.arithmetic.comparison import SMALLEST_NORMAL
-from convopt.graph.nodes import PRODUCTS, REARRANGING, SQUASHING, is_standard
+from convopt.arithmetic.primitives import Array
+from convopt.graph.nodes import PRODUCTS, is_standard
 from convopt.graph.shapes import Evaluation
-from convopt.lowering.magnitudes import NORMALISATIONS, Magnitudes
+from convopt.lowering.magnitudes import Magnitudes
 from convopt.operators import OPERATORS
 
 # The square root of a denormal, under 1.1e-19, is about a rounding error of this.
 _SMALLEST_GUARD = 1e-12
-_HUGE = 1 / _SMALLEST_GUARD
+_HUGE = 1e6  # A denormal stays under 1e-7 even after five such factors.
 _STEEP = ("Ceil", "Floor", "Log", "Reciprocal", "ReduceLogSum", "ReduceProd", "Sign")
 _RANKINGS = ("ArgMax", "ArgMin", "TopK")
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _GAINS = ("alpha", "beta", "gamma", "scale")  # the attributes that operators multiply by
 # For each operator that multiplies its inputs together, the positions of those inputs.
 _FACTORS = {
-    **dict.fromkeys((*PRODUCTS, "BatchNormalization", "Mul", "PRelu"), slice(2)),
+    **dict.fromkeys((*PRODUCTS, "Mul", "PRelu"), slice(2)),
+    **{f"{kind}Normalization": slice(2) for kind in ("Batch", "Group", "Instance", "Layer")},
     **dict.fromkeys(("Attention", "GRU", "LSTM", "STFT"), slice(3)),
     "Einsum": slice(None),
 }
@@ -38,7 +40,7 @@ def needs_denormals(graph: ir.Graph, evaluation: Evaluation) -> bool:
     if needs_denormals not in evaluation.memo:
         check = _Check(graph, evaluation)
         operands = (x for node in graph.all_nodes() for x in check.steep_operands(node) if x)
-        evaluation.memo[needs_denormals] = any(map(check.may_be_denormal, operands))
+        evaluation.memo[needs_denormals] = any(map(check.may_be_tiny, operands))
     return bool(evaluation.memo[needs_denormals])
 
 
@@ -52,11 +54,11 @@ class _Check:
         inputs = node.inputs
         if not (node.op_type in OPERATORS and is_standard(node, node.op_type)):
             return inputs  # Its slope is unknown.
-        if any(_is_huge_gain(each) for each in node.attributes.data.values()):
+        if any(map(_is_extreme_gain, node.attributes.data.values())):
             return inputs
         if is_standard(node, "Pow"):
             exponent = self._known(inputs[1])
-            return inputs[:1] if exponent is None or (exponent < 1).any() else ()
+            return inputs if exponent is None else inputs[:1] if (exponent < 1).any() else ()
         if is_standard(node, *_COMPARISONS):
             return [x for x, other in permutations(inputs) if not self._is_far_from_zero(other)]
         if is_standard(node, "Div", "Mod", "NonMaxSuppression", "QuantizeLinear"):
@@ -64,20 +66,21 @@ class _Check:
         is_steep = (
             is_standard(node, *_STEEP, *_RANKINGS)
             or (is_standard(node, "Cast") and node.attributes.get_int("to") == ir.DataType.BOOL)
+            or (is_standard(node, "CastLike") and self._evaluation.dtype_of(inputs[1]) == "bool")
             or (is_standard(node, "MaxPool") and len(node.outputs) > 1)  # Its indices rank.
             or node.attributes.get_float("epsilon", 1) < np.float32(_SMALLEST_GUARD)
-            or (is_standard(node, *NORMALISATIONS) and self._magnitudes.of(inputs[1]) > _HUGE)
+            or (is_standard(node, "BatchNormalization") and self._has_huge_variance(node))
         )
         return inputs[:1] if is_steep else list(self._magnified_factors(node))
 
-    def may_be_denormal(self, value: ir.Value) -> bool:
+    def may_be_tiny(self, value: ir.Value) -> bool:
         if (dtype := self._evaluation.dtype_of(value)) is not None and dtype.kind in "biu":
             return False
         if (known := self._known(value)) is not None:
-            return bool(((known != 0) & (np.abs(known) < np.float32(_SMALLEST_GUARD))).any())
+            return _has_nonzero_under(known, _SMALLEST_GUARD)
         node = value.producer()
         if node and is_standard(node, "Sqrt", "Expand", "Cast") and node.inputs[0]:
-            return self.may_be_denormal(node.inputs[0])
+            return self.may_be_tiny(node.inputs[0])
         if node and is_standard(node, "Add", "Sub"):
             return not any(map(self._is_far_from_zero, node.inputs))
         if node and is_standard(node, "Max", "Clip"):
@@ -86,42 +89,39 @@ class _Check:
         return True
 
     def _magnified_factors(self, node: ir.Node) -> Iterator[ir.Value]:
-        """The factors of a product that it may multiply by a huge value."""
+        """The factors that flushing could change, and that the node may multiply by a huge one."""
         factors = filter(None, node.inputs[_FACTORS.get(node.op_type, slice(0))])
         for x, other in permutations(factors, 2):
             if x is other and node.op_type == "Mul":
                 continue  # A square multiplies a denormal only by itself.
-            if self._known(x) is None:
-                is_exempt = self._known(other) is None and self._is_gate(x)
-            elif node.op_type == "Mul":
-                is_exempt = not self.may_be_denormal(x)
+            # The quicker test comes first: a constant's. The others read the whole graph.
+            if (constant := self._known(x)) is None:
+                is_magnified = self._may_be_huge(other) and not self._is_coarse(x)
+            elif node.op_type in ("Mul", "PRelu"):
+                is_magnified = _has_nonzero_under(constant, SMALLEST_NORMAL)
+                is_magnified = is_magnified and self._may_be_huge(other)
             else:
-                is_exempt = self._are_ordinary_weights(x)
-            if not is_exempt and not self._magnitudes.of(other) <= _HUGE:
+                is_magnified = self._are_all_tiny(x) and self._may_be_huge(other)
+            if is_magnified:
                 yield x
 
-    def _are_ordinary_weights(self, weights: ir.Value) -> bool:
-        """Whether flushing a weight changes it by less than a rounding error of the largest.
+    def _are_all_tiny(self, weights: ir.Value) -> bool:
+        """Whether a denormal is more than a rounding error of a layer's largest weight.
 
-        Trained layers often hold a few denormal weights, and they gain the most from flushing.
+        Other layers are flushed: trained ones often hold a few denormals, which slow them greatly.
         """
-        return not 0 < self._magnitudes.of(weights) < float(SMALLEST_NORMAL) * 2**24
+        return 0 < self._magnitudes.largest(weights) < float(SMALLEST_NORMAL) * 2**24
 
-    def _is_gate(self, value: ir.Value | None) -> bool:
-        """Whether it is a factor from 0 to 1, perhaps scaled, whose error is measured against 1."""
-        while value and (node := value.producer()):
-            if is_standard(node, *SQUASHING):
-                return True
-            if is_standard(node, "HardSigmoid"):
-                return abs(node.attributes.get_float("beta", 0.5)) >= _SMALLEST_GUARD
-            if is_standard(node, "Clip"):  # This is a HardSigmoid as exporters write it out.
-                return not any(map(self.may_be_denormal, filter(None, node.inputs)))
-            if not is_standard(node, *REARRANGING, "Expand") and not (
-                is_standard(node, "Mul", "Div") and self._is_far_from_zero(node.inputs[1])
-            ):
-                break
-            value = node.inputs[0]
-        return False
+    def _has_huge_variance(self, norm: ir.Node) -> bool:
+        """If so, the scale divided by the deviation may be a denormal."""
+        return not self._magnitudes.largest(norm.inputs[4]) <= _HUGE**2
+
+    def _may_be_huge(self, value: ir.Value) -> bool:
+        return not self._magnitudes.largest(value) <= _HUGE  # It is NaN for zero times infinity.
+
+    def _is_coarse(self, value: ir.Value) -> bool:
+        """Whether its rounding error is far larger than what flushing can change."""
+        return self._magnitudes.term(value) >= _SMALLEST_GUARD
 
     def _is_guard(self, value: ir.Value | None) -> bool:
         array = self._known(value)
@@ -132,6 +132,10 @@ class _Check:
         return array is not None and bool((np.abs(array) >= np.float32(_SMALLEST_GUARD)).all())
 
 
-def _is_huge_gain(attribute: ir.Attr) -> bool:
+def _has_nonzero_under(array: Array, limit: float) -> bool:
+    return bool(((array != 0) & (np.abs(array) < np.float32(limit))).any())
+
+
+def _is_extreme_gain(attribute: ir.Attr) -> bool:
     is_gain = attribute.name in _GAINS and attribute.type == ir.AttributeType.FLOAT
-    return is_gain and abs(attribute.value) > _HUGE
+    return is_gain and attribute.value != 0 and not _SMALLEST_GUARD < abs(attribute.value) <= _HUGE

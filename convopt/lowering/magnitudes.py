@@ -1,10 +1,8 @@
-"""Upper bounds on the absolute values in tensors, which hold for every input of the model.
-
-The bounds are loose. They serve only to tell a tensor that can reach 1e30 from one that cannot.
-"""
+"""The orders of magnitude of tensors, as far as the model fixes them whatever its inputs are."""
 
 from functools import cached_property
-from math import inf, prod
+from math import inf
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -12,19 +10,22 @@ import onnx_ir as ir
 from convopt.arithmetic.primitives import Array
 from convopt.graph.nodes import PRODUCTS, REARRANGING, SQUASHING, constant_of, is_standard, name_of
 from convopt.graph.shapes import Evaluation
-from convopt.lowering.normalisations import layer_norm_from
 
-NORMALISATIONS = ("GroupNormalization", "InstanceNormalization", "LayerNormalization")
-_WITHIN_ONE = (*SQUASHING, "Cos", "Erf", "HardSigmoid", "Sin", "Softsign", "Tanh")
-# No value that these give is larger than the largest of their first input.
-_NEVER_GROWING = (
+# These move, average or rectify the values of their first input.
+_KEEPING_SIZE = (
     *REARRANGING,
-    *("Abs", "Cast", "Expand", "Gather", "Neg", "Relu", "Slice", "Split", "Tile"),
-    *("AveragePool", "GlobalAveragePool", "MaxPool", "ReduceMax", "ReduceMean"),
+    *("Abs", "AveragePool", "Cast", "Expand", "Gather", "GlobalAveragePool", "Neg"),
+    *("ReduceMean", "Relu", "Resize", "Slice", "Split", "Tile"),
 )
-# One of n values is under sqrt(n) deviations from their mean. This allows for 1e10 values.
-_MOST_DEVIATIONS = 1e5
-_MAGNITUDE = "convopt.magnitude"
+_MOST_SEARCHED = 2**16  # A larger constant, such as an embedding table, is taken to hold a zero.
+_LARGEST = "convopt.largest"
+
+
+class Magnitude(NamedTuple):
+    # Each value is computed from a term of at least this size, and so has that term's rounding
+    # error. In x + 3, the term is 3, even where the sum is zero.
+    term: float = 0
+    largest: float = inf  # the largest absolute value
 
 
 class Magnitudes:
@@ -37,74 +38,73 @@ class Magnitudes:
         array = fact.value if fact else constant_of(value)
         return None if array is None or array.dtype.kind in "cOSU" else array
 
-    def of(self, value: ir.Value | None) -> float:
-        """The bound, which is infinite if none is known."""
-        if value is None or self.known(value) is not None:
-            return self._bound(value, {})
-        return self._bound(value, self._computed)
+    def largest(self, value: ir.Value | None) -> float:
+        if value is None or (array := self.known(value)) is None:
+            return self._of(value, self._computed).largest
+        # Reading all the weights takes a while, so the result is kept for other input shapes.
+        kept = {} if value.const_value is None else value.const_value.meta
+        if _LARGEST not in kept:
+            kept[_LARGEST] = _largest(array)
+        return float(kept[_LARGEST])
+
+    def term(self, value: ir.Value) -> float:
+        return self._of(value, self._computed).term
 
     @cached_property
-    def _computed(self) -> dict[ir.Value, float]:
-        bounds: dict[ir.Value, float] = {}
+    def _computed(self) -> dict[ir.Value, Magnitude]:
+        computed: dict[ir.Value, Magnitude] = {}
         for node in self._graph.all_nodes():
-            operands = [self._bound(x, bounds) for x in node.inputs]
-            for output in node.outputs[: None if is_standard(node, "Split") else 1]:
-                bounds.setdefault(output, self._result(node, operands))
-            if (
-                is_standard(node, "ReduceMean")
-                and node not in self._evaluation.foreign
-                and name_of(node.outputs[0]) in self._evaluation.facts
-                and (norm := layer_norm_from(node, self._evaluation))
-            ):
-                affine = (self._bound(x, bounds) for x in norm.inputs[1:])
-                bounds[norm.group.result] = _normalised(*affine)
-        return bounds
+            computed |= dict.fromkeys(node.outputs, self._result(node, computed))
+        return computed
 
-    def _bound(self, value: ir.Value | None, computed: dict[ir.Value, float]) -> float:
+    def _of(self, value: ir.Value | None, computed: dict[ir.Value, Magnitude]) -> Magnitude:
         if value is None:
-            return 0
-        if (array := self.known(value)) is not None:
-            # Reading all weights takes a while, so the result is kept for other input shapes.
-            kept = {} if value.const_value is None else value.const_value.meta
-            if _MAGNITUDE not in kept:
-                kept[_MAGNITUDE] = _largest(array)
-            return float(kept[_MAGNITUDE])
+            return Magnitude(0, 0)
         dtype = self._evaluation.dtype_of(value)
         if dtype is not None and dtype.kind in "biu":
-            return 256.0**dtype.itemsize
-        return computed.get(value, inf)
+            return Magnitude(1, 1)  # Integers that become factors are masks and counts.
+        if (array := self.known(value)) is not None and array.size:
+            smallest = float(np.abs(array).min()) if array.size <= _MOST_SEARCHED else 0
+            return Magnitude(smallest, self.largest(value))
+        return computed.get(value, Magnitude())
 
-    def _result(self, node: ir.Node, operands: list[float]) -> float:
-        if is_standard(node, *_WITHIN_ONE):
-            return 1
-        if is_standard(node, *_NEVER_GROWING):
-            return operands[0]
-        if is_standard(node, "Add", "Sub", "Sum", "Concat", "Max", "Min", "Where"):
-            return sum(operands)
-        if is_standard(node, "Mul") and all(operands):
-            return prod(operands)
-        if is_standard(node, "Clip") and len(operands) == 3 and all(node.inputs):
-            return max(operands[1:])
-        if is_standard(node, *NORMALISATIONS):
-            return _normalised(*operands[1:])
-        if is_standard(node, "Div", *PRODUCTS):
-            constant = self.known(node.inputs[1])
-            if constant is None or not operands[1]:
-                return inf
-            if node.op_type == "Div":
-                smallest = float(np.abs(constant).min())
-                return operands[0] / smallest if smallest else inf
-            alpha, beta = (abs(node.attributes.get_float(name, 1)) for name in ("alpha", "beta"))
-            return alpha * operands[0] * operands[1] * constant.size + beta * sum(operands[2:])
-        return inf
+    def _result(self, node: ir.Node, computed: dict[ir.Value, Magnitude]) -> Magnitude:
+        def operands(start: int = 0, stop: int | None = None) -> list[Magnitude]:
+            return [self._of(x, computed) for x in node.inputs[start:stop]]
 
-
-def _normalised(gain: float = 1, offset: float = 0) -> float:
-    return _MOST_DEVIATIONS * gain + offset
+        if is_standard(node, *_KEEPING_SIZE):
+            return operands(stop=1)[0]
+        if is_standard(node, *SQUASHING):
+            return Magnitude(1, 1)  # Runtimes compute their tails only to an absolute accuracy.
+        if is_standard(node, "Softplus"):
+            return Magnitude(1, inf)
+        if is_standard(node, "HardSigmoid"):
+            return Magnitude(abs(node.attributes.get_float("beta", 0.5)), 1)
+        if is_standard(node, "Cos", "Erf", "Sin", "Softsign", "Tanh"):
+            return Magnitude(min(1, operands()[0].term), 1)
+        if is_standard(node, *PRODUCTS):
+            bias = max((each.term for each in operands(2)), default=0)
+            return Magnitude(bias * abs(node.attributes.get_float("beta", 1)))
+        if is_standard(node, "Add", "Sub", "Sum"):
+            terms, sizes = zip(*operands(), strict=True)
+            return Magnitude(max(terms), sum(sizes))
+        if is_standard(node, "Mul"):
+            x, y = operands()
+            return Magnitude(x.term * y.term, x.largest * y.largest)
+        if is_standard(node, "Div") and self.known(node.inputs[1]) is not None:
+            x, y = operands()
+            return Magnitude(x.term / y.largest, x.largest / y.term) if y.term else Magnitude()
+        if is_standard(node, "Clip"):
+            x, *limits = operands()
+            stated = [abs(each.as_float()) for each in node.attributes.values()]  # up to opset 10
+            sizes = (*stated, *(each.largest for each in limits))
+            has_both = len(stated) == 2 or (len(limits) == 2 and all(node.inputs))
+            term = min([x.term, *(each.term for each in limits if each.largest)])
+            return Magnitude(term, sum(sizes) + (0 if has_both else x.largest))
+        return Magnitude()
 
 
 @np.errstate(invalid="ignore")
 def _largest(array: Array) -> float:
-    """The largest absolute value, found without a copy of the array. A NaN counts as infinite."""
-    largest = max(float(array.max(initial=0)), -float(array.min(initial=0)))
-    return largest if largest < inf else inf
+    """The largest absolute value, found without a copy of the array."""
+    return max(float(array.max(initial=0)), -float(array.min(initial=0)))

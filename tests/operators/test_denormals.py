@@ -31,6 +31,11 @@ CASES = {
         lambda x: x.argmax(1)[None],
     ),
     "truth": (lambda g, x: g.Cast(g.Cast(g.Add(x, x), to=9), to=1), np.ones_like),
+    "truth, by example": (
+        lambda g, x: g.Cast(g.CastLike(g.Add(x, x), np.array(True)), to=1),
+        np.ones_like,
+    ),
+    "exponent": (lambda g, x: g.Pow(g.Sub(x, x), g.Add(x, x)), np.zeros_like),
     "two computed operands": (lambda g, x: g.Cast(g.Greater(g.Add(x, x), x), to=1), np.ones_like),
     "tiny threshold": (
         lambda g, x: g.Cast(g.Greater(g.Add(x, x), np.float32(1e-40)), to=1),
@@ -90,6 +95,22 @@ PRODUCTS = {
         lambda x, y: -x * 2.0**120,
     ),
     "huge slopes": (lambda g, x, y: g.PRelu(g.Neg(x), 2.0**120), lambda x, y: -x * 2.0**120),
+    "large factors": (
+        lambda g, x, y: g.Mul(g.Relu(g.Mul(g.Relu(pointwise(g, x, 2.0**30)), 2.0**30)), 2.0**30),
+        lambda x, y: x * 2.0**90,
+    ),
+    "a gate that is scaled down": (
+        lambda g, x, y: g.Mul(g.Div(g.Sigmoid(x), 2.0**127), y),
+        lambda x, y: y * 2.0**-128,
+    ),
+    "huge variance": (
+        lambda g, x, y: g.BatchNormalization(y, *np.float32([[2**-80, 0, 0, 2**100]] * 16).T),
+        lambda x, y: y * 2.0**-130,
+    ),
+    "denormal slope": (
+        lambda g, x, y: g.LeakyRelu(g.Neg(y), alpha=2.0**-130),
+        lambda x, y: -y * 2.0**-130,
+    ),
     "denormal filter": (lambda g, x, y: pointwise(g, y, 2.0**-130), lambda x, y: y * 2.0**-130),
     "denormal constant": (lambda g, x, y: g.Mul(y, 2.0**-130), lambda x, y: y * 2.0**-130),
 }
@@ -111,20 +132,35 @@ def flushes(graph):
     return part.part.schedule.flushes_denormals
 
 
-def test_a_recogniser_with_denormal_weights_is_flushed():
-    graph, random = Graph(), np.random.default_rng(0)
-    weights = np.float32(random.standard_normal((8, 8, 1, 1)))
+def hard_sigmoid(g, x):
+    return g.Div(g.Clip(g.Add(x, 3.0), 0.0, 6.0), 6.0)
+
+
+def attention(g, x):
+    q, k, v = (g.Add(g.MatMul(x, g.normal(8, 8)), g.normal(8)) for _ in range(3))
+    return g.MatMul(g.Softmax(g.MatMul(g.Mul(q, 0.3), g.Transpose(k, perm=[0, 1, 3, 2]))), v)
+
+
+USUAL_PRODUCTS = {
+    "SiLU": lambda g, x: g.Mul(x, g.Sigmoid(x)),
+    "hard swish": lambda g, x: g.Mul(x, hard_sigmoid(g, x)),
+    "Mish": lambda g, x: g.Mul(x, g.Tanh(g.Softplus(x))),
+    "GELU": lambda g, x: g.Mul(x, g.Mul(0.5, g.Add(g.Erf(x), 1.0))),
+    "squeeze and excite": lambda g, x: g.Mul(
+        x, hard_sigmoid(g, g.conv(g.GlobalAveragePool(x), 8, 8, 1))
+    ),
+    "two gates": lambda g, x: g.Mul(x, g.Mul(g.Sigmoid(x), g.HardSigmoid(x))),
+    "mask": lambda g, x: g.Mul(x, g.Cast(g.input(8, 8, name="mask", dtype=np.int64), to=1)),
+    "attention": attention,
+}
+
+
+@pytest.mark.parametrize("case", USUAL_PRODUCTS)
+def test_usual_products_after_denormal_weights_are_flushed(case):
+    graph = Graph()
+    weights = graph.normal(8, 8, 1, 1)
     weights[3] *= np.float32(1e-40)
-    x = graph.Conv(graph.input(1, 8, 8, 8), weights)
-    x = graph.Mul(x, graph.Div(graph.Clip(graph.Add(x, 3.0), 0.0, 6.0), 6.0))
-    x = graph.Mul(x, graph.HardSigmoid(graph.GlobalAveragePool(x)))
-    x = graph.Mul(x, graph.Sigmoid(x))
-    centred = graph.Sub(x, graph.ReduceMean(x, axes=[3]))
-    variance = graph.ReduceMean(graph.Mul(centred, centred), axes=[3])
-    x = graph.Div(centred, graph.Sqrt(graph.Add(variance, 1e-5)))
-    q, k, v = (graph.MatMul(x, random.standard_normal((8, 8), "f")) for _ in range(3))
-    scores = graph.MatMul(graph.Mul(q, 0.3), graph.Transpose(k, perm=[0, 1, 3, 2]))
-    graph.MatMul(graph.Softmax(scores), v)
+    USUAL_PRODUCTS[case](graph, graph.Conv(graph.input(1, 8, 8, 8), weights))
     assert flushes(graph)
 
 
