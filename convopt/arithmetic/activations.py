@@ -92,8 +92,10 @@ def tanh(math: Math, x: Lanes) -> Lanes:
 
 @formula("Softplus", cost=28)
 def softplus(math: Math, x: Lanes) -> Lanes:
-    small = math.exp(-math.absolute(x))
-    return math.at_least(x, 0.0) + math.log_of_ratio(small / (small + 2.0), terms=7)
+    small = math.exp_of_negative(-math.absolute(x))
+    logarithm = math.log_of_ratio(small / (small + 2.0), terms=7)
+    # The ratio is half of `small`, which would cost a denormal one of its few bits.
+    return math.at_least(x, 0.0) + math.where(small < 1e-30, small, logarithm)
 
 
 @formula("Mish", cost=20, any_type=True)

@@ -35,6 +35,7 @@ class BitTrueMath(ArrayMath):
     at_least, at_most, maximum = Math.at_least, Math.at_most, Math.maximum
     exp, log, power = Math.exp, Math.log, Math.power
     sin, cos, atan = Math.sin, Math.cos, Math.atan
+    exp_of_negative = Math.exp_of_negative
     full_range_exp, one_plus_exp_of_minus = Math.full_range_exp, Math.one_plus_exp_of_minus
 
 

@@ -113,12 +113,18 @@ class Math(ABC):
         fraction, rounded = self._split_exp(self.at_most(self.at_least(x, -105.0), 89.0))
         return self._times_power_of_two(fraction, rounded - _ROUNDER)
 
-    def _split_exp(self, x: Lanes) -> tuple[Lanes, Lanes]:
-        """exp(r) and n + _ROUNDER, where exp(x) = 2**n * exp(r)."""
-        rounded = self.fma(x, 1 / log(2), _ROUNDER)
-        n = rounded - _ROUNDER
+    def exp_of_negative(self, x: Lanes) -> Lanes:
+        """exp(x) for x <= 0, as quick as `exp`. It reaches the denormals, which a Log may read."""
+        # At this limit the power of two is exactly zero, so a masked score causes no underflow.
+        fraction, rounded = self._split_exp(self.at_least(x, -110.0), shift=32)
+        return fraction * self.from_bits(self.to_bits(rounded) << 23)
+
+    def _split_exp(self, x: Lanes, shift: int = 0) -> tuple[Lanes, Lanes]:
+        """exp(r) / 2**shift and n + shift + _ROUNDER, where exp(x) = 2**n * exp(r)."""
+        rounded = self.fma(x, 1 / log(2), _ROUNDER + shift)
+        n = rounded - (_ROUNDER + shift)
         r = self.fma(n, _LN2_HIGH - log(2), self.fma(n, -_LN2_HIGH, x))
-        return self.polynomial(_EXP_POLYNOMIAL, r), rounded
+        return self.polynomial([each / 2**shift for each in _EXP_POLYNOMIAL], r), rounded
 
     def _times_power_of_two(self, x: Lanes, n: Lanes) -> Lanes:
         """x * 2**n for a whole n. It takes two factors, since 2**n may not be a float32."""
@@ -306,8 +312,7 @@ class ArrayMath(Math):
     def exp(self, x: Lanes) -> Lanes:
         return np.exp(x)
 
-    def full_range_exp(self, x: Lanes) -> Lanes:
-        return np.exp(x)
+    full_range_exp = exp_of_negative = exp
 
     def one_plus_exp_of_minus(self, x: Lanes) -> Lanes:
         return np.exp(-x) + 1.0

@@ -75,7 +75,7 @@ class Magnitudes:
         if is_standard(node, *_KEEPING_SIZE):
             return operands(stop=1)[0]
         if is_standard(node, *SQUASHING):
-            return Magnitude(1, 1)  # Runtimes compute their tails only to an absolute accuracy.
+            return Magnitude(1, 1)  # Their error is measured against 1, however small they are.
         if is_standard(node, "Softplus"):
             return Magnitude(1, inf)
         if is_standard(node, "HardSigmoid"):

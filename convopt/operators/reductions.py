@@ -102,7 +102,7 @@ def global_lp_pool(loops: ArrayLoops, out: Array, x: Array, p: int = 2) -> None:
 
 
 def _exp_of_difference(math: Math, x: Lanes, peak: Lanes) -> Lanes:
-    return math.exp(x - peak)
+    return math.exp_of_negative(x - peak)
 
 
 def _exp_below_peak(math: Math, x: Lanes) -> Lanes:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.graphs import Graph
+from support.graphs import ALL_BACKENDS, Graph
 
 import convopt
 from convopt.runtime.own_part import LoadedOwnPart
@@ -61,6 +61,21 @@ def test_steep_functions_of_denormals_are_right(case, threads):
     session = convopt.InferenceSession(graph.model(), threads=threads, **options)
     for _ in range(20):  # The workers take part once they are awake.
         np.testing.assert_allclose(session.run(None, {"x": x})[0], reference(x), rtol=1e-6)
+
+
+@pytest.mark.parametrize("backend", ALL_BACKENDS)
+@pytest.mark.parametrize("case", ["Softplus", "rows", "columns", "channels"])
+def test_the_log_of_a_denormal_probability_is_finite(case, backend):
+    graph, axis = Graph(), {"rows": 3, "columns": 2}.get(case, 1)
+    x = np.float32(np.random.default_rng(0).uniform(-97, -85, (1, 20, 20, 20)))
+    np.moveaxis(x, axis, 0)[:2] = np.float32([0, -np.inf]).reshape(2, 1, 1, 1)
+    scores = graph.input(*x.shape)
+    if case == "channels":
+        scores = graph.MaxPool(scores, kernel_shape=[1, 1])  # Its result has its channels last.
+    graph.Log(graph.Softplus(scores) if case == "Softplus" else graph.Softmax(scores, axis=axis))
+    (y,) = convopt.compile(graph.model(), strict=True).session(backend).run(None, {"x": x})
+    expected = np.where(x == 0, np.log(np.log(2)), x) if case == "Softplus" else x
+    np.testing.assert_allclose(y, expected, atol=2e-3)  # exp(-97) has only nine bits.
 
 
 def pointwise(g, x, gain):

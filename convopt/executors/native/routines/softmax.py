@@ -50,7 +50,7 @@ class SoftmaxLoop(ArrayLoop):
         for at, mask in code.whole_vectors_first(0, length, totals):
             (x + at + length).prefetch()  # This pass is the slowest, so it fetches the next row.
             (out + at + length).prefetch()
-            weights = code.exp((x + at).load(code.lanes, mask) - peak)
+            weights = code.exp_of_negative((x + at).load(code.lanes, mask) - peak)
             (out + at).store(weights, mask)
             totals[0] += weights if mask is None else mask.select(weights, 0.0)
         inverse = 1.0 / code.across(totals[0])
@@ -75,7 +75,9 @@ class StridedSoftmaxLoop(ArrayLoop):
             for at in code.range(0, length, carry=peaks):
                 peaks[0] = code.at_least(peaks[0], (x + at * x_stride).load(code.lanes, mask))
             for at in code.range(0, length, carry=totals):
-                weights = code.exp((x + at * x_stride).load(code.lanes, mask) - peaks[0])
+                weights = code.exp_of_negative(
+                    (x + at * x_stride).load(code.lanes, mask) - peaks[0]
+                )
                 (out + at * out_stride).store(weights, mask)
                 totals[0] += weights
             inverse = 1.0 / totals[0]
