@@ -253,6 +253,7 @@ def test_transposes_around_channels_last_layers_cancel():
     assert [layer.op for layer in compiled.layers][:2] == ["Conv", "Conv"]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("form", ["qdq", "operator"])
 @pytest.mark.parametrize("algorithm", [None, "im2col", "winograd_f2", "ntt"])
 def test_a_quantised_network_is_exact(form, algorithm):

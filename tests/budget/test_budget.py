@@ -72,6 +72,7 @@ def test_nothing_is_lossy_unless_asked():
         )
 
 
+@pytest.mark.thorough
 def test_a_larger_budget_buys_more_and_each_holds_on_fresh_inputs():
     costs = []
     for max_error in (1e-4, 6e-3, 0.05):

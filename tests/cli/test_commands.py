@@ -116,6 +116,7 @@ def test_constraints_take_units():
     assert "is not like 8192" in convopt("inspect model.onnx --sram-limit lots", exit_code=2).stderr
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("backend", ["native", "numpy"])
 def test_a_profile_covers_every_convolution(backend):
     steps = json.loads(

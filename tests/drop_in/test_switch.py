@@ -44,6 +44,7 @@ def mixed_model():
     return graph.model()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("program", [["app.py"], ["-m", "app"]], ids=["script", "module"])
 def test_exec_switches_a_program_and_its_children(tmp_path, program):
     (tmp_path / "app.py").write_text(APPLICATION)

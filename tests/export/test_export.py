@@ -269,6 +269,7 @@ def test_each_failure_has_its_code(machine, tmp_path):
     assert status(x) == int(codes["WRONG_WEIGHTS"]) > 0
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("machine", [A53, HOST], ids=lambda each: each.target)
 @pytest.mark.parametrize("algorithm", [("winograd_f4",), ("fft",), ("im2col", "paired")], ids=str)
 def test_an_export_keeps_the_accuracy_contract(machine, algorithm, tmp_path):

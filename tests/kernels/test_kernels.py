@@ -119,6 +119,7 @@ def test_matmul_with_a_bias(shape):
     check(graph.model())
 
 
+@pytest.mark.thorough
 @widths
 @pytest.mark.parametrize(
     "other", [(2, 5, 3, 5), (5, 1, 1), (2, 1, 3, 5), (2, 5, 1, 1), (5,), (3, 1), ()]
@@ -145,6 +146,7 @@ def test_a_fused_activation_keeps_nan(activation):
         assert np.isnan(y).sum() == np.isnan(y[0, :, 0, 0]).sum() == 4
 
 
+@pytest.mark.thorough
 @widths
 @pytest.mark.parametrize("shape", [(1, 70, 37, 59), (2, 5, 19, 431)], ids=["deep", "wide"])
 def test_large_maps_are_walked_in_blocks(shape, target):

@@ -44,6 +44,7 @@ def float_results(compiled):
     return [nodes[name].op_type for name, fact in results.items() if fact.dtype == np.float32]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("settings", SETTINGS)
 def test_only_the_output_is_float_and_every_step_verifies(settings):
     model = quantised_network(*settings)

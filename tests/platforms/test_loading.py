@@ -62,6 +62,7 @@ def test_a_call_to_a_library_is_refused():
         in_one_section(cross_compile(module, target))
 
 
+@pytest.mark.thorough
 def test_sessions_are_made_beside_huge_arrays():
     # The arrays are never touched, so they take addresses but no memory.
     script = f"""

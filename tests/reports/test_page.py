@@ -108,6 +108,7 @@ def test_a_float_model_sorts_searches_and_explains_itself(report):
     assert page.locator(":focus").get_attribute("aria-label") == HOSTILE
 
 
+@pytest.mark.thorough
 def test_a_mixed_int8_model_has_a_roof_for_each_precision(report):
     graph = Graph()
 
@@ -162,6 +163,7 @@ def test_each_trade_off_names_its_options(report, convopt_command, tmp_path):
     assert duration(json.loads(convopt_command(*line))["estimated_seconds"]) in point.inner_text()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "command", ["inspect", "bench --profile --tries 0 --seconds 0.01 --beside"]
 )

@@ -136,6 +136,7 @@ def test_rounded_weights_do_not_shift_the_mean():
     assert abs(np.mean(ours - exact)) < 1  # Uncorrected, it is 63 x 0.4 x 0.8.
 
 
+@pytest.mark.thorough
 def test_the_command(tmp_path, monkeypatch):
     def invoke(*arguments, exit_code=0):
         result = CliRunner().invoke(

@@ -39,6 +39,7 @@ def around_a_sequence():
     return graph.model()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("model", [MOBILENET, around_a_sequence()], ids=["mobilenet", "sequence"])
 def test_steps_are_judged_alike_wherever_the_runs_stop(model, monkeypatch):
     def figures():

@@ -23,6 +23,7 @@ def test_a_right_model_passes_with_every_step_checked(path, backend):
             assert 0 < row.reference_error_to_float64 < 1e-5
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "layer", ["stem", "block2.expand", "block2.depthwise", "block2.project", "logits"]
 )
@@ -117,6 +118,7 @@ def test_token_ids_are_asked_for():
     assert convopt.verify(graph.model(), {"ids": np.array([0, 4, 2, 2])}).passed
 
 
+@pytest.mark.thorough
 def test_a_quantised_model_is_measured_against_its_float_source(tmp_path):
     from onnxruntime import quantization
 
