@@ -6,7 +6,7 @@ a factor that may be huge. A model with either, or with an operator that convopt
 denormals, unless a guard (a constant such as an added epsilon) keeps the operand away from zero.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import permutations
 
 import numpy as np
@@ -38,13 +38,15 @@ _FACTORS = {
 def needs_denormals(graph: ir.Graph, evaluation: Evaluation) -> bool:
     """Whether any node, in convopt or in onnxruntime, could magnify the loss of a denormal."""
     if needs_denormals not in evaluation.memo:
-        check = _Check(graph, evaluation)
-        operands = (x for node in graph.all_nodes() for x in check.steep_operands(node) if x)
-        evaluation.memo[needs_denormals] = any(map(check.may_be_tiny, operands))
+        slopes = _Slopes(graph, evaluation)
+        operands = (x for node in graph.all_nodes() for x in slopes.steep_operands(node) if x)
+        evaluation.memo[needs_denormals] = any(map(slopes.may_be_tiny, operands))
     return bool(evaluation.memo[needs_denormals])
 
 
-class _Check:
+class _Slopes:
+    """Finds the operands for which a small change could become a large one."""
+
     def __init__(self, graph: ir.Graph, evaluation: Evaluation) -> None:
         self._evaluation, self._magnitudes = evaluation, Magnitudes(graph, evaluation)
         self._known = self._magnitudes.known
@@ -57,8 +59,9 @@ class _Check:
         if any(map(_is_extreme_gain, node.attributes.data.values())):
             return inputs
         if is_standard(node, "Pow"):
-            exponent = self._known(inputs[1])
-            return inputs if exponent is None else inputs[:1] if (exponent < 1).any() else ()
+            if (exponent := self._known(inputs[1])) is None:
+                return inputs
+            return inputs[:1] if (exponent < 1).any() else ()
         if is_standard(node, *_COMPARISONS):
             return [x for x, other in permutations(inputs) if not self._is_far_from_zero(other)]
         if is_standard(node, "Div", "Mod", "NonMaxSuppression", "QuantizeLinear"):
@@ -67,11 +70,16 @@ class _Check:
             is_standard(node, *_STEEP, *_RANKINGS)
             or (is_standard(node, "Cast") and node.attributes.get_int("to") == ir.DataType.BOOL)
             or (is_standard(node, "CastLike") and self._evaluation.dtype_of(inputs[1]) == "bool")
-            or (is_standard(node, "MaxPool") and len(node.outputs) > 1)  # Its indices rank.
+            or (
+                is_standard(node, "MaxPool") and len(node.outputs) > 1
+            )  # Its indices are a ranking.
             or node.attributes.get_float("epsilon", 1) < np.float32(_SMALLEST_GUARD)
             or (is_standard(node, "BatchNormalization") and self._has_huge_variance(node))
         )
-        return inputs[:1] if is_steep else list(self._magnified_factors(node))
+        if is_steep:
+            return inputs[:1]
+        factors = filter(None, inputs[_FACTORS.get(node.op_type, slice(0))])
+        return [x for x, other in permutations(factors, 2) if self._magnifies(node, x, other)]
 
     def may_be_tiny(self, value: ir.Value) -> bool:
         if (dtype := self._evaluation.dtype_of(value)) is not None and dtype.kind in "biu":
@@ -88,22 +96,16 @@ class _Check:
             return not any(map(self._is_guard, floors))
         return True
 
-    def _magnified_factors(self, node: ir.Node) -> Iterator[ir.Value]:
-        """The factors that flushing could change, and that the node may multiply by a huge one."""
-        factors = filter(None, node.inputs[_FACTORS.get(node.op_type, slice(0))])
-        for x, other in permutations(factors, 2):
-            if x is other and node.op_type == "Mul":
-                continue  # A square multiplies a denormal only by itself.
-            # The quicker test comes first: a constant's. The others read the whole graph.
-            if (constant := self._known(x)) is None:
-                is_magnified = self._may_be_huge(other) and not self._is_coarse(x)
-            elif node.op_type in ("Mul", "PRelu"):
-                is_magnified = _has_nonzero_under(constant, SMALLEST_NORMAL)
-                is_magnified = is_magnified and self._may_be_huge(other)
-            else:
-                is_magnified = self._are_all_tiny(x) and self._may_be_huge(other)
-            if is_magnified:
-                yield x
+    def _magnifies(self, node: ir.Node, x: ir.Value, other: ir.Value) -> bool:
+        """Whether flushing could change the factor `x`, and the `other` factor may be huge."""
+        if x is other and node.op_type == "Mul":
+            return False  # A square multiplies a denormal only by itself.
+        # A constant is tested first, since a test of a computed value reads the whole graph.
+        if (constant := self._known(x)) is None:
+            return self._may_be_huge(other) and not self._is_coarse(x)
+        if node.op_type in ("Mul", "PRelu"):
+            return _has_nonzero_under(constant, SMALLEST_NORMAL) and self._may_be_huge(other)
+        return self._are_all_tiny(x) and self._may_be_huge(other)
 
     def _are_all_tiny(self, weights: ir.Value) -> bool:
         """Whether a denormal is more than a rounding error of a layer's largest weight.
