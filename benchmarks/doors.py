@@ -1,6 +1,6 @@
 """The time and peak memory of every command and call, on a tiny, a usual and two large models.
 
-Each measurement is a process of its own. Exits 1 if a target is missed.
+Each command and call is timed in a process of its own. Exits 1 if a target is missed.
 
 python benchmarks/doors.py [commands] [calls] [sizes] [numpy] [annotated]
 python benchmarks/doors.py pytorch    (needs the `torch` extra and torchvision)

@@ -19,10 +19,9 @@ from convopt.graph.shapes import Evaluation
 from convopt.lowering.magnitudes import Magnitudes
 from convopt.operators import OPERATORS
 
-# The square root of a denormal, under 1.1e-19, is about a rounding error of this.
-_SMALLEST_GUARD = 1e-12
+_SMALLEST_GUARD = 1e-12  # the smallest epsilon in common use
 _HUGE = 1e6  # A denormal stays under 1e-7 even after five such factors.
-_STEEP = ("Ceil", "Floor", "Log", "Reciprocal", "ReduceLogSum", "ReduceProd", "Sign")
+_STEEP = ("Ceil", "Floor", "Log", "Reciprocal", "ReduceLogSum", "ReduceProd", "Sign", "Sqrt")
 _RANKINGS = ("ArgMax", "ArgMin", "TopK")
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _GAINS = ("alpha", "beta", "gamma", "scale")  # the attributes that operators multiply by
@@ -64,7 +63,9 @@ class _Slopes:
             return inputs[:1] if (exponent < 1).any() else ()
         if is_standard(node, *_COMPARISONS):
             return [x for x, other in permutations(inputs) if not self._is_far_from_zero(other)]
-        if is_standard(node, "Div", "Mod", "NonMaxSuppression", "QuantizeLinear"):
+        if is_standard(node, "Div") and inputs[1] and self.may_be_tiny(inputs[1], 1 / _HUGE):
+            return inputs
+        if is_standard(node, "Mod", "NonMaxSuppression", "QuantizeLinear"):
             return inputs[1:2]
         is_steep = (
             is_standard(node, *_STEEP, *_RANKINGS)
@@ -81,19 +82,22 @@ class _Slopes:
         factors = filter(None, inputs[_FACTORS.get(node.op_type, slice(0))])
         return [x for x, other in permutations(factors, 2) if self._magnifies(node, x, other)]
 
-    def may_be_tiny(self, value: ir.Value) -> bool:
+    def may_be_tiny(self, value: ir.Value, limit: float = _SMALLEST_GUARD) -> bool:
+        """Whether neither its type nor a constant of at least `limit` keeps it away from zero."""
         if (dtype := self._evaluation.dtype_of(value)) is not None and dtype.kind in "biu":
             return False
         if (known := self._known(value)) is not None:
-            return _has_nonzero_under(known, _SMALLEST_GUARD)
+            return _has_nonzero_under(known, limit)
         node = value.producer()
-        if node and is_standard(node, "Sqrt", "Expand", "Cast") and node.inputs[0]:
-            return self.may_be_tiny(node.inputs[0])
+        if node and is_standard(node, "Sqrt") and node.inputs[0]:
+            return self.may_be_tiny(node.inputs[0])  # The root of any guard is at least 1 / _HUGE.
+        if node and is_standard(node, "Expand", "Cast") and node.inputs[0]:
+            return self.may_be_tiny(node.inputs[0], limit)
         if node and is_standard(node, "Add", "Sub"):
-            return not any(map(self._is_far_from_zero, node.inputs))
+            return not any(self._is_far_from_zero(each, limit) for each in node.inputs)
         if node and is_standard(node, "Max", "Clip"):
             floors = node.inputs[1:2] if node.op_type == "Clip" else node.inputs
-            return not any(map(self._is_guard, floors))
+            return not any(self._is_guard(each, limit) for each in floors)
         return True
 
     def _magnifies(self, node: ir.Node, x: ir.Value, other: ir.Value) -> bool:
@@ -102,8 +106,9 @@ class _Slopes:
             return False  # A square multiplies a denormal only by itself.
         # A constant is tested first, since a test of a computed value reads the whole graph.
         if (constant := self._known(x)) is None:
-            return self._may_be_huge(other) and not self._is_coarse(x)
-        if node.op_type in ("Mul", "PRelu"):
+            is_constant = self._known(other) is not None  # If huge, it is so in every run.
+            return self._may_be_huge(other) and (is_constant or not self._is_coarse(x))
+        if node.op_type in ("BatchNormalization", "Mul", "PRelu"):
             return _has_nonzero_under(constant, SMALLEST_NORMAL) and self._may_be_huge(other)
         return self._are_all_tiny(x) and self._may_be_huge(other)
 
@@ -125,13 +130,13 @@ class _Slopes:
         """Whether its rounding error is far larger than what flushing can change."""
         return self._magnitudes.term(value) >= _SMALLEST_GUARD
 
-    def _is_guard(self, value: ir.Value | None) -> bool:
+    def _is_guard(self, value: ir.Value | None, limit: float) -> bool:
         array = self._known(value)
-        return array is not None and bool((array >= np.float32(_SMALLEST_GUARD)).all())
+        return array is not None and bool((array >= np.float32(limit)).all())
 
-    def _is_far_from_zero(self, value: ir.Value | None) -> bool:
+    def _is_far_from_zero(self, value: ir.Value | None, limit: float = _SMALLEST_GUARD) -> bool:
         array = self._known(value)
-        return array is not None and bool((np.abs(array) >= np.float32(_SMALLEST_GUARD)).all())
+        return array is not None and bool((np.abs(array) >= np.float32(limit)).all())
 
 
 def _has_nonzero_under(array: Array, limit: float) -> bool:

@@ -46,6 +46,11 @@ CASES = {
         lambda g, x: g.Hardmax(g.Conv(x, np.eye(16, dtype="f")[..., None, None]), axis=1),
         lambda x: x.argmax(1)[None] == np.arange(16).reshape(1, -1, 1, 1),
     ),
+    "roots": (lambda g, x: g.Sqrt(g.Sqrt(g.Sqrt(x))), lambda x: x.astype(float) ** 0.125),
+    "small divisor": (
+        lambda g, x: g.Div(x, g.Add(g.Mul(x, x), 2.0**-39)),
+        lambda x: x.astype(float) * 2.0**39,
+    ),
     "root": (lambda g, x: g.Pow(x, 0.01), lambda x: x.astype(float) ** np.float32(0.01)),
 }
 
@@ -118,9 +123,19 @@ PRODUCTS = {
         lambda g, x, y: g.Mul(g.Div(g.Sigmoid(x), 2.0**127), y),
         lambda x, y: y * 2.0**-128,
     ),
+    "a probability and a huge constant": (
+        lambda g, x, y: g.Mul(g.Softplus(g.Sub(x, 127 * np.log(np.float32(2)))), 2.0**127),
+        lambda x, y: np.ones_like(x) * np.exp(-float(127 * np.log(np.float32(2)))) * 2.0**127,
+    ),
     "huge variance": (
         lambda g, x, y: g.BatchNormalization(y, *np.float32([[2**-80, 0, 0, 2**100]] * 16).T),
         lambda x, y: y * 2.0**-130,
+    ),
+    "one denormal scale": (
+        lambda g, x, y: g.BatchNormalization(
+            y, *np.float32([[2**-130, 0, 0, 1]] + [[1, 0, 0, 1]] * 15).T, epsilon=2.0**-30
+        ),
+        lambda x, y: y * np.array([2.0**-130] + [1] * 15)[:, None, None],
     ),
     "denormal slope": (
         lambda g, x, y: g.LeakyRelu(g.Neg(y), alpha=2.0**-130),
